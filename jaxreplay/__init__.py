@@ -1,0 +1,1 @@
+from jaxreplay._records import Step, Transition
