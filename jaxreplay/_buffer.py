@@ -1,0 +1,288 @@
+"""The one `Buffer`: its verbs, and the checks on their arguments."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay import _checks, _state
+from jaxreplay._batch import Batch, Ids, Receipt
+from jaxreplay._core import Core, Rows
+from jaxreplay._jax import PyTree, description
+from jaxreplay._overflow import Overflow, Reservoir
+from jaxreplay._samplers import Oldest, Sampler
+from jaxreplay._state import BufferState
+from jaxreplay._stats import Stats
+
+Predicate = Callable[[PyTree], ArrayLike]
+
+
+@description("capacity", "unique")
+@dataclass(frozen=True, repr=False)
+class Buffer(Core):
+    """Holds up to `capacity` items. A frozen description, whose pure verbs take a state.
+
+    Args:
+        capacity: The most items that it holds.
+        sampler: Who is drawn by `sample` and `pop`.
+        overflow: Who leaves when it is full.
+        unique: If true, no two items have the same bits. If a function of one item, no two have
+            the same result.
+        max_staleness: If given, an item with `version < current - max_staleness` is refused, and
+            is evicted once it becomes so.
+
+    >>> buffer = jxr.Buffer(3)
+    >>> state = buffer.add(buffer.init(0), jnp.arange(5))
+    >>> buffer.contents(state).data.tolist()
+    [2, 3, 4]
+    """
+
+    def __post_init__(self) -> None:
+        capacity = _checks.whole_number("capacity", self.capacity, most=_checks.MAX_CAPACITY)
+        object.__setattr__(self, "capacity", capacity)
+        _checks.part("sampler", self.sampler, Sampler, "jxr.Uniform()")
+        _checks.part("overflow", self.overflow, Overflow, "jxr.DropOldest()")
+        if not (isinstance(self.unique, bool) or callable(self.unique)):
+            raise ValueError(
+                f"unique must be True, False or a function of one item, but is {self.unique!r}."
+            )
+        if self.max_staleness is not None:
+            _checks.typed(self.max_staleness, np.dtype(np.int32), "max_staleness")
+            _checks.rate("max_staleness", self.max_staleness)
+        if isinstance(self.overflow, Reservoir) and (self.unique or self.max_staleness is not None):
+            raise ValueError(
+                "Reservoir() gives every row the same chance to be kept, which "
+                f"{'unique' if self.unique else 'max_staleness'} would undo. Use one or the other."
+            )
+
+    def __repr__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        shown = [
+            f"{name}={getattr(value, '__name__', None) or repr(value)}"
+            for name, value in values.items()
+            if value is not None and value is not False
+        ]
+        return f"Buffer({', '.join(shown)})"
+
+    def init(self, example: PyTree) -> BufferState:
+        """An empty state for items like `example`: a pytree of arrays, scalars or their specs."""
+        return self._init(_checks.item_spec(example))
+
+    def nbytes(self, example: PyTree) -> int:
+        """The bytes that `init(example)` would take. Nothing is allocated."""
+        return _state.nbytes(self, example)
+
+    def add(
+        self,
+        state: BufferState,
+        items: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        version: ArrayLike | None = None,
+        key: Array | None = None,
+    ) -> BufferState:
+        """Adds one item, or a batch with one leading axis, as if its rows came one at a time.
+
+        Args:
+            mask: Rows where it is false are not offered. Like the next two, a scalar or [batch].
+            priority: Required where it is a score. Else it defaults to the largest ever added or
+                updated, at least 1, so one outlier lifts all later items.
+            version: Defaults to the current one.
+            key: Needed by `Reservoir` alone.
+        """
+        return self.offer(state, items, mask=mask, priority=priority, version=version, key=key)[0]
+
+    def offer(
+        self,
+        state: BufferState,
+        items: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        version: ArrayLike | None = None,
+        key: Array | None = None,
+    ) -> tuple[BufferState, Receipt]:
+        """`add`, with a receipt that says which rows were accepted, and gives their ids."""
+        self._check(state)
+        rows = self._rows(state, items, mask=mask, priority=priority, version=version)
+        return self._offer(state, rows, _checks.key_for(self.overflow, key))
+
+    def sample(
+        self,
+        state: BufferState,
+        key: Array | None,
+        n: int,
+        *,
+        replace: bool = True,
+        by: Sampler | None = None,
+    ) -> Batch:
+        """Draws `n` rows, and changes nothing. Rows that cannot be filled are invalid.
+
+        `by` draws with another sampler for this call, and may cost O(capacity). Ordered samplers
+        give distinct items in order, and take `key=None`.
+        """
+        self._check(state)
+        key, n = self._draw_arguments(key, n, by)
+        return self._sample(state, key, by, n=n, replace=replace)
+
+    def pop(
+        self,
+        state: BufferState,
+        key: Array | None,
+        n: int,
+        *,
+        partial: bool = True,
+        by: Sampler | None = None,
+    ) -> tuple[BufferState, Batch]:
+        """Draws up to `n` distinct items and removes them. With `partial=False`, `n` or none."""
+        self._check(state)
+        key, n = self._draw_arguments(key, n, by)
+        return self._pop(state, key, by, 0 if partial else n, n=n)
+
+    def update_priorities(
+        self, state: BufferState, ids: Ids, priorities: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> BufferState:
+        """Sets the priorities of the items that are still stored. Of repeats, the largest wins."""
+        self._check(state)
+        return self._update(state, *self._updates(ids, priorities, mask))
+
+    def evict(
+        self, state: BufferState, which: Ids | Predicate, *, mask: ArrayLike | None = None
+    ) -> BufferState:
+        """Removes the items with the given ids, or those for which `which(item)` is true.
+
+        `mask` is a scalar, or with ids one flag a row. This costs O(capacity).
+        """
+        self._check(state)
+        return self._evict(state, *self._leavers(state, which, mask))
+
+    def set_version(self, state: BufferState, version: ArrayLike) -> BufferState:
+        """Sets the current policy version, and evicts what is now stale."""
+        self._check(state)
+        return self._set_version(state, _checks.per_row(version, np.int32, "version"))
+
+    def get(self, state: BufferState, ids: Ids) -> Batch:
+        """The items with these ids. A row is invalid if its item has left."""
+        self._check(state)
+        return self._get(state, _checks.ids(ids))
+
+    def find(self, state: BufferState, items: PyTree = None, *, keys: PyTree = None) -> Batch:
+        """The stored item that duplicates each of `items`, or that has each of `keys`.
+
+        This needs `unique`, and `keys` are results of its function.
+        """
+        self._check(state)
+        return self._find(state, *self._queries(state, items, keys))
+
+    def contents(self, state: BufferState) -> Batch:
+        """`capacity` rows: the stored items, oldest first, and then invalid rows."""
+        return self.sample(state, None, self.capacity, by=Oldest())
+
+    def size(self, state: BufferState) -> Array:
+        """How many items are stored."""
+        self._check(state)
+        return self._size(state)
+
+    def can_sample(self, state: BufferState, n: ArrayLike = 1) -> Array:
+        """Whether at least `n` items are stored, and something can be drawn."""
+        self._check(state)
+        return self._can_sample(state, _checks.per_row(n, np.int32, "n"))
+
+    def total_weight(self, state: BufferState) -> Array:
+        """The sum of the sampler's weights. `Softmax` and the ordered samplers have none."""
+        self._check(state)
+        return self._total_weight(state)
+
+    def stats(self, state: BufferState) -> Stats:
+        """Counts of what became of every row."""
+        self._check(state)
+        return self._stats(state)
+
+    # The wrappers check their arguments with these too. A state may have leading axes here.
+
+    def _rows(
+        self,
+        state: BufferState,
+        items: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        version: ArrayLike | None = None,
+    ) -> Rows:
+        items, lead = _checks.item_rows(items, state.store, stacked=state.version.ndim + 1)
+        where = _checks.mask(mask, lead)
+        if priority is not None:
+            priority = self._priorities(priority, "priority", lead, where)
+        elif self.overflow._scored or self.sampler._scored:
+            part = self.overflow if self.overflow._scored else self.sampler
+            raise ValueError(f"{part} goes by each item's score, so add needs priority=.")
+        if version is not None:
+            version = _checks.per_row(version, np.int32, "version", lead)
+        return Rows(items, where, priority, version)
+
+    def _updates(
+        self, ids: Ids, priorities: ArrayLike, mask: ArrayLike | None
+    ) -> tuple[Ids, Any, Any]:
+        ids = _checks.ids(ids)
+        where = _checks.mask(mask, ids.slot.shape)
+        return ids, self._priorities(priorities, "priorities", ids.slot.shape, where), where
+
+    def _priorities(self, value: Any, name: str, lead: tuple[int, ...], where: Any) -> Any:
+        return _checks.priorities(value, name, lead, where=where, signed=self.sampler._signed)
+
+    def _leavers(
+        self, state: BufferState, which: Ids | Predicate, mask: ArrayLike | None
+    ) -> tuple[Ids | Array, Any]:
+        if not callable(which):
+            ids = _checks.ids(which)
+            return ids, _checks.mask(mask, ids.slot.shape)
+        # Mapped here, outside our `jit`, whose cache would keep what the predicate closes over.
+        stacked = state.version.ndim + 1
+        for _ in range(stacked):
+            which = jax.vmap(which)
+        flags = which(state.store)
+        if not isinstance(flags, Array) or flags.dtype != bool or flags.ndim != stacked:
+            result = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[stacked:])}", flags)
+            raise ValueError(f"The predicate must return one bool for an item, not {result}.")
+        return flags, _checks.mask(mask)
+
+    def _queries(self, state: BufferState, items: PyTree, keys: PyTree) -> tuple[PyTree, PyTree]:
+        if not self.unique:
+            raise ValueError("find needs a buffer made with unique=True or unique=function.")
+        if (items is None) == (keys is None):
+            raise ValueError("find takes either items or keys=, and not both.")
+        stacked = state.version.ndim + 1
+        if keys is None:
+            return _checks.item_rows(items, state.store, stacked=stacked)[0], None
+        return None, _checks.item_rows(keys, self._stored_keys(state), "keys", stacked=stacked)[0]
+
+    def _draw_arguments(self, key: Array | None, n: int, by: Sampler | None) -> tuple[Any, int]:
+        if by is not None:
+            _checks.part("by", by, Sampler, "jxr.Highest()")
+        return _checks.key_for(by or self.sampler, key), _checks.whole_number("n", n)
+
+    def _check(self, state: BufferState, stack: tuple[int, ...] = ()) -> None:
+        if not isinstance(state, BufferState):
+            raise ValueError(
+                f"state must come from this buffer's init, but is of type {type(state).__name__}. "
+                "(offer and pop return a pair, whose first half is the state.)"
+            )
+        if state.version.shape != stack:
+            raise ValueError(f"state is a stack of {state.version.shape} states. Use jax.vmap.")
+        if (
+            state.ring.slots.shape[-1] != self.capacity
+            or state.ring.by_age != self._by_age
+            or state.books.trees.keys() != self._table.indexes.keys()
+            or (state.chains is not None) != bool(self.unique)
+            or (state.keys is not None) != callable(self.unique)
+        ):
+            raise ValueError(
+                f"state comes from a buffer of capacity {state.ring.slots.shape[-1]} that differs "
+                f"in capacity or parts from {self}."
+            )

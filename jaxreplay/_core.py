@@ -1,0 +1,249 @@
+"""The compiled verbs of `Buffer`, on arguments that it has already checked."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay import _checks
+from jaxreplay._batch import Batch, Ids, Receipt
+from jaxreplay._jax import PyTree, compiled, count, put, ranks, take
+from jaxreplay._overflow import DropOldest, Overflow, Reject
+from jaxreplay._ring import Ring
+from jaxreplay._samplers import Newest, Oldest, Pool, Sampler, Uniform
+from jaxreplay._slots import Entries, Index, SlotTable
+from jaxreplay._state import BufferState
+from jaxreplay._stats import Stats, as_stats
+from jaxreplay._tree import Draw
+from jaxreplay._unique import Chains
+
+
+class Rows(NamedTuple):
+    """The checked arguments of an add. All but the items are scalars or [n]."""
+
+    items: PyTree  # one item, or each field [n, ...]
+    mask: Any
+    priority: Any  # None for the default, as is the version
+    version: Any
+
+
+class Arrivals(NamedTuple):
+    """Rows that passed every test that does not depend on the rows before them."""
+
+    items: PyTree  # each field [n, ...]
+    wanted: Array  # bool[n]
+    priority: Array  # float32[n]
+    version: Array  # int32[n]
+    keys: PyTree | None
+    heads: Array | None
+
+
+@dataclass(frozen=True)
+class Core:
+    capacity: int
+    _: KW_ONLY
+    sampler: Sampler = Uniform()  # noqa: RUF009 (parts are frozen)
+    overflow: Overflow = DropOldest()  # noqa: RUF009
+    unique: bool | Callable[[PyTree], PyTree] = False
+    max_staleness: int | Array | None = None
+
+    @property
+    def _table(self) -> SlotTable:
+        parts = (self.sampler, self.overflow)
+        indexes = {type(part).__name__: part for part in parts if isinstance(part, Index)}
+        return SlotTable(self.capacity, indexes)
+
+    @property
+    def _by_age(self) -> bool:
+        queue = isinstance(self.overflow, Reject) and isinstance(self.sampler, Oldest | Newest)
+        return queue or isinstance(self.overflow, DropOldest)
+
+    def _init(self, spec: PyTree) -> BufferState:
+        def column(field: jax.ShapeDtypeStruct) -> Array:
+            return jnp.zeros((self.capacity, *field.shape), field.dtype)
+
+        keys = None
+        if callable(self.unique):
+            keys = _checks.item_spec(jax.eval_shape(self.unique, spec), "unique(example)")
+        return BufferState(
+            store=jax.tree.map(column, spec),
+            books=self._table.init(),
+            ring=Ring.empty(self.capacity, by_age=self._by_age),
+            version=jnp.zeros((), jnp.int32),
+            keys=jax.tree.map(column, keys),
+            chains=Chains.empty(self.capacity) if self.unique else None,
+        )
+
+    @compiled()
+    def _offer(self, state: BufferState, rows: Rows, key: Array) -> tuple[BufferState, Receipt]:
+        items, good = _checks.cast_rows(rows.items, state.store)
+        priority = state.books.largest if rows.priority is None else rows.priority
+        priority = jnp.broadcast_to(priority, good.shape).astype(jnp.float32)
+        version = state.version if rows.version is None else rows.version
+        version, fits = _checks.cast(jnp.broadcast_to(version, good.shape), jnp.int32)
+        good &= fits & self.sampler._accepts(priority, self.capacity)
+        stale = self._is_stale(version, state.version)
+        books = state.books.tally(
+            refused_invalid=count(rows.mask & ~good), refused_stale=count(rows.mask & good & stale)
+        )
+        state = dataclasses.replace(state, books=books)
+
+        keys = self._keys(state, items)
+        heads = None if state.chains is None else state.chains.heads(keys)
+        arrivals = Arrivals(items, rows.mask & good & ~stale, priority, version, keys, heads)
+        if not (self.unique or self.overflow._scored):
+            return self._admit(state, arrivals, key)
+        # Whether a row gets in depends on whom the rows before it displaced.
+        one_by_one = jax.tree.map(lambda field: field[:, None], arrivals)
+        state, receipt = lax.scan(lambda s, row: self._admit(s, row, key), state, one_by_one)
+        return state, jax.tree.map(lambda field: field[:, 0], receipt)
+
+    def _admit(self, state: BufferState, rows: Arrivals, key: Array) -> tuple[BufferState, Receipt]:
+        books, chains, wanted = state.books, state.chains, rows.wanted
+        if rows.heads is not None:
+            wanted &= self._lookup(state, rows.keys, rows.heads) == self.capacity
+        ring, slot, accepted, stays = self.overflow._place(
+            books, state.ring, wanted, rows.priority, key
+        )
+        serial = books.added + (ranks(accepted) + 1)
+        target = jnp.where(stays, slot, self.capacity)
+
+        def write(store: PyTree, values: PyTree) -> PyTree:
+            return jax.tree.map(lambda field, new: put(field, target, new), store, values)
+
+        books = self._table.write(books, target, Entries(serial, rows.priority, rows.version))
+        books = books.saw(rows.priority, accepted).tally(
+            added=count(accepted),
+            displaced=count(accepted) - (ring.size - state.ring.size),
+            refused_full=count(wanted & ~accepted),
+            refused_duplicate=count(rows.wanted & ~wanted),
+        )
+        if chains is not None and rows.heads is not None:
+            chains = chains.move(target[0], rows.heads[0])
+        keys = None if state.keys is None else write(state.keys, rows.keys)
+        state = BufferState(
+            write(state.store, rows.items), books, ring, state.version, keys, chains
+        )
+        ids = jax.tree.map(lambda field: jnp.where(accepted, field, 0), Ids(slot, serial))
+        return state, Receipt(accepted, ids)
+
+    @compiled("n", "replace")
+    def _sample(
+        self, state: BufferState, key: Array, by: Sampler | None, *, n: int, replace: bool
+    ) -> Batch:
+        sampler, pool = self._pool(state, by)
+        draw = sampler._draw(pool, key, n) if replace else sampler._draw_distinct(pool, key, n)[0]
+        return self._batch(state, draw)
+
+    @compiled("n")
+    def _pop(
+        self, state: BufferState, key: Array, by: Sampler | None, least: Any, *, n: int
+    ) -> tuple[BufferState, Batch]:
+        """Removes up to `n` items, or none if that would be fewer than `least`."""
+        sampler, pool = self._pool(state, by)
+        drawn, nodes = sampler._draw_distinct(pool, key, n)
+        leaving = drawn.valid & (count(drawn.valid) >= least)
+        draw = Draw.where(leaving, drawn.index, drawn.probability, self.capacity)
+        books = state.books
+        if nodes is not None:
+            trees = books.trees | {type(sampler).__name__: nodes}
+            books = dataclasses.replace(books, trees=trees)
+        batch = self._batch(state, draw)
+        # Going by what was read tells XLA that the read comes first, or it would copy the entries.
+        books = self._table.free(books, drawn.index, batch.ids.serial != 0)
+        books = books.tally(popped=count(leaving))
+        ring = sampler._remove(state.ring, draw.index)
+        return dataclasses.replace(state, books=books, ring=ring), batch
+
+    @compiled()
+    def _update(self, state: BufferState, ids: Ids, priority: Any, mask: Any) -> BufferState:
+        priority = jnp.broadcast_to(priority, ids.slot.shape).astype(jnp.float32)
+        good = self.sampler._accepts(priority, self.capacity)
+        books = self._table.update(state.books, ids, priority, mask, good)
+        return dataclasses.replace(state, books=books)
+
+    @compiled()
+    def _evict(self, state: BufferState, which: Ids | Array, mask: Any) -> BufferState:
+        """Evicts by ids, or by bool[capacity]."""
+        if isinstance(which, Ids):
+            slot = jnp.where(mask, state.books.locate(which), self.capacity)
+            leaving = put(jnp.zeros(self.capacity, bool), slot, True)
+        else:
+            leaving = which & mask
+        ring = state.ring.sweep(leaving)
+        books = self._table.sweep(state.books, leaving).tally(evicted=state.ring.size - ring.size)
+        return dataclasses.replace(state, books=books, ring=ring)
+
+    @compiled()
+    def _set_version(self, state: BufferState, version: Any) -> BufferState:
+        state = dataclasses.replace(state, version=version.astype(jnp.int32))
+        if self.max_staleness is None:
+            return state
+        return self._evict(state, self._is_stale(state.books.read().version, state.version), True)
+
+    @compiled()
+    def _get(self, state: BufferState, ids: Ids) -> Batch:
+        return self._batch_at(state, state.books.locate(ids))
+
+    @compiled()
+    def _find(self, state: BufferState, items: PyTree, keys: PyTree) -> Batch:
+        assert state.chains is not None
+        if keys is None:
+            items, fits = _checks.cast_rows(items, state.store)
+            keys = self._keys(state, items)
+        else:
+            keys, fits = _checks.cast_rows(keys, self._stored_keys(state))
+        slot = self._lookup(state, keys, state.chains.heads(keys))
+        return self._batch_at(state, jnp.where(fits, slot, self.capacity))
+
+    @compiled()
+    def _size(self, state: BufferState) -> Array:
+        return state.ring.size
+
+    @compiled()
+    def _can_sample(self, state: BufferState, n: Any) -> Array:
+        return (state.ring.size >= n) & self.sampler._can_draw(self._pool(state, None)[1])
+
+    @compiled()
+    def _total_weight(self, state: BufferState) -> Array:
+        return self.sampler._total(self._pool(state, None)[1])
+
+    @compiled()
+    def _stats(self, state: BufferState) -> Stats:
+        return as_stats(state.books.counts)
+
+    def _pool(self, state: BufferState, by: Sampler | None) -> tuple[Sampler, Pool]:
+        if by is not None:
+            return by, Pool(state.books, state.ring, None)
+        nodes = state.books.trees.get(type(self.sampler).__name__)
+        return self.sampler, Pool(state.books, state.ring, nodes)
+
+    def _batch(self, state: BufferState, draw: Draw) -> Batch:
+        data = jax.tree.map(lambda field: take(field, draw.index), state.store)
+        return state.books.batch(draw, data)
+
+    def _batch_at(self, state: BufferState, slot: Array) -> Batch:
+        return self._batch(state, Draw.where(slot < self.capacity, slot, 1, self.capacity))
+
+    def _is_stale(self, version: Array, current: Array) -> Array:
+        if self.max_staleness is None:
+            return jnp.zeros(version.shape, bool)
+        # The lag is exact as a uint32, where `current - max_staleness` could overflow.
+        lag = (current - version).astype(jnp.uint32)
+        return (version < current) & (lag > jnp.asarray(self.max_staleness).astype(jnp.uint32))
+
+    def _keys(self, state: BufferState, items: PyTree) -> PyTree | None:
+        if callable(self.unique):
+            return _checks.cast_rows(jax.vmap(self.unique)(items), state.keys)[0]
+        return items if self.unique else None
+
+    def _stored_keys(self, state: BufferState) -> PyTree:
+        return state.store if state.keys is None else state.keys
+
+    def _lookup(self, state: BufferState, keys: PyTree, heads: Array) -> Array:
+        assert state.chains is not None
+        return state.chains.find(state.books, self._stored_keys(state), keys, heads)

@@ -1,0 +1,87 @@
+"""Thin layers over JAX that the rest of the library shares."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+PyTree = Any
+
+
+def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`jax.jit`, with the named arguments static and the signature kept for type checkers."""
+    return lambda fn: cast(Callable[P, T], jax.jit(fn, static_argnames=static))
+
+
+def description(*static: str) -> Callable[[type[T]], type[T]]:
+    """Makes a frozen dataclass a pytree whose fields are leaves, except those named.
+
+    JAX rebuilds pytrees around tracers, axis numbers and placeholders. Unlike
+    `register_dataclass`, this does so without running the constructor's checks on them.
+    """
+
+    def register(cls: type[T]) -> type[T]:
+        traced = [f.name for f in dataclasses.fields(cast(Any, cls)) if f.name not in static]
+
+        def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(self, n) for n in traced], tuple(getattr(self, n) for n in static)
+
+        def flatten_with_keys(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+            leaves, fixed = flatten(self)
+            return list(zip(map(jax.tree_util.GetAttrKey, traced), leaves, strict=True)), fixed
+
+        def unflatten(fixed: tuple[Any, ...], leaves: Iterable[Any]) -> T:
+            self = object.__new__(cls)
+            vars(self).update(zip((*static, *traced), (*fixed, *leaves), strict=True))
+            return self
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        return cls
+
+    return register
+
+
+def take(array: Array, index: ArrayLike) -> Array:
+    """`array[index]`, with zeros where the index is negative or past the end."""
+    return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def peek(array: Array, index: ArrayLike) -> Array:
+    """A cheaper `take`, for when it does not matter which row an index out of range reads."""
+    return array.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def put(array: Array, index: Any, values: ArrayLike) -> Array:
+    """`array[index] = values`, less the rows whose index is negative or past the end.
+
+    This is how every write is masked: `lax.cond` around one would copy the array under `vmap`.
+    Rows with the same index must have the same value, since a GPU keeps any one of them.
+    """
+    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def put_largest(array: Array, index: Any, values: Array) -> Array:
+    """`put`, where the largest value wins among rows with the same index."""
+    return put(array, index, values).at[index].max(values, mode="drop", wrap_negative_indices=False)
+
+
+def count(flags: Array) -> Array:
+    """How many flags are set."""
+    return jnp.sum(flags, dtype=jnp.int32)
+
+
+def ranks(flags: Array) -> Array:
+    """How many flags are set before each one."""
+    return jnp.cumsum(flags, dtype=jnp.int32) - flags.astype(jnp.int32)
+
+
+def iota(n: int) -> Array:
+    """0 to n - 1, as int32 even when 64-bit types are on."""
+    return jnp.arange(n, dtype=jnp.int32)

@@ -1,0 +1,71 @@
+"""Random numbers for draws: cheap, and fine enough for any capacity."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay._jax import iota, peek, put
+
+
+def scramble(word: Array) -> Array:
+    """A bijection of uint32 in which every input bit affects every output bit.
+
+    The constants are those of MurmurHash3's finalizer.
+    """
+    word = (word ^ (word >> 16)) * jnp.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * jnp.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def salts(key: Array, choices: int) -> Array:
+    """uint32[choices, 2]: fresh bits for each of the choices that every row of a batch makes."""
+    return jax.random.bits(key, (choices, 2), jnp.uint32)
+
+
+def words(salt: Array, n: int) -> Array:
+    """uint32[n]: one salt, spread over the rows of a batch.
+
+    Each word is a bijection of the salt's second half, so a row's words are exactly as uniform
+    and as independent from choice to choice as JAX's own bits. Only independence between rows
+    rests on the hash. On a CPU, JAX's bits for every row and level cost as much as the draw.
+    """
+    return scramble(scramble(jnp.arange(n, dtype=jnp.uint32) + salt[0]) ^ salt[1])
+
+
+def fractions(salt: Array, n: int) -> Array:
+    """float32[n], uniform in (0, 1]."""
+    return (words(salt, n).astype(jnp.float32) + 0.5) * 2.0**-32
+
+
+def integers(key: Array, n: int, stop: Array) -> Array:
+    """int32[n], uniform below `stop`.
+
+    This scales 64 bits. `jax.random.randint` reduces 32 once `stop` passes 2^16, which favours
+    some of 10^8 items by 2%.
+    """
+    high, low = (words(salt, n) for salt in salts(key, 2))
+    span = jnp.broadcast_to(stop, (n,)).astype(jnp.uint32)
+    rest = high * span
+    carry = rest + lax.mulhi(low, span) < rest
+    return (lax.mulhi(high, span) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def distinct_integers(key: Array, n: int, stop: Array) -> Array:
+    """int32[n]: the start of a shuffle of `range(stop)`, at a cost that depends on `n` alone.
+
+    Rows from `stop` on are arbitrary. In a Fisher-Yates shuffle, step i takes the card at a random
+    place >= i, and moves the card at place i there. Here all steps are traced at once.
+    """
+    step = iota(n)
+    place = step + integers(key, n, jnp.maximum(stop - step, 1))
+
+    # The card that step i moves is the one that the last earlier step put at place i, if any did.
+    target = jnp.where(place > step, place, n)
+    last = jnp.full(n, -1, jnp.int32).at[target].max(step, mode="drop")
+    moved = jnp.where(last < 0, step, last)
+    moved = lax.fori_loop(0, (n - 1).bit_length(), lambda _, card: peek(card, card), moved)
+
+    # A step takes its place's own card, unless an earlier step chose that place too.
+    place, step = lax.sort((place, step), num_keys=2)
+    again = (place == jnp.roll(place, 1)).at[0].set(False)
+    return put(place, step, jnp.where(again, peek(moved, jnp.roll(step, 1)), place))

@@ -1,0 +1,279 @@
+"""Samplers decide who is drawn."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxreplay import _checks, _random
+from jaxreplay._jax import count, description, iota
+from jaxreplay._ring import Ring
+from jaxreplay._slots import Books, Entries, build_tree
+from jaxreplay._tree import Draw, Nodes, SoftmaxTree, SumTree, WeightTree
+
+
+class Pool(NamedTuple):
+    """What a sampler draws from."""
+
+    books: Books
+    ring: Ring
+    nodes: Nodes | None  # the sampler's tree, if the table keeps it
+
+
+@dataclass(frozen=True)
+class Sampler(abc.ABC):
+    """The methods of parts are private: users extend through `Weighted`, not by subclassing."""
+
+    _random: ClassVar[bool] = True  # Whether it needs a key.
+    _scored: ClassVar[bool] = False  # Whether a priority is a score, which has no default.
+    _signed: ClassVar[bool] = True  # Whether a priority may be negative.
+
+    def _accepts(self, priority: Array, capacity: int) -> Array:
+        """Which priorities a buffer with this sampler may hold."""
+        return jnp.isfinite(priority)
+
+    def _can_draw(self, pool: Pool) -> Array:
+        return pool.ring.size > 0
+
+    def _total(self, pool: Pool) -> Array:
+        raise ValueError(f"{self} has no total weight.")
+
+    def _draw(self, pool: Pool, key: Array, n: int) -> Draw:
+        """`n` slots, with replacement where the sampler leaves anything to chance."""
+        return self._draw_distinct(pool, key, n)[0]
+
+    @abc.abstractmethod
+    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, Nodes | None]:
+        """Up to `n` distinct slots, valid rows first, and `pool.nodes` with those cleared."""
+
+    def _remove(self, ring: Ring, slot: Array) -> Ring:
+        """Frees the slots of such a draw."""
+        return ring.remove(slot)
+
+
+@description()
+@dataclass(frozen=True)
+class Uniform(Sampler):
+    """Every stored item is equally likely."""
+
+    def _total(self, pool: Pool) -> Array:
+        return pool.ring.size.astype(jnp.float32)
+
+    def _draw(self, pool: Pool, key: Array, n: int) -> Draw:
+        ring = pool.ring
+        slot = ring.at(_random.integers(key, n, ring.size))
+        return Draw.where(ring.size > 0, slot, 1 / ring.size, ring.capacity)
+
+    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, None]:
+        ring = pool.ring
+        slot = ring.at(_random.distinct_integers(key, n, ring.size))
+        return Draw.where(iota(n) < ring.size, slot, 1 / ring.size, ring.capacity), None
+
+
+@dataclass(frozen=True)
+class TreeSampler(Sampler):
+    """Draws by weight. A sampler that has `_leaves` is an `Index`, whose tree the table keeps."""
+
+    def _tree(self, capacity: int) -> WeightTree:
+        return SumTree(capacity)
+
+    @abc.abstractmethod
+    def _build(self, books: Books) -> Nodes:
+        """The tree, from scratch."""
+
+    def _open(self, pool: Pool) -> tuple[WeightTree, Nodes]:
+        nodes = self._build(pool.books) if pool.nodes is None else pool.nodes
+        return self._tree(pool.books.capacity), nodes
+
+    def _can_draw(self, pool: Pool) -> Array:
+        tree, nodes = self._open(pool)
+        return tree.has_weight(nodes.root)
+
+    def _draw(self, pool: Pool, key: Array, n: int) -> Draw:
+        tree, nodes = self._open(pool)
+        return tree.draw(nodes, key, n)
+
+    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, Nodes | None]:
+        tree, nodes = self._open(pool)
+        nodes, draw = tree.draw_distinct(nodes, key, n)
+        return draw, None if pool.nodes is None else nodes
+
+
+@description()
+@dataclass(frozen=True)
+class Prioritized(TreeSampler):
+    """Draws in proportion to `(priority + epsilon) ** alpha`, as in Schaul et al. 2016.
+
+    An item's weight is computed when it is added or updated, with the rates of that call.
+    """
+
+    alpha: float | Array = 0.6
+    epsilon: float | Array = 1e-6
+
+    _signed = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "alpha", _checks.rate("alpha", self.alpha))
+        object.__setattr__(self, "epsilon", _checks.rate("epsilon", self.epsilon))
+
+    def _weight(self, priority: Array) -> Array:
+        return (priority + jnp.float32(self.epsilon)) ** jnp.float32(self.alpha)
+
+    def _accepts(self, priority: Array, capacity: int) -> Array:
+        in_range = SumTree(capacity).holds(self._weight(priority))
+        return jnp.isfinite(priority) & (priority >= 0) & in_range
+
+    def _leaves(self, entries: Entries, slot: Array, capacity: int) -> Array:
+        drawable = entries.live & self._accepts(entries.priority, capacity)
+        return jnp.where(drawable, self._weight(entries.priority), 0)
+
+    def _build(self, books: Books) -> Nodes:
+        return build_tree(self, books)
+
+    def _total(self, pool: Pool) -> Array:
+        return self._open(pool)[1].root
+
+
+@description()
+@dataclass(frozen=True)
+class Softmax(TreeSampler):
+    """Draws in proportion to `exp(priority / temperature)`, for scores of any size and sign.
+
+    A state keeps sums at the temperature with which it was filled. To draw at another one, pass
+    `by=Softmax(other)`.
+    """
+
+    temperature: float | Array
+
+    _scored = True
+
+    def __post_init__(self) -> None:
+        temperature = _checks.rate("temperature", self.temperature, positive=True)
+        object.__setattr__(self, "temperature", temperature)
+
+    def _tree(self, capacity: int) -> SoftmaxTree:
+        return SoftmaxTree(capacity, jnp.float32(self.temperature))
+
+    def _leaves(self, entries: Entries, slot: Array, capacity: int) -> Array:
+        leaves = jnp.stack([entries.priority, jnp.ones_like(entries.priority)], axis=-1)
+        return jnp.where(entries.live[:, None], leaves, self._tree(capacity).blank[None])
+
+    def _build(self, books: Books) -> Nodes:
+        return build_tree(self, books)
+
+
+@description("fn")
+@dataclass(frozen=True)
+class Weighted(TreeSampler):
+    """Draws in proportion to `fn(priority, age, version, valid)`, at O(capacity) a draw.
+
+    The arguments and the result have one value for each slot, in no set order. `age` is how many
+    items were added after the slot's, and `valid` whether it holds one. An empty slot is never
+    drawn, nor one whose weight is negative or not finite.
+    """
+
+    fn: Callable[[Array, Array, Array, Array], ArrayLike]
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise ValueError(
+                f"fn must be a function of (priority, age, version, valid), but is {self.fn!r}."
+            )
+
+    def _weights(self, books: Books) -> Array:
+        entries = books.read()
+        age = jnp.where(entries.live, (books.added - entries.serial).astype(jnp.int32), 0)
+        weights = jnp.asarray(self.fn(entries.priority, age, entries.version, entries.live))
+        if weights.shape != age.shape:
+            raise ValueError(
+                f"Weighted's fn returned shape {weights.shape}, but must return one weight for "
+                f"each slot: {age.shape}."
+            )
+        weights = weights.astype(jnp.float32)
+        return jnp.where(entries.live & jnp.isfinite(weights) & (weights > 0), weights, 0)
+
+    def _build(self, books: Books) -> Nodes:
+        tree, weights = SumTree(books.capacity), self._weights(books)
+        return tree.build(weights * jnp.where(tree.holds(weights.max()), 1, 2.0**-32))
+
+    def _total(self, pool: Pool) -> Array:
+        return self._weights(pool.books).sum()
+
+
+@dataclass(frozen=True)
+class Ordered(Sampler):
+    """Gives distinct items in a set order, by sorting all slots unless the ring is in it."""
+
+    _random = False
+
+    @abc.abstractmethod
+    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]: ...
+
+    def _first(self, pool: Pool, n: int) -> Array:
+        entries = pool.books.read()
+        keys = (~entries.live, *self._sort_keys(entries))
+        slot = lax.sort((*keys, iota(pool.books.capacity)), num_keys=len(keys))[-1]
+        return jnp.resize(slot, n)
+
+    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, None]:
+        valid = iota(n) < pool.ring.size
+        return Draw.where(valid, self._first(pool, n), 1, pool.ring.capacity), None
+
+
+@description()
+@dataclass(frozen=True)
+class Oldest(Ordered):
+    """First in, first out."""
+
+    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
+        return entries.serial.high, entries.serial.low
+
+    def _first(self, pool: Pool, n: int) -> Array:
+        return pool.ring.at(iota(n)) if pool.ring.by_age else super()._first(pool, n)
+
+    def _remove(self, ring: Ring, slot: Array) -> Ring:
+        n = count(slot < ring.capacity)
+        return ring.remove_ends(first=n) if ring.by_age else ring.remove(slot)
+
+
+@description()
+@dataclass(frozen=True)
+class Newest(Ordered):
+    """Last in, first out."""
+
+    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
+        return ~entries.serial.high, ~entries.serial.low
+
+    def _first(self, pool: Pool, n: int) -> Array:
+        ring = pool.ring
+        return ring.at(ring.size - 1 - iota(n)) if ring.by_age else super()._first(pool, n)
+
+    def _remove(self, ring: Ring, slot: Array) -> Ring:
+        n = count(slot < ring.capacity)
+        return ring.remove_ends(last=n) if ring.by_age else ring.remove(slot)
+
+
+@description()
+@dataclass(frozen=True)
+class Highest(Ordered):
+    """The highest priority first; of equal ones, the oldest."""
+
+    _scored = True
+
+    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
+        return -entries.priority, entries.serial.high, entries.serial.low
+
+
+@description()
+@dataclass(frozen=True)
+class Lowest(Ordered):
+    """The lowest priority first; of equal ones, the oldest."""
+
+    _scored = True
+
+    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
+        return entries.priority, entries.serial.high, entries.serial.low

@@ -1,0 +1,161 @@
+"""The table of slots: the only code that keeps ids, liveness, priorities, counts and trees.
+
+It does not know what the items are, nor which slot is filled next. Slot number `capacity` stands
+for no slot: a write to it is dropped, and a read of it gives zeros.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxreplay import _stats
+from jaxreplay._batch import Batch, Ids
+from jaxreplay._jax import PyTree, count, iota, put, put_largest, take
+from jaxreplay._stats import Count
+from jaxreplay._tree import Draw, Nodes, Tree
+
+_PRIORITY = 2  # The column of a packed entry.
+
+
+class Entries(NamedTuple):
+    """What the table knows of some slots. A free slot's entry is all zeros."""
+
+    serial: Count  # [n]; counts from 1, in order of arrival
+    priority: Array  # float32[n]
+    version: Array  # int32[n]
+
+    @property
+    def live(self) -> Array:
+        return (self.serial.high | self.serial.low) != 0
+
+    def pack(self) -> Array:
+        """int32[n, 4]. Side by side, a slot's values cost one cache miss instead of four."""
+        columns = (self.serial.high, self.serial.low, sortable(self.priority), self.version)
+        return jnp.stack([column.astype(jnp.int32) for column in columns], axis=-1)
+
+    @classmethod
+    def unpack(cls, packed: Array) -> "Entries":
+        high, low, code, version = (packed[..., column] for column in range(4))
+        priority = lax.bitcast_convert_type(_keep_order(code), jnp.float32)
+        return cls(Count(high.astype(jnp.uint32), low.astype(jnp.uint32)), priority, version)
+
+
+def sortable(priority: Array) -> Array:
+    """float32 as int32, in the same order and with nothing lost."""
+    return _keep_order(lax.bitcast_convert_type(priority, jnp.int32))
+
+
+def _keep_order(bits: Array) -> Array:
+    # Negative floats count away from zero, and integers towards it. This is its own inverse.
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@runtime_checkable
+class Index(Protocol):
+    """A part that needs a tree over the slots. The table keeps that tree up to date."""
+
+    def _tree(self, capacity: int) -> Tree: ...
+
+    def _leaves(self, entries: Entries, slot: Array, capacity: int) -> Array: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Books:
+    """The state of a table."""
+
+    entries: Array  # int32[capacity, 4], packed
+    trees: dict[str, Nodes]  # derived from the entries
+    largest: Array  # float32[]; the default priority
+    counts: Count  # one for each field of Stats
+
+    @property
+    def capacity(self) -> int:
+        return len(self.entries)
+
+    @property
+    def added(self) -> Count:
+        return _stats.as_stats(self.counts).added
+
+    def read(self, slot: Array | None = None) -> Entries:
+        """The entries of some slots, or of all."""
+        return Entries.unpack(self.entries if slot is None else take(self.entries, slot))
+
+    def locate(self, ids: Ids) -> Array:
+        """The slot of each id's item, or no slot if it has left."""
+        entries = self.read(ids.slot)
+        return jnp.where(entries.live & (entries.serial == ids.serial), ids.slot, self.capacity)
+
+    def batch(self, draw: Draw, data: PyTree) -> Batch:
+        entries = self.read(draw.index)
+        ids = Ids(draw.index, entries.serial)
+        return Batch(data, draw.valid, ids, draw.probability, entries.priority, entries.version)
+
+    def tally(self, **amounts: ArrayLike) -> "Books":
+        return dataclasses.replace(self, counts=_stats.tally(self.counts, **amounts))
+
+    def saw(self, priority: Array, where: Array) -> "Books":
+        """Raises the default priority to the largest of these."""
+        largest = jnp.max(priority, where=where, initial=0)
+        return dataclasses.replace(self, largest=jnp.maximum(self.largest, largest))
+
+
+@dataclass(frozen=True)
+class SlotTable:
+    """Every change to the entries goes through here, so that the trees follow it."""
+
+    capacity: int
+    indexes: dict[str, Index]
+
+    def init(self) -> Books:
+        return Books(
+            entries=jnp.zeros((self.capacity, 4), jnp.int32),
+            trees={name: part._tree(self.capacity).empty() for name, part in self.indexes.items()},
+            largest=jnp.ones((), jnp.float32),
+            counts=_stats.zero_counts(),
+        )
+
+    def write(self, books: Books, slot: Array, entries: Entries) -> Books:
+        """Replaces the entries of distinct slots."""
+        return self._index(books, put(books.entries, slot, entries.pack()), slot, entries)
+
+    def free(self, books: Books, slot: Array, leaving: Array) -> Books:
+        """Frees distinct slots where `leaving`, and puts the others back into the trees."""
+        kept = jnp.where(leaving[:, None], 0, take(books.entries, slot))
+        return self.write(books, slot, Entries.unpack(kept))
+
+    def sweep(self, books: Books, leaving: Array) -> Books:
+        """Frees the slots marked in bool[capacity], at O(capacity)."""
+        books = dataclasses.replace(books, entries=jnp.where(leaving[:, None], 0, books.entries))
+        trees = {name: build_tree(part, books) for name, part in self.indexes.items()}
+        return dataclasses.replace(books, trees=trees)
+
+    def update(self, books: Books, ids: Ids, priority: Array, mask: Array, good: Array) -> Books:
+        """Sets the `good` priorities of the items that are still stored, and counts the others."""
+        slot = books.locate(ids)
+        meant = mask & (slot < self.capacity)
+        slot = jnp.where(meant & good, slot, self.capacity)
+        packed = put_largest(books.entries, (slot, _PRIORITY), sortable(priority))
+        books = books.saw(priority, meant & good).tally(ignored_updates=count(meant & ~good))
+        # Read back, so that rows with the same id agree on their leaf.
+        return self._index(books, packed, slot, Entries.unpack(take(packed, slot)))
+
+    def _index(self, books: Books, packed: Array, slot: Array, entries: Entries) -> Books:
+        trees = {
+            name: part._tree(self.capacity).write(
+                books.trees[name], slot, part._leaves(entries, slot, self.capacity)
+            )
+            for name, part in self.indexes.items()
+        }
+        return dataclasses.replace(books, entries=packed, trees=trees)
+
+
+def build_tree(part: Index, books: Books) -> Nodes:
+    """A part's tree from the entries alone, at O(capacity)."""
+    leaves = part._leaves(books.read(), iota(books.capacity), books.capacity)
+    return part._tree(books.capacity).build(leaves)

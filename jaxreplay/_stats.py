@@ -1,0 +1,137 @@
+"""Counts that stay exact past 2^32 without JAX's 64-bit mode."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Count:
+    """A 64-bit count.
+
+    On the host, `int(count)` and `np.asarray(count)` are exact. In traced code, sums and
+    comparisons are exact, and `count.astype(jnp.float32)` gives a number to compute with.
+    """
+
+    high: Array  # uint32[...]
+    low: Array  # uint32[...]
+
+    @classmethod
+    def of(cls, value: Any) -> "Count":
+        """From a Python integer, or JAX integers of up to 32 bits. They must not be negative."""
+        if isinstance(value, Count):
+            return value
+        if isinstance(value, Array) and not jnp.issubdtype(value.dtype, jnp.inexact):
+            return cls(jnp.zeros(value.shape, jnp.uint32), value.astype(jnp.uint32))
+        if isinstance(value, int | np.integer) and value >= 0:
+            return cls(jnp.uint32(int(value) >> 32), jnp.uint32(int(value) & 0xFFFFFFFF))
+        raise TypeError(
+            f"A count adds to and compares with whole numbers from 0 up, not {value!r}. "
+            "Use int(count), or count.astype(jnp.float32) in traced code."
+        )
+
+    def astype(self, dtype: DTypeLike) -> Array:
+        """The count as a JAX array: rounded as a float, and capped as an integer."""
+        if jnp.issubdtype(dtype, jnp.inexact):
+            return (self.high * jnp.float32(2**32) + self.low).astype(dtype)
+        most = jnp.iinfo(jax.dtypes.canonicalize_dtype(dtype)).max
+        if most >= 2**32:
+            return (self.high.astype(dtype) << 32) + self.low.astype(dtype)
+        return jnp.where(self < most, self.low, jnp.uint32(most)).astype(dtype)
+
+    def __add__(self, other: Any) -> "Count":
+        other = Count.of(other)
+        low = self.low + other.low
+        return Count(self.high + other.high + (low < other.low).astype(jnp.uint32), low)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "Count":
+        other = Count.of(other)
+        borrow = (self.low < other.low).astype(jnp.uint32)
+        return Count(self.high - other.high - borrow, self.low - other.low)
+
+    def __eq__(self, other: Any) -> Array:  # type: ignore[override]
+        other = Count.of(other)
+        return (self.high == other.high) & (self.low == other.low)
+
+    def __lt__(self, other: Any) -> Array:
+        other = Count.of(other)
+        return (self.high < other.high) | ((self.high == other.high) & (self.low < other.low))
+
+    def __ne__(self, other: Any) -> Array:  # type: ignore[override]
+        return ~(self == other)
+
+    def __ge__(self, other: Any) -> Array:
+        return ~(self < other)
+
+    def __gt__(self, other: Any) -> Array:
+        return Count.of(other) < self
+
+    def __le__(self, other: Any) -> Array:
+        return ~(self > other)
+
+    def __getitem__(self, index: Any) -> "Count":
+        return Count(self.high[index], self.low[index])
+
+    def __iter__(self) -> Any:
+        return map(Count, self.high, self.low)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        whole = (np.asarray(self.high, np.int64) << 32) + np.asarray(self.low, np.int64)
+        return np.asarray(whole, dtype)
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __repr__(self) -> str:
+        if isinstance(self.low, jax.core.Tracer) or not isinstance(self.low, Array | np.ndarray):
+            return f"Count(high={self.high!r}, low={self.low!r})"
+        return str(np.asarray(self))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stats:
+    """What became of every row.
+
+    Rows offered = `added` + all `refused_*`, and `added` = size + `displaced` + `evicted` +
+    `popped`. `ignored_updates` counts bad priorities that were meant for stored items.
+    """
+
+    added: Count
+    displaced: Count
+    evicted: Count
+    popped: Count
+    refused_full: Count
+    refused_duplicate: Count
+    refused_stale: Count
+    refused_invalid: Count
+    ignored_updates: Count
+
+
+NAMES = tuple(field.name for field in dataclasses.fields(Stats))
+
+
+def zero_counts() -> Count:
+    """A state keeps its counts in one vector, in the order of `NAMES`, to update them at once."""
+    return Count(jnp.zeros(len(NAMES), jnp.uint32), jnp.zeros(len(NAMES), jnp.uint32))
+
+
+def tally(counts: Count, **amounts: ArrayLike) -> Count:
+    place = np.arange(len(NAMES))
+    return counts + sum(jnp.where(place == NAMES.index(k), n, 0) for k, n in amounts.items())
+
+
+def as_stats(counts: Count) -> Stats:
+    return Stats(*(counts[i] for i in range(len(NAMES))))

@@ -1,0 +1,86 @@
+"""A hash table over the slots, which finds the item with a given key."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreplay import _random
+from jaxreplay._jax import PyTree, iota, peek, put
+from jaxreplay._slots import Books
+
+_NEXT, _PREVIOUS = 0, 1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Chains:
+    """`capacity` circular lists of slots, one for each hash value.
+
+    Node i < capacity is slot i, and node capacity + h heads the list of hash h. A freed slot
+    stays in its list, where lookups pass over it, until it is filled again. So removing items
+    costs nothing here, and lists hold one slot on average however many items have come and gone.
+    """
+
+    links: Array  # int32[2 * capacity, 2]: each node's next and previous one
+
+    @classmethod
+    def empty(cls, capacity: int) -> "Chains":
+        return cls(jnp.stack([iota(2 * capacity)] * 2, axis=1))
+
+    @property
+    def capacity(self) -> int:
+        return len(self.links) // 2
+
+    def heads(self, keys: PyTree) -> Array:
+        """int32[n]: the list to which each of a batch of keys belongs."""
+        words = jnp.concatenate([_words(field) for field in jax.tree.leaves(keys)], axis=1)
+        salt = _random.scramble(jnp.arange(1, words.shape[1] + 1, dtype=jnp.uint32))
+        digest = _random.scramble(_random.scramble(words) + salt[None]).sum(1, dtype=jnp.uint32)
+        return self.capacity + (digest % self.capacity).astype(jnp.int32)
+
+    def find(self, books: Books, stored: PyTree, keys: PyTree, heads: Array) -> Array:
+        """int32[n]: the live slot whose key in `stored` has the same bits, or else `capacity`."""
+
+        def one(key: PyTree, head: Array) -> Array:
+            def keep_looking(node: Array) -> Array:
+                same = jax.tree.map(
+                    lambda field, value: jnp.all(
+                        _words(peek(field, node)[None]) == _words(value[None])
+                    ),
+                    stored,
+                    key,
+                )
+                found = functools.reduce(jnp.logical_and, jax.tree.leaves(same))
+                return (node < self.capacity) & ~(found & books.read(node).live)
+
+            def follow(node: Array) -> Array:
+                return peek(self.links, node)[_NEXT]
+
+            return jnp.minimum(lax.while_loop(keep_looking, follow, follow(head)), self.capacity)
+
+        return jax.vmap(one)(keys, heads)
+
+    def move(self, slot: Array, head: Array) -> "Chains":
+        """Moves one slot to the front of a list; `capacity` moves none."""
+
+        def join(links: Array, *pairs: tuple[Array, Array]) -> Array:
+            left, right = (jnp.stack(side) for side in zip(*pairs, strict=True))
+            node = jnp.where(slot < self.capacity, jnp.concatenate([left, right]), -1)
+            column = jnp.repeat(jnp.array([_NEXT, _PREVIOUS], jnp.int32), len(pairs))
+            return put(links, (node, column), jnp.concatenate([right, left]))
+
+        after, before = peek(self.links, slot)
+        links = join(self.links, (before, after))
+        return Chains(join(links, (head, slot), (slot, peek(links, head)[_NEXT])))
+
+
+def _words(field: Array) -> Array:
+    """uint32[n, k]: the bits of each row."""
+    if jnp.iscomplexobj(field):
+        field = jnp.stack([field.real, field.imag], axis=-1)
+    if jnp.issubdtype(field.dtype, jnp.floating) or field.dtype.itemsize > 4:
+        field = lax.bitcast_convert_type(field, f"uint{8 * min(field.dtype.itemsize, 4)}")
+    return jax.vmap(jnp.ravel)(field).astype(jnp.uint32)

@@ -1,0 +1,42 @@
+"""Every example in the docstrings, the README and the manual runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jxr
+
+ROOT = Path(__file__).parent.parent
+MODULES = [f"jaxreplay.{module.name}" for module in pkgutil.iter_modules(jxr.__path__)]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def has_examples(name):
+    return ">>>" in Path(importlib.import_module(name).__file__).read_text()
+
+
+@pytest.mark.parametrize("name", [name for name in MODULES if has_examples(name)])
+def test_docstring_examples_print_what_they_show(name):
+    names = {"jax": jax, "jnp": jnp, "np": np, "jxr": jxr}
+    result = doctest.testmod(importlib.import_module(name), extraglobs=names)
+    assert result.attempted > 0
+    assert result.failed == 0
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_page_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text()
+    names = {"__name__": "__main__"}
+    for block in re.finditer(r"```python\n(.*?)```", text, re.DOTALL):
+        lines_above = "\n" * text.count("\n", 0, block.start(1))
+        exec(compile(lines_above + block[1], page, "exec"), names)
