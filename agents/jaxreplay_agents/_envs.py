@@ -1,0 +1,134 @@
+"""Environments: the interface, a built-in CartPole, and gymnax's by name."""
+
+import dataclasses
+import difflib
+import math
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay_agents._errors import InputError
+
+
+class Environment(Protocol):
+    """One episode's dynamics, as pure functions of a hashable object.
+
+    An environment neither resets itself nor counts time: the loops do both, so the last
+    observation of an episode is never lost and a time limit is never taken for a termination.
+    """
+
+    @property
+    def num_actions(self) -> int:
+        """Actions are the integers below this."""
+
+    @property
+    def max_steps(self) -> int:
+        """An episode is truncated after this many steps."""
+
+    def reset(self, key: jax.Array) -> tuple[Any, jax.Array]:
+        """The `(state, obs)` that start an episode."""
+
+    def step(
+        self, state: Any, key: jax.Array, action: jax.Array
+    ) -> tuple[Any, jax.Array, jax.Array, jax.Array]:
+        """The `(state, obs, reward, terminated)` that follow an action."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CartPole:
+    """A pole hinged on a cart, with Gymnasium's constants and Euler steps.
+
+    The state and the observation are both [position, velocity, angle, angular velocity].
+    """
+
+    max_steps: int
+    num_actions = 2
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        state = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
+        return state, state
+
+    def step(
+        self, state: jax.Array, key: jax.Array, action: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        gravity, total_mass, pole_mass, half_length, seconds = 9.8, 1.1, 0.1, 0.5, 0.02
+        _, velocity, angle, spin = state
+        sin, cos = jnp.sin(angle), jnp.cos(angle)
+        lever = pole_mass * half_length / total_mass
+
+        push = jnp.where(action == 1, 10.0, -10.0) / total_mass + lever * spin**2 * sin
+        spin_rate = (gravity * sin - push * cos) / (4 / 3 * half_length - lever * cos**2)
+        acceleration = push - lever * spin_rate * cos
+        state = state + seconds * jnp.stack([velocity, acceleration, spin, spin_rate])
+
+        fell = (jnp.abs(state[0]) > 2.4) | (jnp.abs(state[2]) > math.radians(12))
+        return state, state, jnp.float32(1), fell
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gymnax:
+    """A gymnax environment without its automatic reset. Equal names share compiled code."""
+
+    name: str
+    num_actions: int
+    max_steps: int
+    env: Any = dataclasses.field(compare=False, repr=False)
+    params: Any = dataclasses.field(compare=False, repr=False)
+
+    def reset(self, key: jax.Array) -> tuple[Any, jax.Array]:
+        obs, state = self.env.reset_env(key, self.params)
+        return _with_fixed_dtypes(state), self._encode(obs)
+
+    def step(
+        self, state: Any, key: jax.Array, action: jax.Array
+    ) -> tuple[Any, jax.Array, jax.Array, jax.Array]:
+        obs, state, reward, terminated, _ = self.env.step_env(key, state, action, self.params)
+        reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
+        return _with_fixed_dtypes(state), self._encode(obs), reward, terminated
+
+    def _encode(self, obs: jax.Array) -> jax.Array:
+        space = self.env.observation_space(self.params)
+        if jnp.ndim(obs) == 0 and hasattr(space, "n"):
+            return jax.nn.one_hot(obs, space.n)
+        # MinAtar's planes hold only 0 and 1, so booleans need a quarter of the replay memory.
+        return jnp.asarray(obs, bool if self.name.endswith("-MinAtar") else jnp.float32)
+
+
+def _with_fixed_dtypes(state: Any) -> Any:
+    # gymnax states hold Python scalars, whose weak types would compile each loop twice.
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+
+
+_BUILT_IN = {"CartPole-v0": CartPole(max_steps=200), "CartPole-v1": CartPole(max_steps=500)}
+
+
+def make_env(name: str) -> Environment:
+    """`CartPole-v1`, `CartPole-v0`, or any gymnax environment with discrete actions."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    try:
+        import gymnax
+        from gymnax.environments.spaces import Discrete
+    except ImportError as error:
+        raise InputError(
+            f"{name!r} is not built in ({', '.join(_BUILT_IN)}), and gymnax, which has the other "
+            f"environments, cannot be imported. Install it with: pip install 'jaxreplay[gymnax]'"
+        ) from error
+
+    known = sorted({*_BUILT_IN, *gymnax.registered_envs})
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+        hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
+        raise InputError(f"there is no environment {name!r}. {hint}")
+    env, params = gymnax.make(name)
+    actions = env.action_space(params)
+    if not isinstance(actions, Discrete):
+        raise InputError(f"{name} has continuous actions, but DQN needs discrete ones.")
+    return _Gymnax(name, int(actions.n), int(params.max_steps_in_episode), env, params)
+
+
+def observation_spec(env: Environment) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of one observation."""
+    _, obs = jax.eval_shape(env.reset, jax.random.key(0))
+    return obs
