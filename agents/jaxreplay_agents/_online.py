@@ -1,0 +1,109 @@
+"""The online loop: act, step, add, sample, learn, update priorities."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+import jaxreplay as jxr
+from jaxreplay_agents._envs import Environment
+from jaxreplay_agents._episodes import start_episode, take_step
+from jaxreplay_agents._pytrees import STATIC, compiled, require_at_least, select
+from jaxreplay_agents._run import Agent, Metrics, Run, anneal
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OnlineTrainer:
+    """Trains an agent on its own epsilon-greedy experience.
+
+    An iteration takes one step in each environment and makes one update.
+
+    Attributes:
+        agent: The learner, such as a `DQN`.
+        buffer: Stores `Step`s, and gives back `Step`s or `Transition`s.
+        env: An environment with discrete actions.
+        steps: The length of the run, in steps over all environments. It sets the schedules.
+        num_envs: How many environments run side by side.
+        batch_size: The rows in an update.
+        warmup_steps: Updates begin once this many steps have been taken.
+        epsilon: The chance of a random action at the start.
+        final_epsilon: That chance from the end of `exploration_share` on.
+        exploration_share: The share of the run over which epsilon falls.
+        beta: The exponent of the importance weights at the start. It rises to 1 by the end.
+    """
+
+    agent: Agent
+    buffer: jxr.Buffer
+    env: Environment = dataclasses.field(metadata=STATIC)
+    _: dataclasses.KW_ONLY
+    steps: int = dataclasses.field(metadata=STATIC)
+    num_envs: int = dataclasses.field(default=16, metadata=STATIC)
+    batch_size: int = dataclasses.field(default=64, metadata=STATIC)
+    warmup_steps: int = dataclasses.field(default=1000, metadata=STATIC)
+    epsilon: ArrayLike = 1.0
+    final_epsilon: ArrayLike = 0.1
+    exploration_share: ArrayLike = 0.2
+    beta: ArrayLike = 0.4
+
+    def __post_init__(self) -> None:
+        require_at_least(1, steps=self.steps, num_envs=self.num_envs, batch_size=self.batch_size)
+        require_at_least(0, warmup_steps=self.warmup_steps)
+
+    @property
+    def iterations(self) -> int:
+        """How many iterations it takes to reach `steps`."""
+        return -(-self.steps // self.num_envs)
+
+    @compiled()
+    def init(self, key: jax.Array) -> Run:
+        """A run with an untrained agent and an empty buffer."""
+        key, agent_key, env_key = jax.random.split(key, 3)
+        env_keys = jax.random.split(env_key, self.num_envs)
+        episodes = jax.vmap(functools.partial(start_episode, self.env))(env_keys)
+        obs, no = episodes.obs[0], jnp.bool_(False)
+        example = jxr.Step(obs, jnp.int32(0), jnp.float32(0), obs, no, no)
+        agent_state = self.agent.init(agent_key, episodes.obs)
+        return Run(agent_state, self.buffer.init(example), episodes, key, jnp.int32(0))
+
+    @compiled("iterations")
+    def advance(self, run: Run, iterations: int) -> tuple[Run, Metrics]:
+        """The run `iterations` later. How a run is cut into calls does not change its result."""
+        return jax.lax.scan(lambda run, _: self._iterate(run), run, length=iterations)
+
+    def _iterate(self, run: Run) -> tuple[Run, Metrics]:
+        key, act_key, env_key, add_key, sample_key, learn_key = jax.random.split(run.key, 6)
+        iteration = run.iteration + 1
+        progress = jnp.minimum(run.iteration / self.iterations, 1)
+
+        actions = self._explore(run, act_key, progress)
+        episodes, steps = jax.vmap(functools.partial(take_step, self.env))(
+            run.episodes, jax.random.split(env_key, (self.num_envs, 2)), actions
+        )
+        buffer_state = self.buffer.add(run.buffer_state, steps, key=add_key)
+
+        batch = self.buffer.sample(buffer_state, sample_key, self.batch_size)
+        weights = batch.importance_weights(anneal(self.beta, 1.0, progress))
+        agent_state, loss, priorities = self.agent.learn(
+            run.agent_state, learn_key, batch.data, weights, progress
+        )
+        # Warm-up is a mask: under `vmap`, a branch around the buffer would copy its store.
+        ready = (iteration >= -(-self.warmup_steps // self.num_envs)) & batch.valid.any()
+        agent_state = select(ready, agent_state, run.agent_state)
+        buffer_state = self.buffer.update_priorities(
+            buffer_state, batch.ids, priorities, mask=ready & batch.valid
+        )
+
+        ended = steps.terminated | steps.truncated
+        returns = jnp.where(ended, run.episodes.total + steps.reward, 0)
+        metrics = Metrics(ready, jnp.where(ready, loss, 0), ended.sum(), returns.sum())
+        return Run(agent_state, buffer_state, episodes, key, iteration), metrics
+
+    def _explore(self, run: Run, key: jax.Array, progress: jax.Array) -> jax.Array:
+        fallen = jnp.where(progress < self.exploration_share, progress / self.exploration_share, 1)
+        epsilon = anneal(self.epsilon, self.final_epsilon, fallen)
+        greedy = self.agent.act(run.params, run.episodes.obs)
+        coin, die = jax.random.uniform(key, (2, self.num_envs))
+        return jnp.where(coin < epsilon, (die * self.env.num_actions).astype(jnp.int32), greedy)
