@@ -2,8 +2,10 @@
 
 from jaxreplay import testing
 from jaxreplay._batch import Batch, Ids, Receipt
+from jaxreplay._bucketed import Bucketed, BucketedState
 from jaxreplay._buffer import Buffer
 from jaxreplay._overflow import DropLowest, DropOldest, Reject, Reservoir
+from jaxreplay._padding import stack_pad
 from jaxreplay._presets import (
     fifo,
     prioritized,
@@ -15,6 +17,7 @@ from jaxreplay._presets import (
     versioned,
 )
 from jaxreplay._records import Step, Transition
+from jaxreplay._rollout import Rollout
 from jaxreplay._samplers import (
     Highest,
     Lowest,
@@ -27,10 +30,13 @@ from jaxreplay._samplers import (
 )
 from jaxreplay._segment_tree import SegmentTree
 from jaxreplay._state import BufferState
+from jaxreplay._stateful import Stateful
 from jaxreplay._stats import Stats
 
 __all__ = [
     "Batch",
+    "Bucketed",
+    "BucketedState",
     "Buffer",
     "BufferState",
     "DropLowest",
@@ -44,8 +50,10 @@ __all__ = [
     "Receipt",
     "Reject",
     "Reservoir",
+    "Rollout",
     "SegmentTree",
     "Softmax",
+    "Stateful",
     "Stats",
     "Step",
     "Transition",
@@ -56,6 +64,7 @@ __all__ = [
     "reservoir",
     "roulette",
     "shuffle",
+    "stack_pad",
     "testing",
     "top_k",
     "uniform",

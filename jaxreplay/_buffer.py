@@ -110,7 +110,7 @@ class Buffer(Core):
     ) -> tuple[BufferState, Receipt]:
         """`add`, with a receipt that says which rows were accepted, and gives their ids."""
         self._check(state)
-        rows = self._rows(state, items, mask=mask, priority=priority, version=version)
+        rows, _ = self._rows(state, items, mask=mask, priority=priority, version=version)
         return self._offer(state, rows, _checks.key_for(self.overflow, key))
 
     def sample(
@@ -178,7 +178,7 @@ class Buffer(Core):
         This needs `unique`, and `keys` are results of its function.
         """
         self._check(state)
-        return self._find(state, *self._queries(state, items, keys))
+        return self._find(state, *self._queries(state, items, keys)[0])
 
     def contents(self, state: BufferState) -> Batch:
         """`capacity` rows: the stored items, oldest first, and then invalid rows."""
@@ -214,7 +214,7 @@ class Buffer(Core):
         mask: ArrayLike | None = None,
         priority: ArrayLike | None = None,
         version: ArrayLike | None = None,
-    ) -> Rows:
+    ) -> tuple[Rows, tuple[int, ...]]:
         items, lead = _checks.item_rows(items, state.store, stacked=state.version.ndim + 1)
         where = _checks.mask(mask, lead)
         if priority is not None:
@@ -224,7 +224,7 @@ class Buffer(Core):
             raise ValueError(f"{part} goes by each item's score, so add needs priority=.")
         if version is not None:
             version = _checks.per_row(version, np.int32, "version", lead)
-        return Rows(items, where, priority, version)
+        return Rows(items, where, priority, version), lead
 
     def _updates(
         self, ids: Ids, priorities: ArrayLike, mask: ArrayLike | None
@@ -252,15 +252,19 @@ class Buffer(Core):
             raise ValueError(f"The predicate must return one bool for an item, not {result}.")
         return flags, _checks.mask(mask)
 
-    def _queries(self, state: BufferState, items: PyTree, keys: PyTree) -> tuple[PyTree, PyTree]:
+    def _queries(
+        self, state: BufferState, items: PyTree, keys: PyTree
+    ) -> tuple[Any, tuple[int, ...]]:
         if not self.unique:
             raise ValueError("find needs a buffer made with unique=True or unique=function.")
         if (items is None) == (keys is None):
             raise ValueError("find takes either items or keys=, and not both.")
         stacked = state.version.ndim + 1
         if keys is None:
-            return _checks.item_rows(items, state.store, stacked=stacked)[0], None
-        return None, _checks.item_rows(keys, self._stored_keys(state), "keys", stacked=stacked)[0]
+            items, lead = _checks.item_rows(items, state.store, stacked=stacked)
+        else:
+            keys, lead = _checks.item_rows(keys, self._stored_keys(state), "keys", stacked=stacked)
+        return (items, keys), lead
 
     def _draw_arguments(self, key: Array | None, n: int, by: Sampler | None) -> tuple[Any, int]:
         if by is not None:

@@ -86,7 +86,7 @@ def item_spec(example: PyTree, name: str = "example") -> PyTree:
 
     def spec(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
-            leaf = _as_array(leaf, _field(name, path))
+            leaf = as_array(leaf, _field(name, path))
         _kind(leaf.dtype, _field(name, path))
         return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
@@ -103,7 +103,7 @@ def item_rows(
     Returns the items, with host values already in the stored dtypes, and their leading shape:
     `()` or `(batch,)`.
     """
-    stored, structure = jax.tree.flatten(store)
+    stored, structure = _flatten(store)
     try:
         given = structure.flatten_up_to(items)
     except (TypeError, ValueError):
@@ -145,7 +145,7 @@ def per_row(value: Any, dtype: DTypeLike, name: str, *shapes: tuple[int, ...]) -
 def mask(value: Any, *shapes: tuple[int, ...]) -> Values:
     if value is None:
         return np.array(True)
-    value = _as_array(value, "mask")
+    value = as_array(value, "mask")
     if value.dtype != bool and value.size:
         raise ValueError(f"mask must be boolean, but has dtype {value.dtype}.")
     return per_row(value, bool, "mask", *shapes)
@@ -169,7 +169,7 @@ def priorities(
 
 def typed(value: Any, dtype: np.dtype, name: str) -> Values:
     """Checks that a value may be stored as `dtype`, and converts it if it is on the host."""
-    value = _as_array(value, name)
+    value = as_array(value, name)
     if value.dtype == dtype:
         # JAX may read a NumPy array after the call returns, when the caller has reused it.
         return value if isinstance(value, Array) else value.copy()
@@ -198,7 +198,7 @@ def cast(values: Array, dtype: DTypeLike) -> tuple[Array, Array]:
 
 def cast_rows(items: PyTree, store: PyTree) -> tuple[PyTree, Array]:
     """Checked items as a batch in the store's dtypes, and bool[n]: which rows survived that."""
-    stored, structure = jax.tree.flatten(store)
+    stored, structure = _flatten(store)
     fields, fit = [], []
     for values, like in zip(structure.flatten_up_to(items), stored, strict=True):
         values, fits = cast(values if values.ndim == like.ndim else values[None], like.dtype)
@@ -208,13 +208,17 @@ def cast_rows(items: PyTree, store: PyTree) -> tuple[PyTree, Array]:
     return structure.unflatten(fields), functools.reduce(jnp.logical_and, fit, jnp.ones(n, bool))
 
 
+def _flatten(tree: PyTree) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree)
+
+
 def _fits(xp: Any, value: Any, result: Any) -> Any:
     if jnp.issubdtype(result.dtype, jnp.inexact):
         return xp.isfinite(result) | ~xp.isfinite(value)
     return (result.astype(value.dtype) == value) & ((result < 0) == (value < 0))
 
 
-def _as_array(value: Any, name: str) -> Values:
+def as_array(value: Any, name: str) -> Values:
     if isinstance(value, Array | np.ndarray):
         return value
     try:
@@ -263,11 +267,15 @@ def field_names(tree: PyTree, name: str) -> list[str]:
 
 
 def _other_fields(items: PyTree, store: PyTree, name: str) -> str:
-    given, stored = field_names(items, name), field_names(store, name)
+    # A list of numbers in a field is one array, not more fields.
+    fields = jax.tree.map(
+        lambda _: 0, items, is_leaf=lambda x: isinstance(x, list) and x is not items
+    )
+    given, stored = field_names(fields, name), field_names(store, name)
     if type(items) is type(store):
-        if missing := [field for field in stored if not any(g.startswith(field) for g in given)]:
+        if missing := [field for field in stored if not field.startswith(tuple(given))]:
             return f"{missing[0]} is missing. This buffer stores {', '.join(stored)}."
-        if extra := [field for field in given if field not in stored]:
+        if extra := [field for field in given if not field.startswith(tuple(stored))]:
             return f"{extra[0]} has no place in this buffer, which stores {', '.join(stored)}."
     return (
         f"{name} has the structure {jax.tree.structure(items)!s:.200}, but this buffer stores "

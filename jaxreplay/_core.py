@@ -79,7 +79,7 @@ class Core:
         )
 
     @compiled()
-    def _offer(self, state: BufferState, rows: Rows, key: Array) -> tuple[BufferState, Receipt]:
+    def _offer(self, state: BufferState, rows: Rows, key: Any) -> tuple[BufferState, Receipt]:
         items, good = _checks.cast_rows(rows.items, state.store)
         priority = state.books.largest if rows.priority is None else rows.priority
         priority = jnp.broadcast_to(priority, good.shape).astype(jnp.float32)
@@ -102,7 +102,7 @@ class Core:
         state, receipt = lax.scan(lambda s, row: self._admit(s, row, key), state, one_by_one)
         return state, jax.tree.map(lambda field: field[:, 0], receipt)
 
-    def _admit(self, state: BufferState, rows: Arrivals, key: Array) -> tuple[BufferState, Receipt]:
+    def _admit(self, state: BufferState, rows: Arrivals, key: Any) -> tuple[BufferState, Receipt]:
         books, chains, wanted = state.books, state.chains, rows.wanted
         if rows.heads is not None:
             wanted &= self._lookup(state, rows.keys, rows.heads) == self.capacity
@@ -133,7 +133,7 @@ class Core:
 
     @compiled("n", "replace")
     def _sample(
-        self, state: BufferState, key: Array, by: Sampler | None, *, n: int, replace: bool
+        self, state: BufferState, key: Any, by: Sampler | None, *, n: int, replace: bool
     ) -> Batch:
         sampler, pool = self._pool(state, by)
         draw = sampler._draw(pool, key, n) if replace else sampler._draw_distinct(pool, key, n)[0]
@@ -141,22 +141,23 @@ class Core:
 
     @compiled("n")
     def _pop(
-        self, state: BufferState, key: Array, by: Sampler | None, least: Any, *, n: int
+        self, state: BufferState, key: Any, by: Sampler | None, least: Any, *, n: int
     ) -> tuple[BufferState, Batch]:
         """Removes up to `n` items, or none if that would be fewer than `least`."""
         sampler, pool = self._pool(state, by)
         drawn, nodes = sampler._draw_distinct(pool, key, n)
         leaving = drawn.valid & (count(drawn.valid) >= least)
-        draw = Draw.where(leaving, drawn.index, drawn.probability, self.capacity)
+        draw = Draw.where(leaving, drawn.indices, drawn.probability, self.capacity)
         books = state.books
         if nodes is not None:
             trees = books.trees | {type(sampler).__name__: nodes}
             books = dataclasses.replace(books, trees=trees)
         batch = self._batch(state, draw)
-        # Going by what was read tells XLA that the read comes first, or it would copy the entries.
-        books = self._table.free(books, drawn.index, batch.ids.serial != 0)
-        books = books.tally(popped=count(leaving))
-        ring = sampler._remove(state.ring, draw.index)
+        # The same flags, but made from what was read. XLA then knows that the reads come before
+        # the writes below, and does not copy the entries or the ring to be safe.
+        leaving = batch.ids.serial != 0
+        books = self._table.free(books, drawn.indices, leaving).tally(popped=count(leaving))
+        ring = sampler._remove(state.ring, jnp.where(leaving, draw.indices, self.capacity))
         return dataclasses.replace(state, books=books, ring=ring), batch
 
     @compiled()
@@ -223,7 +224,7 @@ class Core:
         return self.sampler, Pool(state.books, state.ring, nodes)
 
     def _batch(self, state: BufferState, draw: Draw) -> Batch:
-        data = jax.tree.map(lambda field: take(field, draw.index), state.store)
+        data = jax.tree.map(lambda field: take(field, draw.indices), state.store)
         return state.books.batch(draw, data)
 
     def _batch_at(self, state: BufferState, slot: Array) -> Batch:

@@ -25,7 +25,9 @@ class Instruction(NamedTuple):
 class Watched(NamedTuple):
     name: str
     extent: tuple[str, int]  # element type and number of elements
-    rewritten: str | None = None  # inside a fusion: the operation that touched all of it
+    derived: str | None = (
+        None  # the operation that made this from it, if it is not the array itself
+    )
 
 
 class Program:
@@ -44,7 +46,7 @@ class Program:
     def find_copies(self, names: dict[int, str]) -> dict[str, str]:
         """Which of the named parameters are copied or rewritten whole, and by what."""
         arguments = {
-            int(step.operands): Watched(names[int(step.operands)], _extent(step.shape))
+            int(step.operands): Watched(names[int(step.operands)], _extents(step.shape)[0])
             for step in self.computations[self.entry]
             if step.opcode == "parameter" and int(step.operands) in names
         }
@@ -60,7 +62,7 @@ class Program:
                 value = arguments.get(int(step.operands))
             else:
                 value = self._step(step, inputs, fused) if any(_watched(inputs)) else None
-            values[step.name] = value if fused else self._materialize(value)
+            values[step.name] = value if fused else self._materialize(value, step.shape)
             if step.root:
                 result = values[step.name]
         return result
@@ -86,19 +88,22 @@ class Program:
             results = [self._run(branch, {0: value}, fused) for branch, value in pairs]
             return max(results, key=lambda result: len(list(_watched([result]))))
         for array in _watched(inputs):
-            if array.extent == _extent(step.shape):
+            if array.extent[0] == _extents(step.shape)[0][0]:
                 source = re.findall(r'op_name="([^"]*)"', step.attributes)
                 how = step.opcode + "".join(f" ({name})" for name in source)
-                return array._replace(rewritten=array.rewritten or how)
+                return array._replace(derived=how)
         return None
 
-    def _materialize(self, value: Value) -> Value:
+    def _materialize(self, value: Value, shape: str) -> Value:
+        """Outside a fusion, a derived array takes memory. If it is as large, it is a copy."""
         if isinstance(value, dict):
-            return {index: self._materialize(element) for index, element in value.items()}
-        if value is None or value.rewritten is None:
+            return {index: self._materialize(element, shape) for index, element in value.items()}
+        if value is None or value.derived is None:
             return value
-        self.copies.setdefault(value.name, value.rewritten)
-        return value._replace(rewritten=None)
+        if value.extent not in _extents(shape):
+            return None
+        self.copies.setdefault(value.name, value.derived)
+        return value._replace(derived=None)
 
 
 def _watched(values: Any) -> Iterator[Watched]:
@@ -109,6 +114,8 @@ def _watched(values: Any) -> Iterator[Watched]:
             yield value
 
 
-def _extent(shape: str) -> tuple[str, int]:
-    element, dimensions = re.findall(r"(\w+)\[([\d,]*)\]", shape)[0]
-    return element, math.prod(map(int, re.findall(r"\d+", dimensions)))
+def _extents(shape: str) -> list[tuple[str, int]]:
+    return [
+        (element, math.prod(map(int, re.findall(r"\d+", dimensions))))
+        for element, dimensions in re.findall(r"(\w+)\[([\d,]*)\]", shape)
+    ]

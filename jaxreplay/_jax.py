@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 P = ParamSpec("P")
 T = TypeVar("T")
+C = TypeVar("C", bound=type)
 
 PyTree = Any
 
@@ -20,25 +21,25 @@ def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return lambda fn: cast(Callable[P, T], jax.jit(fn, static_argnames=static))
 
 
-def description(*static: str) -> Callable[[type[T]], type[T]]:
+def description(*static: str) -> Callable[[C], C]:
     """Makes a frozen dataclass a pytree whose fields are leaves, except those named.
 
     JAX rebuilds pytrees around tracers, axis numbers and placeholders. Unlike
     `register_dataclass`, this does so without running the constructor's checks on them.
     """
 
-    def register(cls: type[T]) -> type[T]:
+    def register(cls: C) -> C:
         traced = [f.name for f in dataclasses.fields(cast(Any, cls)) if f.name not in static]
 
-        def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
             return [getattr(self, n) for n in traced], tuple(getattr(self, n) for n in static)
 
-        def flatten_with_keys(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten_with_keys(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
             leaves, fixed = flatten(self)
             return list(zip(map(jax.tree_util.GetAttrKey, traced), leaves, strict=True)), fixed
 
-        def unflatten(fixed: tuple[Any, ...], leaves: Iterable[Any]) -> T:
-            self = object.__new__(cls)
+        def unflatten(fixed: tuple[Any, ...], leaves: Iterable[Any]) -> Any:
+            self: Any = object.__new__(cls)
             vars(self).update(zip((*static, *traced), (*fixed, *leaves), strict=True))
             return self
 
@@ -48,12 +49,12 @@ def description(*static: str) -> Callable[[type[T]], type[T]]:
     return register
 
 
-def take(array: Array, index: ArrayLike) -> Array:
+def take(array: Array, index: Any) -> Array:
     """`array[index]`, with zeros where the index is negative or past the end."""
     return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def peek(array: Array, index: ArrayLike) -> Array:
+def peek(array: Array, index: Any) -> Array:
     """A cheaper `take`, for when it does not matter which row an index out of range reads."""
     return array.at[index].get(mode="clip", wrap_negative_indices=False)
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks, _random
-from jaxreplay._jax import count, description, iota
+from jaxreplay._jax import count, description, iota, peek
 from jaxreplay._ring import Ring
 from jaxreplay._slots import Books, Entries, build_tree
 from jaxreplay._tree import Draw, Nodes, SoftmaxTree, SumTree, WeightTree
@@ -217,7 +217,7 @@ class Ordered(Sampler):
         entries = pool.books.read()
         keys = (~entries.live, *self._sort_keys(entries))
         slot = lax.sort((*keys, iota(pool.books.capacity)), num_keys=len(keys))[-1]
-        return jnp.resize(slot, n)
+        return peek(slot, iota(n))
 
     def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, None]:
         valid = iota(n) < pool.ring.size

@@ -79,7 +79,7 @@ class SegmentTree:
         return self._search(state, _checks.typed(prefixes, np.dtype(np.float32), "prefixes"))
 
     def sample(self, state: Nodes, key: Array, n: int) -> Draw:
-        """`n` independent draws in proportion to weight: `(index, valid, probability)`.
+        """`n` independent draws in proportion to weight: `(indices, valid, probability)`.
 
         If all weights are 0, every row is invalid, with index `capacity` and probability 0.
         """

@@ -5,6 +5,7 @@ for no slot: a write to it is dropped, and a read of it gives zeros.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -92,8 +93,8 @@ class Books:
         return jnp.where(entries.live & (entries.serial == ids.serial), ids.slot, self.capacity)
 
     def batch(self, draw: Draw, data: PyTree) -> Batch:
-        entries = self.read(draw.index)
-        ids = Ids(draw.index, entries.serial)
+        entries = self.read(draw.indices)
+        ids = Ids(draw.indices, entries.serial)
         return Batch(data, draw.valid, ids, draw.probability, entries.priority, entries.version)
 
     def tally(self, **amounts: ArrayLike) -> "Books":
@@ -110,7 +111,7 @@ class SlotTable:
     """Every change to the entries goes through here, so that the trees follow it."""
 
     capacity: int
-    indexes: dict[str, Index]
+    indexes: Mapping[str, Index]
 
     def init(self) -> Books:
         return Books(

@@ -37,8 +37,9 @@ def describe(state: Any, store: PyTree, size: Any) -> str:
         return f"{type(state).__name__}({vars(state)})"
     known = not isinstance(size, jax.core.Tracer) and not getattr(size, "is_deleted", bool)()
     fields = ", ".join(
-        f"{name.lstrip('.') or 'items'}: {field.dtype}{list(field.shape)}"
-        for name, field in zip(_checks.field_names(store, ""), jax.tree.leaves(store), strict=True)
+        f"{jax.tree_util.keystr(path, simple=True, separator='.') or 'items'}: "
+        f"{field.dtype}{list(field.shape)}"
+        for path, field in jax.tree_util.tree_leaves_with_path(store)
     )
     return f"{type(state).__name__}(size={size if known else '?'}, {fields})"
 

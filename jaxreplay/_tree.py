@@ -8,7 +8,7 @@ from its children, in a fixed order: a tree depends on its leaves alone, and can
 import abc
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ FLOAT_MAX = float(np.finfo(np.float32).max)
 class Draw(NamedTuple):
     """The rows of a draw. An invalid row has index `capacity` and probability 0."""
 
-    index: Array  # int32[n]
+    indices: Array  # int32[n]
     valid: Array  # bool[n]
     probability: Array  # float32[n]
 
@@ -161,7 +161,7 @@ class WeightTree(Tree):
             nodes: Nodes
             key: Array
             drawn: Array
-            index: Array
+            indices: Array
             leaves: Array
 
         def unfinished(carry: Carry) -> Array:
@@ -177,7 +177,7 @@ class WeightTree(Tree):
                 self.write(carry.nodes, jnp.where(row < n, index, -1), self._blanks(width)),
                 key,
                 carry.drawn + count(new),
-                put(carry.index, row, index),
+                put(carry.indices, row, index),
                 put(carry.leaves, row, leaves),
             )
 
@@ -185,7 +185,7 @@ class WeightTree(Tree):
         end = lax.while_loop(unfinished, one_round, start)
         valid = self.has_weight(end.leaves)
         probability = self.share(end.leaves, nodes.root)
-        return end.nodes, Draw.where(valid, end.index, probability, self.capacity)
+        return end.nodes, Draw.where(valid, end.indices, probability, self.capacity)
 
     def _descend(self, nodes: Nodes, key: Array, n: int) -> Array:
         # Each level gets its own fraction: one float32 cannot tell 2^20 leaves apart fairly.
@@ -231,7 +231,7 @@ class SumTree(WeightTree):
     def has_weight(self, nodes: Array) -> Array:
         return nodes > 0
 
-    def holds(self, weights: Array) -> Array:
+    def holds(self, weights: Any) -> Any:
         """Which weights may be leaves: not NaN, not negative, and too small to overflow a sum."""
         return (weights >= 0) & (weights <= FLOAT_MAX / (2 * self.capacity))
 

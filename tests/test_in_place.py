@@ -1,0 +1,146 @@
+"""Compiled loops do not copy the store, and `assert_in_place` notices those that do."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import KEY, keys
+
+import jaxreplay as jxr
+from jaxreplay.testing import assert_in_place
+
+CAPACITY = 2**16
+EXAMPLE = {"obs": jnp.zeros(5), "action": jnp.int32(0)}
+ITEMS = {"obs": jnp.ones((8, 5)), "action": jnp.arange(8)}
+MASK = jnp.arange(8) % 3 > 0
+PRESETS = {
+    "uniform": jxr.uniform(CAPACITY),
+    "prioritized": jxr.prioritized(CAPACITY),
+    "fifo": jxr.fifo(CAPACITY),
+    "shuffle": jxr.shuffle(CAPACITY),
+    "versioned": jxr.versioned(CAPACITY, 3),
+    "top_k": jxr.top_k(CAPACITY),
+    "roulette": jxr.roulette(CAPACITY),
+    "softmax": jxr.roulette(CAPACITY, temperature=1.0, unique=lambda item: item["action"]),
+    "reservoir": jxr.reservoir(CAPACITY),
+}
+
+
+def empty(buffer, *stack):
+    state = jax.eval_shape(buffer.init, EXAMPLE)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*stack, *leaf.shape), leaf.dtype), state)
+
+
+def scanned(step):
+    def loop(state, items, mask):
+        return jax.lax.scan(lambda state, key: step(state, key, items, mask), state, keys(4))
+
+    return loop
+
+
+def learn(buffer, state, key, items, mask, **where):
+    state = buffer.add(state, items, mask=mask, priority=items["obs"][:, 0], key=key, **where)
+    batch = buffer.sample(state, key, 16, **where)
+    ready = buffer.can_sample(state, 16)
+    errors = batch.data["obs"].sum(axis=1) + batch.data["action"]
+    state = buffer.update_priorities(state, batch.ids, errors, mask=mask[0])
+    return state, (batch, batch.importance_weights(0.4), ready)
+
+
+def drain(buffer, state, key, items, mask, **where):
+    state = buffer.add(state, items, mask=mask, priority=items["obs"][:, 0], key=key, **where)
+    return buffer.pop(state, key, 4, partial=False, **where)
+
+
+def every_verb(buffer, **where):
+    def step(state, key, items, mask):
+        state, learned = learn(buffer, state, key, items, mask, **where)
+        state, popped = buffer.pop(state, key, 4, **where)
+        return state, (learned, popped)
+
+    return scanned(step)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_add_sample_update_and_pop_leave_the_store_in_place(name):
+    assert_in_place(every_verb(PRESETS[name]), empty(PRESETS[name]), ITEMS, MASK)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_so_they_do_under_vmap_with_a_mask_for_each_instance(name):
+    loop = jax.vmap(every_verb(PRESETS[name]), in_axes=(0, None, 0))
+    assert_in_place(loop, empty(PRESETS[name], 3), ITEMS, jnp.stack([MASK, ~MASK, MASK]))
+
+
+def test_so_they_do_in_buckets():
+    buffer = jxr.Bucketed(jxr.shuffle(CAPACITY), 3)
+    assert_in_place(every_verb(buffer, bucket=jnp.int32(1)), empty(buffer), ITEMS, MASK)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [(name, learn) for name in ("uniform", "prioritized", "top_k", "softmax")]
+    + [(name, drain) for name in PRESETS if name not in ("uniform", "prioritized")],
+)
+def test_no_tree_ring_or_table_is_copied_either(name, step):
+    buffer = PRESETS[name]
+    loop = jax.jit(scanned(lambda *args: step(buffer, *args)), donate_argnums=0)
+    memory = loop.lower(empty(buffer), ITEMS, MASK).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < CAPACITY
+
+
+def add_under_cond(buffer):
+    def step(state, key, items, mask):
+        return jax.lax.cond(mask[0], buffer.add, lambda state, _: state, state, items), None
+
+    return scanned(step)
+
+
+def test_a_cond_is_fine_alone_but_copies_under_vmap():
+    buffer = PRESETS["uniform"]
+    assert_in_place(add_under_cond(buffer), empty(buffer), ITEMS, MASK)
+    loop = jax.vmap(add_under_cond(buffer), in_axes=(0, None, 0))
+    with pytest.raises(AssertionError, match=r'(?s)store\["obs"\] is copied.*mask='):
+        assert_in_place(loop, empty(buffer, 2), ITEMS, jnp.stack([MASK, ~MASK]))
+
+
+def test_a_sample_from_the_state_before_an_add_is_caught():
+    buffer = PRESETS["uniform"]
+
+    def step(state, key, items, mask):
+        return buffer.add(state, items), buffer.sample(state, key, 16).data
+
+    with pytest.raises(AssertionError, match="Add first"):
+        assert_in_place(scanned(step), empty(buffer), ITEMS, MASK)
+
+
+def test_keeping_the_old_state_is_caught_inside_a_larger_carry():
+    buffer = PRESETS["uniform"]
+    carry = {"params": jnp.zeros(10 * CAPACITY), "replay": buffer.init(EXAMPLE), "key": KEY}
+
+    def update(carry):
+        return {
+            **carry,
+            "params": carry["params"] * 2,
+            "replay": buffer.add(carry["replay"], ITEMS),
+        }
+
+    assert_in_place(update, carry)
+    with pytest.raises(AssertionError, match=r'state\["replay"\].store\["action"\] is copied'):
+        assert_in_place(lambda carry: (update(carry), carry["replay"]), carry)
+    assert not carry["replay"].store["obs"].is_deleted()
+
+
+def test_without_a_buffer_the_largest_array_is_watched():
+    assert_in_place(lambda array: array.at[3].set(1), jnp.zeros(1000))
+    with pytest.raises(AssertionError, match="state is copied"):
+        assert_in_place(lambda array: jnp.roll(array, 1), jnp.zeros(1000))
+
+
+@pytest.mark.parametrize("name", ["uniform", "prioritized"])
+def test_the_cycle_lowers_for_accelerators_with_no_host_callback(name):
+    loop = jax.jit(scanned(lambda *args: learn(PRESETS[name], *args)))
+    exported = jax.export.export(loop, platforms=["cuda", "tpu"])(empty(PRESETS[name]), ITEMS, MASK)
+    assert "stablehlo.scatter" in exported.mlir_module()
+    assert "stablehlo.custom_call" not in exported.mlir_module().replace(
+        "custom_call @cu_threefry", ""
+    )
