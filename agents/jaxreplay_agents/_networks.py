@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 # The same variance as Flax's default, whose truncated normal takes seconds to compile on a CPU.
 _dense = functools.partial(nn.Dense, kernel_init=nn.initializers.lecun_uniform())
-_conv = functools.partial(nn.Conv, kernel_init=nn.initializers.lecun_uniform())
 
 
 class QNetwork(nn.Module):
@@ -37,7 +36,7 @@ class QNetwork(nn.Module):
         # The layers' names are part of the policy file's format.
         x = jnp.asarray(obs, jnp.float32)
         for i, channels in enumerate(self.channels):
-            x = nn.relu(_conv(channels, (3, 3), padding="VALID", name=f"conv_{i}")(x))
+            x = nn.relu(_dense(channels, name=f"conv_{i}")(_patches(x)))
         x = x.reshape(len(x), -1)
         for i, width in enumerate(self.hidden):
             x = _dense(width, name=f"dense_{i}")(x)
@@ -47,3 +46,13 @@ class QNetwork(nn.Module):
             value = self.value_scale * _dense(1, name="value")(x)
             q = value + (q - q.mean(axis=1, keepdims=True))
         return q
+
+
+def _patches(images: jax.Array) -> jax.Array:
+    """Each 3x3 window as one vector, on which a dense layer is a convolution.
+
+    Inside a loop on a CPU, this trains faster than `nn.Conv`.
+    """
+    _, height, width, _ = images.shape
+    windows = [images[:, i : height - 2 + i, j : width - 2 + j] for i in range(3) for j in range(3)]
+    return jnp.concatenate(windows, axis=-1)

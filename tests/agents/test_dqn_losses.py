@@ -81,3 +81,17 @@ def test_dueling_adds_the_state_value_to_centred_advantages():
     network = QNetwork(2, hidden=(), dueling=True, value_scale=2.0)
     values = network.apply({"params": params}, jnp.array([[1.0], [2.0]]))
     assert values.tolist() == [[8, 12], [16, 24]]
+
+
+def test_the_image_layer_is_a_convolution():
+    rng = np.random.default_rng(0)
+    images = rng.normal(size=(2, 4, 5, 3)).astype(np.float32)
+    kernel = rng.normal(size=(3, 3, 3, 2)).astype(np.float32)
+    params = {
+        "conv_0": {"kernel": kernel.reshape(27, 2), "bias": np.zeros(2)},
+        "actions": {"kernel": np.eye(12), "bias": np.zeros(12)},
+    }
+    ours = QNetwork(12, hidden=(), channels=(2,)).apply({"params": params}, images)
+    conv = nn.Conv(2, (3, 3), padding="VALID", use_bias=False)
+    expected = nn.relu(conv.apply({"params": {"kernel": kernel}}, images))
+    np.testing.assert_allclose(ours, expected.reshape(2, 12), atol=1e-5)
