@@ -1,0 +1,100 @@
+"""A run's folder: the check before training, and the files after it."""
+
+import csv
+import io
+import itertools
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxreplay_agents._driver import Point
+from jaxreplay_agents._errors import InputError
+from jaxreplay_agents._files import replace_atomically
+from jaxreplay_agents._policy import POLICY_FILE, Policy, is_policy_file, save_policy
+
+_METRICS, _CURVE, _SUMMARY = "metrics.csv", "learning_curve.png", "summary.json"
+
+
+def unused_folder(name: str) -> Path:
+    """`runs/name`, or else the first of `runs/name-2`, `runs/name-3`, ... that does not exist."""
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    folders = (Path("runs", each) for each in itertools.chain([name], numbered))
+    return next(folder for folder in folders if not os.path.lexists(folder))
+
+
+def prepare_folder(folder: Path) -> bool:
+    """Makes sure that a run can be written here, and says whether it replaces an earlier one."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, but --out needs a folder.")
+    earlier_run = is_policy_file(folder / POLICY_FILE)
+    for name in (POLICY_FILE, _METRICS, _CURVE, _SUMMARY):
+        path = folder / name
+        if path.is_dir() or (os.path.lexists(path) and not earlier_run):
+            raise InputError(
+                f"{path} exists and is not from a jaxreplay run. Move it, or pass another --out."
+            )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {folder}: {error.strerror}. Pass another --out."
+        ) from error
+    return earlier_run
+
+
+def write_run(
+    folder: Path,
+    policy: Policy,
+    points: Sequence[Point],
+    summary: Mapping[str, object],
+    *,
+    title: str,
+    unit: str,
+) -> None:
+    # The policy goes first: it is the one file that cannot be spared, and it marks the folder.
+    save_policy(folder, policy)
+    for name, content in [
+        (_SUMMARY, (json.dumps(summary, indent=2) + "\n").encode()),
+        (_METRICS, _table(points).encode()),
+        (_CURVE, _plot(points, title, unit)),
+    ]:
+        with replace_atomically(folder / name) as file:
+            file.write(content)
+
+
+def _table(points: Sequence[Point]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["step", "seed", "greedy_return", "training_return", "loss"])
+    for point in points:
+        rows = zip(point.greedy_return, point.training_return, point.loss, strict=True)
+        for seed, values in enumerate(rows):
+            writer.writerow([point.step, seed, *("" if np.isnan(v) else f"{v:g}" for v in values)])
+    return text.getvalue()
+
+
+def _plot(points: Sequence[Point], title: str, unit: str) -> bytes:
+    # Imported late, as it takes half a second. A bare Figure needs no display.
+    from matplotlib.figure import Figure
+
+    steps = [point.step for point in points]
+    returns = np.stack([point.greedy_return for point in points])
+    seeds = returns.shape[1]
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(steps, np.median(returns, axis=1), "o-", markersize=3, label=f"median of {seeds}")
+    if seeds > 1:
+        each = axes.plot(steps, returns, color="0.7", linewidth=0.8, zorder=1)
+        each[0].set_label("each seed")
+        axes.legend()
+    axes.set(title=title, xlabel=unit, ylabel="mean greedy return")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.grid(alpha=0.3)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=130)
+    return image.getvalue()
