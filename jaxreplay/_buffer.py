@@ -290,3 +290,4 @@ class Buffer(Core):
                 f"state comes from a buffer of capacity {state.ring.slots.shape[-1]} that differs "
                 f"in capacity or parts from {self}."
             )
+        self.sampler._check(state.books)

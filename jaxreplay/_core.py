@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay import _checks
+from jaxreplay import _checks, _store
 from jaxreplay._batch import Batch, Ids, Receipt
-from jaxreplay._jax import PyTree, compiled, count, put, ranks, take
+from jaxreplay._jax import PyTree, compiled, count, put, ranks
 from jaxreplay._overflow import DropOldest, Overflow, Reject
 from jaxreplay._ring import Ring
 from jaxreplay._samplers import Newest, Oldest, Pool, Sampler, Uniform
@@ -63,18 +63,15 @@ class Core:
         return queue or isinstance(self.overflow, DropOldest)
 
     def _init(self, spec: PyTree) -> BufferState:
-        def column(field: jax.ShapeDtypeStruct) -> Array:
-            return jnp.zeros((self.capacity, *field.shape), field.dtype)
-
         keys = None
         if callable(self.unique):
             keys = _checks.item_spec(jax.eval_shape(self.unique, spec), "unique(example)")
         return BufferState(
-            store=jax.tree.map(column, spec),
+            store=_store.empty(spec, self.capacity),
             books=self._table.init(),
             ring=Ring.empty(self.capacity, by_age=self._by_age),
             version=jnp.zeros((), jnp.int32),
-            keys=jax.tree.map(column, keys),
+            keys=_store.empty(keys, self.capacity),
             chains=Chains.empty(self.capacity) if self.unique else None,
         )
 
@@ -111,10 +108,6 @@ class Core:
         )
         serial = books.added + (ranks(accepted) + 1)
         target = jnp.where(stays, slot, self.capacity)
-
-        def write(store: PyTree, values: PyTree) -> PyTree:
-            return jax.tree.map(lambda field, new: put(field, target, new), store, values)
-
         books = self._table.write(books, target, Entries(serial, rows.priority, rows.version))
         books = books.saw(rows.priority, accepted).tally(
             added=count(accepted),
@@ -124,9 +117,10 @@ class Core:
         )
         if chains is not None and rows.heads is not None:
             chains = chains.move(target[0], rows.heads[0])
-        keys = None if state.keys is None else write(state.keys, rows.keys)
+        keys = None if state.keys is None else _store.write(state.keys, target, rows.keys)
+        store = _store.write(state.store, target, rows.items)
         state = BufferState(
-            write(state.store, rows.items), books, ring, state.version, keys, chains
+            store, books, ring, state.version, keys, chains
         )
         ids = jax.tree.map(lambda field: jnp.where(accepted, field, 0), Ids(slot, serial))
         return state, Receipt(accepted, ids)
@@ -169,12 +163,12 @@ class Core:
 
     @compiled()
     def _evict(self, state: BufferState, which: Ids | Array, mask: Any) -> BufferState:
-        """Evicts by ids, or by bool[capacity]."""
+        """Evicts by ids, or by a flag for each row of the store."""
         if isinstance(which, Ids):
             slot = jnp.where(mask, state.books.locate(which), self.capacity)
             leaving = put(jnp.zeros(self.capacity, bool), slot, True)
         else:
-            leaving = which & mask
+            leaving = which[: self.capacity] & mask
         ring = state.ring.sweep(leaving)
         books = self._table.sweep(state.books, leaving).tally(evicted=state.ring.size - ring.size)
         return dataclasses.replace(state, books=books, ring=ring)
@@ -224,8 +218,7 @@ class Core:
         return self.sampler, Pool(state.books, state.ring, nodes)
 
     def _batch(self, state: BufferState, draw: Draw) -> Batch:
-        data = jax.tree.map(lambda field: take(field, draw.indices), state.store)
-        return state.books.batch(draw, data)
+        return state.books.batch(draw, _store.read(state.store, draw.indices))
 
     def _batch_at(self, state: BufferState, slot: Array) -> Batch:
         return self._batch(state, Draw.where(slot < self.capacity, slot, 1, self.capacity))

@@ -109,8 +109,8 @@ class Reservoir(Overflow):
         # With the count folded in, a caller who passes one key to every add still samples fairly.
         key = jax.random.fold_in(jax.random.fold_in(key, seen.high), seen.low)
         luck_key, slot_key = jax.random.split(key)
-        coarse, fine = _random.salts(luck_key, 2)
-        luck = (_random.words(coarse, n) + _random.fractions(fine, n)) * 2.0**-32
+        coarse, fine = _random.words(luck_key, 2, n)
+        luck = (coarse + _random.fractions(fine)) * 2.0**-32
         k = (seen + (ranks(wanted) + 1)).astype(jnp.float32)
         accepted = fits | (wanted & (luck * k <= ring.capacity))
         slot = jnp.where(fits, slot, _random.integers(slot_key, n, ring.size))

@@ -17,24 +17,22 @@ def scramble(word: Array) -> Array:
     return word ^ (word >> 16)
 
 
-def salts(key: Array, choices: int) -> Array:
-    """uint32[choices, 2]: fresh bits for each of the choices that every row of a batch makes."""
-    return jax.random.bits(key, (choices, 2), jnp.uint32)
+def words(key: Array, choices: int, n: int) -> Array:
+    """uint32[choices, n]: a word for each choice that each row of a batch makes.
 
-
-def words(salt: Array, n: int) -> Array:
-    """uint32[n]: one salt, spread over the rows of a batch.
-
-    Each word is a bijection of the salt's second half, so a row's words are exactly as uniform
-    and as independent from choice to choice as JAX's own bits. Only independence between rows
-    rests on the hash. On a CPU, JAX's bits for every row and level cost as much as the draw.
+    JAX draws two salts a choice, and a hash spreads them over the rows. Each word is a bijection
+    of the second salt, so the words of one row are exactly as uniform and independent as JAX's
+    own. Only independence between rows rests on the hash. On a CPU, JAX's own bits for every row
+    and level of a tree would cost more than the descent.
     """
-    return scramble(scramble(jnp.arange(n, dtype=jnp.uint32) + salt[0]) ^ salt[1])
+    first, second = jax.random.bits(key, (2, choices, 1), jnp.uint32)
+    return scramble(scramble(jnp.arange(n, dtype=jnp.uint32)[None] + first) ^ second)
 
 
-def fractions(salt: Array, n: int) -> Array:
-    """float32[n], uniform in (0, 1]."""
-    return (words(salt, n).astype(jnp.float32) + 0.5) * 2.0**-32
+def fractions(bits: Array) -> Array:
+    """Words as float32, uniform in (0, 1). Times any positive float32, each is less than that."""
+    half = (bits >> 1).astype(jnp.int32)  # CPUs convert signed integers faster.
+    return jnp.minimum((half.astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
 def integers(key: Array, n: int, stop: Array) -> Array:
@@ -43,7 +41,7 @@ def integers(key: Array, n: int, stop: Array) -> Array:
     This scales 64 bits. `jax.random.randint` reduces 32 once `stop` passes 2^16, which favours
     some of 10^8 items by 2%.
     """
-    high, low = (words(salt, n) for salt in salts(key, 2))
+    high, low = words(key, 2, n)
     span = jnp.broadcast_to(stop, (n,)).astype(jnp.uint32)
     rest = high * span
     carry = rest + lax.mulhi(low, span) < rest

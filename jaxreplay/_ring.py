@@ -24,11 +24,13 @@ class Ring:
     places: Array | None  # int32[capacity], the inverse of `slots`; None in a ring by age
     head: Array  # int32[]; moves only in a ring by age
     size: Array  # int32[]
+    mixed: Array  # bool[]; until it is set, `slots` is 0, 1, 2...
 
     @classmethod
     def empty(cls, capacity: int, *, by_age: bool) -> "Ring":
         places = None if by_age else iota(capacity)
-        return cls(iota(capacity), places, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+        head, size = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        return cls(iota(capacity), places, head, size, jnp.array(False))
 
     @property
     def by_age(self) -> bool:
@@ -40,7 +42,9 @@ class Ring:
 
     def at(self, place: Array) -> Array:
         """The slots at the given places, each from 0 to `capacity`."""
-        return peek(self.slots, self._wrap(self.head + place))
+        index = self._wrap(self.head + place)
+        # Most replay buffers never get a hole. Reading one spot spares them a cache miss a row.
+        return jnp.where(self.mixed, peek(self.slots, jnp.where(self.mixed, index, 0)), index)
 
     def grow(self, n: Array) -> "Ring":
         """Takes the next `n` places into use. Beyond the capacity, these are the first ones."""
@@ -56,7 +60,7 @@ class Ring:
         size, rank = count(stays), ranks(stays)
         slots = put(slots, jnp.where(stays, rank, size + place - rank), slots)
         places = None if self.by_age else put(place, slots, place)
-        return Ring(slots, places, jnp.zeros_like(self.head), size)
+        return Ring(slots, places, jnp.zeros_like(self.head), size, jnp.array(True))
 
     def remove_ends(self, first: Array | int = 0, last: Array | int = 0) -> "Ring":
         head = self._wrap(self.head + first)
@@ -81,7 +85,7 @@ class Ring:
         swap = jnp.concatenate([gap, gap])
         slots = put(self.slots, jnp.where(swap, target, none), moving)
         places = put(self.places, jnp.where(swap, moving, none), target)
-        return Ring(slots, places, self.head, size)
+        return Ring(slots, places, self.head, size, jnp.array(True))
 
     def _wrap(self, index: Array) -> Array:
         return jnp.where(index < self.capacity, index, index - self.capacity)

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -13,7 +15,7 @@ from jaxreplay import _checks, _random
 from jaxreplay._jax import count, description, iota, peek
 from jaxreplay._ring import Ring
 from jaxreplay._slots import Books, Entries, build_tree
-from jaxreplay._tree import Draw, Nodes, SoftmaxTree, SumTree, WeightTree
+from jaxreplay._tree import FLOAT_MAX, Draw, Nodes, SoftmaxTree, SumTree, WeightTree
 
 
 class Pool(NamedTuple):
@@ -35,6 +37,10 @@ class Sampler(abc.ABC):
     def _accepts(self, priority: Array, capacity: int) -> Array:
         """Which priorities a buffer with this sampler may hold."""
         return jnp.isfinite(priority)
+
+    def _check(self, books: Books) -> None:
+        """Raises if it can tell, on the host, that this sampler would be wrong on these books."""
+        return
 
     def _can_draw(self, pool: Pool) -> Array:
         return pool.ring.size > 0
@@ -91,7 +97,7 @@ class TreeSampler(Sampler):
 
     def _can_draw(self, pool: Pool) -> Array:
         tree, nodes = self._open(pool)
-        return tree.has_weight(nodes.root)
+        return tree.can_draw(nodes)
 
     def _draw(self, pool: Pool, key: Array, n: int) -> Draw:
         tree, nodes = self._open(pool)
@@ -124,8 +130,10 @@ class Prioritized(TreeSampler):
         return (priority + jnp.float32(self.epsilon)) ** jnp.float32(self.alpha)
 
     def _accepts(self, priority: Array, capacity: int) -> Array:
-        in_range = SumTree(capacity).holds(self._weight(priority))
-        return jnp.isfinite(priority) & (priority >= 0) & in_range
+        # The limit on weights, as one on priorities: one power instead of one a row.
+        limit = SumTree(capacity).limit ** (1 / jnp.float32(self.alpha))
+        base = priority + jnp.float32(self.epsilon)
+        return (priority >= 0) & (base <= jnp.minimum(limit, FLOAT_MAX))
 
     def _leaves(self, entries: Entries, slot: Array, capacity: int) -> Array:
         drawable = entries.live & self._accepts(entries.priority, capacity)
@@ -144,7 +152,8 @@ class Softmax(TreeSampler):
     """Draws in proportion to `exp(priority / temperature)`, for scores of any size and sign.
 
     A state keeps sums at the temperature with which it was filled. To draw at another one, pass
-    `by=Softmax(other)`.
+    `by=Softmax(other)`. A buffer of another temperature raises on that state, or in traced code
+    draws no valid row from it.
     """
 
     temperature: float | Array
@@ -154,6 +163,16 @@ class Softmax(TreeSampler):
     def __post_init__(self) -> None:
         temperature = _checks.rate("temperature", self.temperature, positive=True)
         object.__setattr__(self, "temperature", temperature)
+
+    def _check(self, books: Books) -> None:
+        root = books.trees[type(self).__name__].root
+        if isinstance(self.temperature, float) and not isinstance(root, jax.core.Tracer):
+            _, mass, temperature = np.asarray(root).reshape(-1, 3).T
+            if (other := temperature[(mass > 0) & (temperature != np.float32(self.temperature))]).size:
+                raise ValueError(
+                    f"state was filled at temperature {other[0]!s}, not {self.temperature}. To draw "
+                    f"at this one, pass by={self} to the buffer that filled it."
+                )
 
     def _tree(self, capacity: int) -> SoftmaxTree:
         return SoftmaxTree(capacity, jnp.float32(self.temperature))

@@ -94,7 +94,10 @@ class Books:
 
     def batch(self, draw: Draw, data: PyTree) -> Batch:
         entries = self.read(draw.indices)
-        ids = Ids(draw.indices, entries.serial)
+        # A probability is never NaN. But through this, an update by these ids depends on the read
+        # of the tree, and XLA need not copy the tree to keep the two apart.
+        slot = jnp.where(jnp.isnan(draw.probability), self.capacity, draw.indices)
+        ids = Ids(slot, entries.serial)
         return Batch(data, draw.valid, ids, draw.probability, entries.priority, entries.version)
 
     def tally(self, **amounts: ArrayLike) -> "Books":

@@ -19,12 +19,12 @@ from jaxreplay._unique import Chains
 class BufferState:
     """All that a `Buffer` holds: a pytree of fixed-shape arrays, whose fields are private."""
 
-    store: PyTree  # the item's structure, each field [capacity, ...]
+    store: PyTree  # the item's structure, each field [capacity + 1, ...]
     books: Books
     ring: Ring
     version: Array  # int32[], the current one
     # Results of a `unique` function are stored, since computing them again may round differently.
-    keys: PyTree | None  # each field [capacity, ...]
+    keys: PyTree | None  # each field [capacity + 1, ...]
     chains: Chains | None
 
     def __repr__(self) -> str:
@@ -38,7 +38,7 @@ def describe(state: Any, store: PyTree, size: Any) -> str:
     known = not isinstance(size, jax.core.Tracer) and not getattr(size, "is_deleted", bool)()
     fields = ", ".join(
         f"{jax.tree_util.keystr(path, simple=True, separator='.') or 'items'}: "
-        f"{field.dtype}{list(field.shape)}"
+        f"{field.dtype}{list(field.shape[size.ndim + 1 :])}"
         for path, field in jax.tree_util.tree_leaves_with_path(store)
     )
     return f"{type(state).__name__}(size={size if known else '?'}, {fields})"

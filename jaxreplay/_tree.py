@@ -138,15 +138,14 @@ class WeightTree(Tree):
         """The probability of each leaf."""
 
     @abc.abstractmethod
-    def has_weight(self, nodes: Array) -> Array:
-        """Whether anything below each node can be drawn."""
+    def can_draw(self, nodes: Nodes) -> Array:
+        """Whether any leaf has weight."""
 
     def draw(self, nodes: Nodes, key: Array, n: int) -> Draw:
         """`n` independent draws."""
         index = self._descend(nodes, key, n)
-        leaves = self.read(nodes, index)
-        probability = self.share(leaves, nodes.root)
-        return Draw.where(self.has_weight(leaves), index, probability, self.capacity)
+        probability = self.share(self.read(nodes, index), nodes.root)
+        return Draw.where(self.can_draw(nodes), index, probability, self.capacity)
 
     def draw_distinct(self, nodes: Nodes, key: Array, n: int) -> tuple[Nodes, Draw]:
         """Up to `n` draws, each from the leaves not yet drawn, and the tree without those.
@@ -165,14 +164,14 @@ class WeightTree(Tree):
             leaves: Array
 
         def unfinished(carry: Carry) -> Array:
-            return (carry.drawn < n) & self.has_weight(carry.nodes.root)
+            return (carry.drawn < n) & self.can_draw(carry.nodes)
 
         def one_round(carry: Carry) -> Carry:
             key, now = jax.random.split(carry.key)
             index = self._descend(carry.nodes, now, width)
             leaves = self.read(carry.nodes, index)
             new = ~jnp.any(earlier & (index[:, None] == index[None, :]), axis=1)
-            row = jnp.where(new & self.has_weight(leaves), carry.drawn + ranks(new), n)
+            row = jnp.where(new, carry.drawn + ranks(new), n)
             return Carry(
                 self.write(carry.nodes, jnp.where(row < n, index, -1), self._blanks(width)),
                 key,
@@ -183,17 +182,18 @@ class WeightTree(Tree):
 
         start = Carry(nodes, key, jnp.int32(0), iota(n), self._blanks(n))
         end = lax.while_loop(unfinished, one_round, start)
-        valid = self.has_weight(end.leaves)
+        valid = iota(n) < end.drawn
         probability = self.share(end.leaves, nodes.root)
         return end.nodes, Draw.where(valid, end.indices, probability, self.capacity)
 
     def _descend(self, nodes: Nodes, key: Array, n: int) -> Array:
         # Each level gets its own fraction: one float32 cannot tell 2^20 leaves apart fairly.
-        def down(row: Array, salt: Array) -> tuple[Array, None]:
+        def down(row: Array, fraction: Array) -> tuple[Array, None]:
             sums = running_sums(self.weights(peek(self._rows(nodes.array), row)))
-            return row * FAN + 1 + choose(sums, _random.fractions(salt, n) * sums[-1]), None
+            return row * FAN + 1 + choose(sums, fraction * sums[-1]), None
 
-        row, _ = lax.scan(down, jnp.zeros(n, jnp.int32), _random.salts(key, self.depth))
+        fractions = _random.fractions(_random.words(key, self.depth, n))
+        row, _ = lax.scan(down, jnp.zeros(n, jnp.int32), fractions)
         return row - 1 - self.first_leaf
 
 
@@ -203,11 +203,11 @@ def running_sums(weights: Array) -> list[Array]:
 
 
 def choose(sums: list[Array], target: Array) -> Array:
-    """The first child whose running sum passes `target` >= 0, or else the last one with weight.
+    """The first child whose running sum passes `target`, which is from 0 to below the last sum.
 
     However the sums were rounded, this is never a child of weight 0, unless all are.
     """
-    passed = [((upto <= target) & (upto < sums[-1])).astype(jnp.int32) for upto in sums[:-1]]
+    passed = [(upto <= target).astype(jnp.int32) for upto in sums[:-1]]
     return sum(passed[1:], passed[0])
 
 
@@ -228,12 +228,16 @@ class SumTree(WeightTree):
     def share(self, leaves: Array, root: Array) -> Array:
         return leaves / root
 
-    def has_weight(self, nodes: Array) -> Array:
-        return nodes > 0
+    def can_draw(self, nodes: Nodes) -> Array:
+        return nodes.root > 0
+
+    @property
+    def limit(self) -> float:
+        """The largest weight that a leaf may have, so that no sum overflows."""
+        return FLOAT_MAX / (2 * self.capacity)
 
     def holds(self, weights: Any) -> Any:
-        """Which weights may be leaves: not NaN, not negative, and too small to overflow a sum."""
-        return (weights >= 0) & (weights <= FLOAT_MAX / (2 * self.capacity))
+        return (weights >= 0) & (weights <= self.limit)
 
     def search(self, nodes: Nodes, targets: Array) -> Array:
         """For each target >= 0, the leaf in whose stretch of the cumulative sum it falls."""
@@ -241,6 +245,7 @@ class SumTree(WeightTree):
         def down(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             row, target = carry
             sums = running_sums(peek(self._rows(nodes.array), row))
+            target = jnp.minimum(target, sums[-1] * (1 - 2.0**-24))
             child = choose(sums, target)
             before = lax.select_n(child, jnp.zeros_like(target), *sums[:-1])
             return row * FAN + 1 + child, target - before
@@ -253,7 +258,9 @@ class SumTree(WeightTree):
 class SoftmaxTree(WeightTree):
     """A node is (top score below it, sum of `exp((score - top) / temperature)` below it).
 
-    Scores are subtracted before they are divided, so large ones lose no precision.
+    Scores are subtracted before they are divided, so large ones lose no precision. The root has a
+    third value: the temperature of the sums, or NaN if they mix several. A draw at any other would
+    have wrong odds, so it finds nothing.
     """
 
     temperature: Array
@@ -272,8 +279,22 @@ class SoftmaxTree(WeightTree):
     def share(self, leaves: Array, root: Array) -> Array:
         return self._mass(leaves, root[0]) / root[1]
 
-    def has_weight(self, nodes: Array) -> Array:
-        return nodes[..., 1] > 0
+    def can_draw(self, nodes: Nodes) -> Array:
+        return (nodes.root[1] > 0) & (nodes.root[2] == self.temperature)
+
+    def empty(self) -> Nodes:
+        return self._stamp(super().empty(), True)
+
+    def build(self, leaves: Array) -> Nodes:
+        return self._stamp(super().build(leaves), True)
+
+    def write(self, nodes: Nodes, index: Array, leaves: Array) -> Nodes:
+        written = super().write(nodes._replace(root=nodes.root[:2]), index, leaves)
+        return self._stamp(written, (nodes.root[1] == 0) | (nodes.root[2] == self.temperature))
+
+    def _stamp(self, nodes: Nodes, pure: Array | bool) -> Nodes:
+        stamp = jnp.where(pure, self.temperature, jnp.nan)
+        return nodes._replace(root=jnp.append(nodes.root, stamp))
 
     def _mass(self, nodes: Array, top: Array) -> Array:
         return nodes[..., 1] * jnp.exp((nodes[..., 0] - top) / self.temperature)

@@ -197,5 +197,5 @@ def test_reprs_are_short():
     buffer = jxr.uniform(1000)
     item = {"obs": np.zeros(4), "done": False}
     state = buffer.add(buffer.init(item), item)
-    assert repr(state) == "BufferState(size=1, done: bool[1000], obs: float32[1000, 4])"
+    assert repr(state) == "BufferState(size=1, done: bool[], obs: float32[4])"
     assert repr(buffer.stats(state)).startswith("Stats(added=1, displaced=0,")
