@@ -119,9 +119,7 @@ class Core:
             chains = chains.move(target[0], rows.heads[0])
         keys = None if state.keys is None else _store.write(state.keys, target, rows.keys)
         store = _store.write(state.store, target, rows.items)
-        state = BufferState(
-            store, books, ring, state.version, keys, chains
-        )
+        state = BufferState(store, books, ring, state.version, keys, chains)
         ids = jax.tree.map(lambda field: jnp.where(accepted, field, 0), Ids(slot, serial))
         return state, Receipt(accepted, ids)
 

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 P = ParamSpec("P")
@@ -71,6 +71,15 @@ def put(array: Array, index: Any, values: ArrayLike) -> Array:
 def put_largest(array: Array, index: Any, values: Array) -> Array:
     """`put`, where the largest value wins among rows with the same index."""
     return put(array, index, values).at[index].max(values, mode="drop", wrap_negative_indices=False)
+
+
+def settle(index: Array, most: int) -> Array:
+    """Leaves indexes from 0 to `most` as they are, but has XLA compute them only once.
+
+    It would fuse their computation into each use, and repeat it for every element of a gathered
+    row. The remainder stops that in JAX 0.10, and the barrier in 0.12.
+    """
+    return lax.optimization_barrier(lax.rem(index, jnp.asarray(most + 1, index.dtype)))
 
 
 def count(flags: Array) -> Array:

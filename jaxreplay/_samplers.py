@@ -168,7 +168,9 @@ class Softmax(TreeSampler):
         root = books.trees[type(self).__name__].root
         if isinstance(self.temperature, float) and not isinstance(root, jax.core.Tracer):
             _, mass, temperature = np.asarray(root).reshape(-1, 3).T
-            if (other := temperature[(mass > 0) & (temperature != np.float32(self.temperature))]).size:
+            if (
+                other := temperature[(mass > 0) & (temperature != np.float32(self.temperature))]
+            ).size:
                 raise ValueError(
                     f"state was filled at temperature {other[0]!s}, not {self.temperature}. To draw "
                     f"at this one, pass by={self} to the buffer that filled it."

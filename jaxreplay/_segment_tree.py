@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks
-from jaxreplay._jax import compiled, description, put_largest
+from jaxreplay._jax import compiled, description, put_largest, take
 from jaxreplay._tree import Draw, Nodes, SumTree
 
 
@@ -91,14 +91,15 @@ class SegmentTree:
         index, weight, mask = (x.ravel() for x in jnp.broadcast_arrays(index, weight, mask))
         weight = weight.astype(jnp.float32)
         index, fits = _checks.cast(index, jnp.int32)
-        index = jnp.where(mask & fits & tree.holds(weight), index, -1)
-        state = state._replace(array=put_largest(state.array, tree.position(index), weight))
-        return tree.write(state, index, tree.read(state, index))
+        index = jnp.where(mask & fits & (index < self.capacity) & tree.holds(weight), index, -1)
+        state = state._replace(leaves=put_largest(state.leaves, index, weight))
+        return tree.write(state, index, take(state.leaves, index))
 
     @compiled()
     def _get(self, state: Nodes, index: ArrayLike) -> Array:
         index, fits = _checks.cast(jnp.asarray(index), jnp.int32)
-        return self._tree(state).read(state, jnp.where(fits, index, -1))
+        self._tree(state)
+        return take(state.leaves, jnp.where(fits, index, -1))
 
     @compiled()
     def _search(self, state: Nodes, prefixes: ArrayLike) -> Array:
@@ -116,7 +117,7 @@ class SegmentTree:
 
     def _tree(self, state: Nodes) -> SumTree:
         tree = SumTree(self.capacity)
-        if not isinstance(state, Nodes) or state.array.shape != (tree.length,):
+        if not isinstance(state, Nodes) or state.leaves.shape != (tree.leaf_count,):
             raise ValueError(
                 f"state does not come from {self}.init(). For a stack of states, use jax.vmap."
             )

@@ -96,8 +96,8 @@ class Books:
         entries = self.read(draw.indices)
         # A probability is never NaN. But through this, an update by these ids depends on the read
         # of the tree, and XLA need not copy the tree to keep the two apart.
-        slot = jnp.where(jnp.isnan(draw.probability), self.capacity, draw.indices)
-        ids = Ids(slot, entries.serial)
+        low = jnp.where(jnp.isnan(draw.probability), 0, entries.serial.low)
+        ids = Ids(draw.indices, Count(entries.serial.high, low))
         return Batch(data, draw.valid, ids, draw.probability, entries.priority, entries.version)
 
     def tally(self, **amounts: ArrayLike) -> "Books":

@@ -1,10 +1,11 @@
 """A buffer that owns its state, for Python loops and threads."""
 
 import collections
-import itertools
+import contextlib
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +55,8 @@ class Stateful:
         if not hasattr(buffer, "_rows"):
             raise ValueError(f"buffer must be a buffer such as jxr.fifo(1000), but is {buffer!r}.")
         self._buffer = buffer
-        self._latest = collections.deque([(jax.random.key(seed), buffer.init(example))], maxlen=1)
+        self._state = buffer.init(example)
+        self._key = jax.random.key(seed)
         self._changed = threading.Condition()
         self._closed = False
         self._exact_lengths: dict[str, set[int]] = collections.defaultdict(set)
@@ -74,9 +76,9 @@ class Stateful:
     def state(self, state: PyTree) -> None:
         self._buffer._check(state)
         with self._changed:
-            if _checks.item_spec(state) != _checks.item_spec(self._state):
+            if _layout(state) != _layout(self._state):
                 raise ValueError(f"state is a {state}, but this holds a {self._state}.")
-            self._latest.append((self._latest[0][0], jax.tree.map(jnp.array, state)))
+            self._state = jax.tree.map(jnp.array, state)
             self._changed.notify_all()
 
     def __len__(self) -> int:
@@ -100,9 +102,9 @@ class Stateful:
         call = _Call("sample", True, (("n", _checks.whole_number("n", n)), ("replace", replace)))
         with self._changed:
             options = self._draw_options(by, where)
-            key, batch = _reading(call, self._buffer, self._state, self._latest[0][0], (), options)
+            key, batch = _reading(call, self._buffer, self._state, self._key, (), options)
             _refuse_tracers(key)
-            self._latest.append((key, self._state))
+            self._key = key
         return batch
 
     def pop(
@@ -200,11 +202,6 @@ class Stateful:
         """Whether `close` was called."""
         return self._closed
 
-    @property
-    def _state(self) -> PyTree:
-        result = self._latest[0][1]
-        return result[0] if isinstance(result, tuple) else result
-
     def _read(self, verb: str, *args: Any, **options: Any) -> Any:
         with self._changed:
             return getattr(self._buffer, verb)(self._state, *args, **options)
@@ -212,23 +209,20 @@ class Stateful:
     def _change(self, call: _Call, *args: Any, **options: Any) -> Any:
         """Runs a verb that returns a state, and gives what else it returns. Hold the lock."""
         _refuse_tracers((args, options))
-        before = self._latest[0]
-        arguments = (call, self._buffer, self._state, before[0], args, options)
-        # No bytecode runs between this call and the storing of its result. So Ctrl-C cannot come
-        # after the old state was donated and before the new one is kept.
-        self._latest.extend(itertools.starmap(_donating, [arguments]))
-        key, result = self._latest[0]
-        if isinstance(key, jax.core.Tracer):
-            self._latest.append(before)
+        # Ctrl-C must not come after the old state is donated and before the new one is kept.
+        with _uninterrupted():
+            key, result = _donating(call, self._buffer, self._state, self._key, args, options)
             _refuse_tracers(key)
-        return result[1:] if isinstance(result, tuple) else ()
+            self._key = key
+            self._state, *rest = result if isinstance(result, tuple) else (result,)
+        return rest
 
     def _offer(self, items: PyTree, per_row: dict[str, Any]) -> tuple[Receipt, tuple[int, ...]]:
         with self._changed:
             if self._closed:
                 raise RuntimeError("This buffer is closed, so nothing can be added.")
             rows, lead = self._buffer._rows(self._state, items, **per_row)
-            if lead and self._width("add", lead[0]) != lead[0]:
+            if lead and not self._is_exact("add", lead[0]):
                 rows = rows._replace(mask=np.broadcast_to(rows.mask, lead))
             (receipt,) = self._change(_Call("_offer", True), self._pad("add", rows, lead))
             self._changed.notify_all()
@@ -260,16 +254,18 @@ class Stateful:
             raise TypeError(f"{problem} keyword argument {min(where.keys() ^ allowed)!r}")
         return {name: self._buffer._number(value) for name, value in where.items()}
 
-    def _width(self, verb: str, n: int) -> int:
-        """Each length compiles once, so all but a verb's first two become powers of two."""
+    def _is_exact(self, verb: str, n: int) -> bool:
+        """Each length compiles once, so only a verb's first two are taken as they are."""
         exact = self._exact_lengths[verb]
         if len(exact) < 2:
             exact.add(n)
-        return n if n in exact else max(8, 1 << (n - 1).bit_length())
+        return n in exact
 
     def _pad(self, verb: str, rows: PyTree, lead: tuple[int, ...]) -> PyTree:
-        """Appends rows of zeros: a false mask, or ids that name nothing."""
-        extra = self._width(verb, lead[0]) - lead[0] if lead else 0
+        """Pads to a power of two with rows of zeros: a false mask, or ids that name nothing."""
+        if not lead or self._is_exact(verb, lead[0]):
+            return rows
+        extra = max(8, 1 << (lead[0] - 1).bit_length()) - lead[0]
 
         def pad(field: Any) -> Any:
             if not (extra and field.ndim):
@@ -278,6 +274,26 @@ class Stateful:
             return np.concatenate([field, np.zeros((extra, *field.shape[1:]), field.dtype)])
 
         return jax.tree.map(pad, rows)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+def _layout(state: PyTree) -> Any:
+    return jax.tree.structure(state), [(x.shape, x.dtype) for x in jax.tree.leaves(state)]
 
 
 def _refuse_tracers(values: PyTree) -> None:

@@ -6,9 +6,9 @@ rows need no masking afterwards.
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxreplay._jax import PyTree, peek, put
+from jaxreplay._jax import PyTree, peek, put, settle
 
 
 def empty(spec: PyTree, capacity: int) -> PyTree:
@@ -16,10 +16,7 @@ def empty(spec: PyTree, capacity: int) -> PyTree:
 
 
 def read(store: PyTree, slot: Array) -> PyTree:
-    # Neither changes a slot number. They stop XLA from computing it anew for every element that
-    # it gathers, which doubles the cost: the remainder in JAX 0.10, the barrier in 0.12.
-    rows = len(jax.tree.leaves(store)[0])
-    slot = lax.optimization_barrier(lax.rem(slot, jnp.asarray(rows, slot.dtype)))
+    slot = settle(slot, len(jax.tree.leaves(store)[0]) - 1)
     return jax.tree.map(lambda field: peek(field, slot), store)
 
 

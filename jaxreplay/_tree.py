@@ -1,14 +1,15 @@
-"""Segment trees in one flat array.
+"""Segment trees in flat arrays.
 
-The array is cut into rows of `FAN` nodes. Row 0 holds the root's children, and row i + 1 those of
-node i. The last level stops at the last leaf, so any capacity fits. A parent is always recomputed
-from its children, in a fixed order: a tree depends on its leaves alone, and cannot drift.
+The nodes are cut into rows of `fan` siblings. Row 0 of the inner nodes holds the root's children,
+and row i + 1 those of inner node i; the rows of leaves go on from there, in an array of their own
+that stops at the last leaf. A parent is always recomputed from its children, in a fixed order: a
+tree depends on its leaves alone, and cannot drift.
 """
 
 import abc
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay import _random
-from jaxreplay._jax import count, iota, peek, put, ranks, take
+from jaxreplay._jax import count, iota, peek, put, ranks, settle
 
-FAN_BITS = 3
-FAN = 1 << FAN_BITS
 FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
@@ -42,11 +41,13 @@ class Draw(NamedTuple):
 class Nodes(NamedTuple):
     """The state of a tree.
 
-    The root stands apart so that reading it is no read of the array. XLA copies an array if it
-    cannot prove that all reads come before the next write.
+    The root stands apart so that reading it is no read of an array: XLA copies an array if it
+    cannot prove that all reads come before the next write. The leaves stand apart so that the
+    loops run on a small array: on a CPU, XLA hands each step on a large one to its thread pool.
     """
 
-    array: Array  # [length, *node]
+    leaves: Array  # [capacity rounded up to whole rows, *node]
+    inner: Array  # [inner_count, *node]
     root: Array  # [*node]
 
 
@@ -55,6 +56,12 @@ class Tree(abc.ABC):
     """Keeps `merge` of `capacity` leaves up to date. A node is a scalar or a short vector."""
 
     capacity: int
+
+    fan_bits: ClassVar[int] = 2  # A row's merges are unrolled, so a wide one is slow to compile.
+
+    @property
+    def fan(self) -> int:
+        return 1 << self.fan_bits
 
     @property
     @abc.abstractmethod
@@ -67,34 +74,35 @@ class Tree(abc.ABC):
 
     @property
     def depth(self) -> int:
-        return max(1, -(-(self.capacity - 1).bit_length() // FAN_BITS))
+        """The number of inner levels."""
+        return max(1, ((self.capacity - 1).bit_length() - 1) // self.fan_bits)
 
     @property
-    def first_leaf(self) -> int:
-        return sum(FAN**level for level in range(1, self.depth))
+    def inner_count(self) -> int:
+        return sum(self.fan ** (level + 1) for level in range(self.depth))
 
     @property
-    def length(self) -> int:
-        return self.first_leaf + self.capacity + -self.capacity % FAN
+    def leaf_count(self) -> int:
+        return self.capacity + -self.capacity % self.fan
+
+    @property
+    def first_parent(self) -> int:
+        """The inner node above the first row of leaves."""
+        return self.inner_count - self.fan**self.depth
 
     def empty(self) -> Nodes:
-        return Nodes(self._blanks(self.length), jnp.asarray(self.blank))
+        leaves, inner = self._blanks(self.leaf_count), self._blanks(self.inner_count)
+        return Nodes(leaves, inner, jnp.asarray(self.blank))
 
     def build(self, leaves: Array) -> Nodes:
         """The tree over all `capacity` leaves."""
-        levels = [jnp.concatenate([leaves, self._blanks(-self.capacity % FAN)])]
-        for level in reversed(range(1, self.depth)):
+        levels = [jnp.concatenate([leaves, self._blanks(self.leaf_count - self.capacity)])]
+        for level in range(self.depth, 0, -1):
             parents = self._parents(self._rows(levels[0]))
-            levels.insert(0, jnp.concatenate([parents, self._blanks(FAN**level - len(parents))]))
-        return Nodes(jnp.concatenate(levels), self._parents(self._rows(levels[0]))[0])
-
-    def position(self, index: Array) -> Array:
-        """Where leaves lie in the array; past its end for an index that is out of range."""
-        in_range = (index >= 0) & (index < self.capacity)
-        return jnp.where(in_range, self.first_leaf + index, self.length)
-
-    def read(self, nodes: Nodes, index: Array) -> Array:
-        return take(nodes.array, self.position(index))
+            padding = self._blanks(self.fan**level - len(parents))
+            levels.insert(0, jnp.concatenate([parents, padding]))
+        root = self._parents(self._rows(levels[0]))[0]
+        return Nodes(levels[-1], jnp.concatenate(levels[:-1]), root)
 
     def write(self, nodes: Nodes, index: Array, leaves: Array) -> Nodes:
         """Sets the leaves whose index is in range, and recomputes all that lies above them."""
@@ -102,24 +110,25 @@ class Tree(abc.ABC):
             return nodes
 
         def climb(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            array, position, values = carry
-            array = put(array, position, values)
-            # A dropped write goes on to recompute the last leaf's path, which does no harm.
-            row = jnp.minimum(position, self.length - 1) >> FAN_BITS
-            return array, row - 1, self._parents(peek(self._rows(array), row))
+            inner, node, values = carry
+            inner, row = put(inner, node, values), node >> self.fan_bits
+            return inner, row - 1, self._parents(peek(self._rows(inner), row))
 
-        start = (nodes.array, self.position(index), leaves)
-        array, _, roots = lax.fori_loop(0, self.depth, climb, start)
-        return Nodes(array, roots[0])
+        leaves = put(nodes.leaves, jnp.where(index < self.capacity, index, -1), leaves)
+        # A dropped write goes on to recompute the nearest leaf's path, which does no harm.
+        row = jnp.clip(index, 0, self.capacity - 1) >> self.fan_bits
+        start = (nodes.inner, self.first_parent + row, self._parents(peek(self._rows(leaves), row)))
+        inner, _, roots = lax.fori_loop(0, self.depth, climb, start)
+        return Nodes(leaves, inner, roots[0])
 
     def _blanks(self, n: int) -> Array:
         return jnp.broadcast_to(self.blank, (n, *self.blank.shape))
 
     def _rows(self, array: Array) -> Array:
-        return array.reshape(-1, FAN, *self.blank.shape)
+        return array.reshape(-1, self.fan, *self.blank.shape)
 
     def _parents(self, rows: Array) -> Array:
-        nodes = [rows[:, child] for child in range(FAN)]
+        nodes = [rows[:, child] for child in range(self.fan)]
         while len(nodes) > 1:
             nodes = list(map(self.merge, nodes[::2], nodes[1::2]))
         return nodes[0]
@@ -131,7 +140,7 @@ class WeightTree(Tree):
 
     @abc.abstractmethod
     def weights(self, rows: Array) -> Array:
-        """float32[n, FAN]: the weights within each row of nodes, up to a factor for the row."""
+        """float32[n, fan]: the weights within each row of nodes, up to a factor for the row."""
 
     @abc.abstractmethod
     def share(self, leaves: Array, root: Array) -> Array:
@@ -144,7 +153,7 @@ class WeightTree(Tree):
     def draw(self, nodes: Nodes, key: Array, n: int) -> Draw:
         """`n` independent draws."""
         index = self._descend(nodes, key, n)
-        probability = self.share(self.read(nodes, index), nodes.root)
+        probability = self.share(peek(nodes.leaves, index), nodes.root)
         return Draw.where(self.can_draw(nodes), index, probability, self.capacity)
 
     def draw_distinct(self, nodes: Nodes, key: Array, n: int) -> tuple[Nodes, Draw]:
@@ -169,7 +178,7 @@ class WeightTree(Tree):
         def one_round(carry: Carry) -> Carry:
             key, now = jax.random.split(carry.key)
             index = self._descend(carry.nodes, now, width)
-            leaves = self.read(carry.nodes, index)
+            leaves = peek(carry.nodes.leaves, index)
             new = ~jnp.any(earlier & (index[:, None] == index[None, :]), axis=1)
             row = jnp.where(new, carry.drawn + ranks(new), n)
             return Carry(
@@ -188,18 +197,21 @@ class WeightTree(Tree):
 
     def _descend(self, nodes: Nodes, key: Array, n: int) -> Array:
         # Each level gets its own fraction: one float32 cannot tell 2^20 leaves apart fairly.
-        def down(row: Array, fraction: Array) -> tuple[Array, None]:
-            sums = running_sums(self.weights(peek(self._rows(nodes.array), row)))
-            return row * FAN + 1 + choose(sums, fraction * sums[-1]), None
+        def child(array: Array, row: Array, fraction: Array) -> Array:
+            sums = running_sums(self.weights(peek(self._rows(array), row)))
+            return row * self.fan + choose(sums, fraction * sums[-1])
 
-        fractions = _random.fractions(_random.words(key, self.depth, n))
-        row, _ = lax.scan(down, jnp.zeros(n, jnp.int32), fractions)
-        return row - 1 - self.first_leaf
+        def down(row: Array, fraction: Array) -> tuple[Array, None]:
+            return child(nodes.inner, row, fraction) + 1, None
+
+        fractions = _random.fractions(_random.words(key, self.depth + 1, n))
+        row, _ = lax.scan(down, jnp.zeros(n, jnp.int32), fractions[1:])
+        return settle(child(nodes.leaves, row - 1 - self.first_parent, fractions[0]), self.capacity)
 
 
 def running_sums(weights: Array) -> list[Array]:
-    """The cumulative sums of [n, FAN] weights, as columns: XLA fuses these, but not `cumsum`."""
-    return list(itertools.accumulate(weights[:, child] for child in range(FAN)))
+    """The cumulative sums of [n, fan] weights, as columns: XLA fuses these, but not `cumsum`."""
+    return list(itertools.accumulate(weights[:, child] for child in range(weights.shape[1])))
 
 
 def choose(sums: list[Array], target: Array) -> Array:
@@ -214,6 +226,8 @@ def choose(sums: list[Array], target: Array) -> Array:
 @dataclass(frozen=True)
 class SumTree(WeightTree):
     """A node is the sum of the weights below it."""
+
+    fan_bits = 4  # Each level is a sequential step, and those cost more than wider sums.
 
     @property
     def blank(self) -> np.ndarray:
@@ -242,16 +256,19 @@ class SumTree(WeightTree):
     def search(self, nodes: Nodes, targets: Array) -> Array:
         """For each target >= 0, the leaf in whose stretch of the cumulative sum it falls."""
 
-        def down(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            row, target = carry
-            sums = running_sums(peek(self._rows(nodes.array), row))
+        def child(array: Array, row: Array, target: Array) -> tuple[Array, Array]:
+            sums = running_sums(peek(self._rows(array), row))
             target = jnp.minimum(target, sums[-1] * (1 - 2.0**-24))
-            child = choose(sums, target)
-            before = lax.select_n(child, jnp.zeros_like(target), *sums[:-1])
-            return row * FAN + 1 + child, target - before
+            chosen = choose(sums, target)
+            before = lax.select_n(chosen, jnp.zeros_like(target), *sums[:-1])
+            return row * self.fan + chosen, target - before
 
-        row, _ = lax.fori_loop(0, self.depth, down, (jnp.zeros_like(targets, jnp.int32), targets))
-        return row - 1 - self.first_leaf
+        def down(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            return child(nodes.inner, carry[0] + 1, carry[1])
+
+        start = (jnp.full(targets.shape, -1, jnp.int32), targets)
+        node, targets = lax.fori_loop(0, self.depth, down, start)
+        return child(nodes.leaves, node - self.first_parent, targets)[0]
 
 
 @dataclass(frozen=True)

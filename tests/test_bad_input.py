@@ -14,6 +14,8 @@ from helpers import KEY, filled, held
 
 import jaxreplay as jxr
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 EXAMPLE = {"obs": np.zeros(3, np.float32), "action": np.uint8(0), "done": False}
 GOOD = {"obs": np.ones((2, 3)), "action": [1, 2], "done": [True, False]}
 

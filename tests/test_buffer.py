@@ -11,6 +11,8 @@ from helpers import KEY, compilations, filled, held, keys
 import jaxreplay as jxr
 from jaxreplay._stats import Count, tally
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def test_equal_buffers_share_one_trace_whatever_their_rates():
     def cycle(buffer):
@@ -183,7 +185,7 @@ def test_nbytes_is_what_init_allocates(buffer):
     assert buffer.nbytes(example) == sum(x.nbytes for x in jax.tree.leaves(buffer.init(example)))
 
 
-@pytest.mark.parametrize("capacity", [8**6 + 1, 10**9])
+@pytest.mark.parametrize("capacity", [16**5 + 1, 10**9])
 def test_the_books_take_under_32_bytes_a_slot_and_nbytes_allocates_nothing(capacity):
     frame = np.zeros((84, 84), np.uint8)
     assert 0 < jxr.prioritized(capacity).nbytes(frame) / capacity - frame.nbytes < 32

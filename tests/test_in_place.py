@@ -8,6 +8,8 @@ from helpers import KEY, keys
 import jaxreplay as jxr
 from jaxreplay.testing import assert_in_place
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 CAPACITY = 2**16
 EXAMPLE = {"obs": jnp.zeros(5), "action": jnp.int32(0)}
 ITEMS = {"obs": jnp.ones((8, 5)), "action": jnp.arange(8)}

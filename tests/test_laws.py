@@ -20,6 +20,8 @@ from model import Model
 
 import jaxreplay as jxr
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 EXAMPLE = {"x": np.int32(0), "tag": np.zeros(2, np.float32)}
 ROWS, DRAWN = 12, 4  # Shapes are fixed, and masks vary, so that little is compiled.
 

@@ -7,7 +7,7 @@ from helpers import KEY, assert_odds
 import jaxreplay as jxr
 
 
-@pytest.mark.parametrize("capacity", [1, 2, 8, 9, 64, 65, 1000])
+@pytest.mark.parametrize("capacity", [1, 2, 16, 17, 256, 257, 5000])
 def test_the_tree_agrees_with_a_plain_array_after_every_set(capacity):
     rng = np.random.default_rng(capacity)
     tree, plain = jxr.SegmentTree(capacity), np.zeros(capacity)
