@@ -8,7 +8,7 @@ demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

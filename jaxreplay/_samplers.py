@@ -166,14 +166,13 @@ class Softmax(TreeSampler):
 
     def _check(self, books: Books) -> None:
         root = books.trees[type(self).__name__].root
-        if isinstance(self.temperature, float) and not isinstance(root, jax.core.Tracer):
-            _, mass, temperature = np.asarray(root).reshape(-1, 3).T
-            if (
-                other := temperature[(mass > 0) & (temperature != np.float32(self.temperature))]
-            ).size:
+        if isinstance(root, jax.core.Tracer) or not isinstance(self.temperature, float):
+            return
+        for _, mass, temperature in np.asarray(root).reshape(-1, 3):
+            if mass > 0 and temperature != np.float32(self.temperature):
                 raise ValueError(
-                    f"state was filled at temperature {other[0]!s}, not {self.temperature}. To draw "
-                    f"at this one, pass by={self} to the buffer that filled it."
+                    f"state was filled at temperature {temperature!s}, not {self.temperature}. "
+                    f"To draw at this one, pass by={self} to the buffer that filled it."
                 )
 
     def _tree(self, capacity: int) -> SoftmaxTree:

@@ -114,7 +114,8 @@ class Tree(abc.ABC):
             inner, row = put(inner, node, values), node >> self.fan_bits
             return inner, row - 1, self._parents(peek(self._rows(inner), row))
 
-        leaves = put(nodes.leaves, jnp.where(index < self.capacity, index, -1), leaves)
+        kept = (index < self.capacity) & _after(nodes.root)
+        leaves = put(nodes.leaves, jnp.where(kept, index, -1), leaves)
         # A dropped write goes on to recompute the nearest leaf's path, which does no harm.
         row = jnp.clip(index, 0, self.capacity - 1) >> self.fan_bits
         start = (nodes.inner, self.first_parent + row, self._parents(peek(self._rows(leaves), row)))
@@ -181,8 +182,9 @@ class WeightTree(Tree):
             leaves = peek(carry.nodes.leaves, index)
             new = ~jnp.any(earlier & (index[:, None] == index[None, :]), axis=1)
             row = jnp.where(new, carry.drawn + ranks(new), n)
+            cleared = jnp.where((row < n) & _after(leaves), index, -1)
             return Carry(
-                self.write(carry.nodes, jnp.where(row < n, index, -1), self._blanks(width)),
+                self.write(carry.nodes, cleared, self._blanks(width)),
                 key,
                 carry.drawn + count(new),
                 put(carry.indices, row, index),
@@ -207,6 +209,14 @@ class WeightTree(Tree):
         fractions = _random.fractions(_random.words(key, self.depth + 1, n))
         row, _ = lax.scan(down, jnp.zeros(n, jnp.int32), fractions[1:])
         return settle(child(nodes.leaves, row - 1 - self.first_parent, fractions[0]), self.capacity)
+
+
+def _after(nodes: Array) -> Array:
+    """True, in a way that XLA cannot foresee: no node holds this word, which as a float is a NaN.
+
+    A write that uses it comes after the reads that gave `nodes`, so its array need not be copied.
+    """
+    return lax.bitcast_convert_type(nodes.ravel()[-1], jnp.uint32) != jnp.uint32(0xFFFFFFFE)
 
 
 def running_sums(weights: Array) -> list[Array]:

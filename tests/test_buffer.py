@@ -193,7 +193,8 @@ def test_the_books_take_under_32_bytes_a_slot_and_nbytes_allocates_nothing(capac
 
 def test_reprs_are_short():
     assert repr(jxr.prioritized(1000)) == (
-        "Buffer(capacity=1000, sampler=Prioritized(alpha=0.6, epsilon=1e-06), overflow=DropOldest())"
+        "Buffer(capacity=1000, sampler=Prioritized(alpha=0.6, epsilon=1e-06), "
+        "overflow=DropOldest())"
     )
     assert repr(jxr.versioned(8, 0, unique=abs)).endswith("unique=abs, max_staleness=0)")
     buffer = jxr.uniform(1000)

@@ -13,6 +13,8 @@ import pytest
 
 import jaxreplay as jxr
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 ROOT = Path(__file__).parent.parent
 MODULES = [f"jaxreplay.{module.name}" for module in pkgutil.iter_modules(jxr.__path__)]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

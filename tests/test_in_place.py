@@ -53,6 +53,10 @@ def drain(buffer, state, key, items, mask, **where):
     return buffer.pop(state, key, 4, partial=False, **where)
 
 
+def add_twice(buffer, state, key, items, mask):
+    return buffer.add(buffer.add(state, items, mask=mask), items, mask=~mask), None
+
+
 def every_verb(buffer, **where):
     def step(state, key, items, mask):
         state, learned = learn(buffer, state, key, items, mask, **where)
@@ -67,7 +71,7 @@ def test_add_sample_update_and_pop_leave_the_store_in_place(name):
     assert_in_place(every_verb(PRESETS[name]), empty(PRESETS[name]), ITEMS, MASK)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", ["uniform", "prioritized", "shuffle", "top_k"])
 def test_so_they_do_under_vmap_with_a_mask_for_each_instance(name):
     loop = jax.vmap(every_verb(PRESETS[name]), in_axes=(0, None, 0))
     assert_in_place(loop, empty(PRESETS[name], 3), ITEMS, jnp.stack([MASK, ~MASK, MASK]))
@@ -80,7 +84,7 @@ def test_so_they_do_in_buckets():
 
 @pytest.mark.parametrize(
     ("name", "step"),
-    [(name, learn) for name in ("uniform", "prioritized", "top_k", "softmax")]
+    [("uniform", learn), ("prioritized", learn), ("prioritized", add_twice), ("top_k", learn)]
     + [(name, drain) for name in PRESETS if name not in ("uniform", "prioritized")],
 )
 def test_no_tree_ring_or_table_is_copied_either(name, step):

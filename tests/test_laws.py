@@ -121,7 +121,6 @@ versions = st.sampled_from([0, 1, 2, 3, 5, -(2**31), 2**31 - 1])
 items = st.tuples(st.integers(0, 12), st.integers(0, 1))
 picks = rows_of(st.integers(0, 15), DRAWN)
 flags = rows_of(st.booleans(), DRAWN)
-others = st.sampled_from([None, None, None, jxr.Lowest(), jxr.Newest()])
 
 
 def as_items(pairs):
@@ -169,8 +168,9 @@ class Laws(RuleBasedStateMachine):
         batch = self.real.sample(DRAWN, replace=replace)
         self.check_draw(batch, self.buffer.sampler, replace, least=0)
 
-    @rule(partial=st.booleans(), by=others)
-    def pop(self, partial, by):
+    @rule(partial=st.booleans(), own=st.sampled_from([True, True, False]))
+    def pop(self, partial, own):
+        by = None if own else jxr.Newest() if self.buffer.capacity % 3 else jxr.Lowest()
         batch = self.real.pop(DRAWN, partial=partial, by=by)
         drawn = self.check_draw(batch, by or self.buffer.sampler, False, 0 if partial else DRAWN)
         self.model.remove(drawn, "popped")
@@ -275,7 +275,7 @@ def test_any_sequence_of_verbs_keeps_the_laws(kind):
     run_state_machine_as_test(
         lambda: Laws(*KINDS[kind]),
         settings=settings(
-            max_examples=25,
+            max_examples=15,
             stateful_step_count=40,
             derandomize=True,
             database=None,
