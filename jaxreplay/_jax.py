@@ -2,23 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-P = ParamSpec("P")
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
 PyTree = Any
 
 
-def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def compiled(*static: str) -> Callable[[F], F]:
     """`jax.jit`, with the named arguments static and the signature kept for type checkers."""
-    return lambda fn: cast(Callable[P, T], jax.jit(fn, static_argnames=static))
+    return lambda fn: cast(Any, jax.jit(fn, static_argnames=static))
 
 
 def description(*static: str) -> Callable[[C], C]:

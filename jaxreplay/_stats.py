@@ -91,6 +91,9 @@ class Count:
     def __int__(self) -> int:
         return int(np.asarray(self))
 
+    def __float__(self) -> float:
+        return float(int(self))
+
     def __bool__(self) -> bool:
         return bool(self != 0)
 
