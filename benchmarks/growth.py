@@ -38,7 +38,7 @@ def full(buffer: jxr.Buffer) -> Any:
     """Filled as a uniform buffer and then indexed, since `DropLowest` takes one row at a time."""
     items, plain = vectors(jax.random.key(99), buffer.capacity), jxr.uniform(buffer.capacity)
     state = plain.add(plain.init(vectors(jax.random.key(0))), items, priority=items["reward"])
-    return state_of(buffer, ledger_of(plain, state), state.store)
+    return state_of(buffer, ledger_of(plain, state), state.stores)
 
 
 def contender(buffer: jxr.Buffer, state: Any, pops: bool) -> Contender:

@@ -30,7 +30,7 @@ class BucketedState:
     strays: Count  # rows that were refused for their bucket number
 
     def __repr__(self) -> str:
-        return _state.describe(self, self.buckets.store, self.buckets.ring.size)
+        return _state.describe(self, self.buckets.like, self.buckets.ring.size)
 
 
 class RoutedRows(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.extend
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,6 +18,7 @@ from jaxreplay._overflow import Overflow, Reservoir
 from jaxreplay._replay import Rows
 from jaxreplay._samplers import Sampler
 from jaxreplay._state import BufferState
+from jaxreplay._store import Store
 
 Predicate = Callable[[PyTree], ArrayLike]
 
@@ -140,7 +142,7 @@ class Buffer(Core):
         priority: ArrayLike | None = None,
         version: ArrayLike | None = None,
     ) -> tuple[Rows, tuple[int, ...]]:
-        items, lead = _checks.item_rows(items, state.store, stacked=state.version.ndim + 1)
+        items, lead = _checks.item_rows(items, state.like)
         return self._per_row(items, lead, mask, priority, version), lead
 
     def _leavers(
@@ -149,15 +151,7 @@ class Buffer(Core):
         if not callable(which):
             ids = _checks.ids(which)
             return ids, _checks.mask(mask, ids.slot.shape)
-        # Mapped here, outside our `jit`, whose cache would keep what the predicate closes over.
-        stacked = state.version.ndim + 1
-        for _ in range(stacked):
-            which = jax.vmap(which)
-        flags = which(state.store)
-        if not isinstance(flags, Array) or flags.dtype != bool or flags.ndim != stacked:
-            result = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[stacked:])}", flags)
-            raise ValueError(f"The predicate must return one bool for an item, not {result}.")
-        return flags, _checks.mask(mask)
+        return _apply(which, state.store, state.version.ndim + 1), _checks.mask(mask)
 
     def _queries(
         self, state: BufferState, items: PyTree, keys: PyTree
@@ -166,11 +160,10 @@ class Buffer(Core):
             raise ValueError("find needs a buffer made with unique=True or unique=function.")
         if (items is None) == (keys is None):
             raise ValueError("find takes either items or keys=, and not both.")
-        stacked = state.version.ndim + 1
         if keys is None:
-            items, lead = _checks.item_rows(items, state.store, stacked=stacked)
+            items, lead = _checks.item_rows(items, state.like)
         else:
-            keys, lead = _checks.item_rows(keys, self._stored_keys(state), "keys", stacked=stacked)
+            keys, lead = _checks.item_rows(keys, self._stored_keys(state).like, "keys")
         return (items, keys), lead
 
     def _check(self, state: BufferState, stack: tuple[int, ...] = ()) -> None:
@@ -187,3 +180,20 @@ class Buffer(Core):
                 f"in capacity or parts from {self}."
             )
         self.sampler._check(state.books)
+
+
+def _apply(predicate: Predicate, store: Store, axes: int) -> Array:
+    """The predicate's flag for every row of a store, whose arrays have so many leading axes."""
+    # Traced anew, outside our `jit`: a cache would keep what the predicate closes over.
+    traced, flag = jax.make_jaxpr(lambda item: predicate(item), return_shape=True)(store.like)
+    if not isinstance(flag, jax.ShapeDtypeStruct) or (flag.shape, flag.dtype) != ((), bool):
+        result = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", flag)
+        raise ValueError(f"The predicate must return one bool for an item, not {result}.")
+    # Unpacking a field copies it, so those that the predicate does not read are left out.
+    uses = [*traced.jaxpr.outvars, *(var for step in traced.eqns for var in step.invars)]
+    read = [any(var is use for use in uses) for var in traced.jaxpr.invars]
+    fields = [store.field(i) if wanted else None for i, wanted in enumerate(read)]
+    run = jax.extend.core.jaxpr_as_fun(traced)
+    for size in reversed(store.arrays[0].shape[:axes]):
+        run = jax.vmap(run, axis_size=size)
+    return run(*fields)[0]

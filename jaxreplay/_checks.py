@@ -17,7 +17,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxreplay._batch import Ids
-from jaxreplay._jax import PyTree
+from jaxreplay._jax import PyTree, flatten
 
 MAX_CAPACITY = 2**30  # Indexes into the trees are int32.
 
@@ -120,23 +120,18 @@ def item_spec(example: PyTree, name: str = "example") -> PyTree:
 
 
 def item_rows(
-    items: PyTree,
-    store: PyTree,
-    name: str = "items",
-    *,
-    stacked: int = 1,
-    leads: Sequence[Lead] = ((), ("batch",)),
+    items: PyTree, spec: PyTree, name: str = "items", *, leads: Sequence[Lead] = ((), ("batch",))
 ) -> tuple[PyTree, tuple[int, ...]]:
-    """Checks one item or a batch against a store, whose fields have `stacked` leading axes.
+    """Checks one item or a batch against an `item_spec`.
 
     Returns the items, with host values already in the stored dtypes, and their leading shape,
     which is one of `leads`.
     """
-    stored, structure = _flatten(store)
+    stored, structure = flatten(spec)
     try:
         given = structure.flatten_up_to(items)
     except (TypeError, ValueError):
-        raise ValueError(_other_fields(items, store, name)) from None
+        raise ValueError(_other_fields(items, spec, name)) from None
     fields = _fields(name, structure)
     leaves = [
         typed(value, like.dtype, field)
@@ -144,7 +139,7 @@ def item_rows(
     ]
     found = []
     for leaf, like, field in zip(leaves, stored, fields, strict=True):
-        shape = like.shape[stacked:]
+        shape = like.shape
         if not any(_matches(leaf.shape, (*lead, *shape)) for lead in leads):
             forms = " or ".join(str((*lead, *shape)).replace("'", "") for lead in leads)
             raise ValueError(
@@ -223,21 +218,17 @@ def cast(values: Array, dtype: DTypeLike) -> tuple[Array, Array]:
     return result, _fits(jnp, values, result)
 
 
-def cast_rows(items: PyTree, store: PyTree) -> tuple[PyTree, Array]:
-    """Checked items as a batch in the store's dtypes, and bool[n]: which rows survived that."""
-    stored, structure = _flatten(store)
+def cast_rows(items: PyTree, spec: PyTree) -> tuple[PyTree, Array]:
+    """Checked items as a batch in the stored dtypes, and bool[n]: which rows survived that."""
+    stored, structure = flatten(spec)
     fields, fit = [], []
     for values, like in zip(structure.flatten_up_to(items), stored, strict=True):
-        rows = math.prod(values.shape[: values.ndim - like.ndim + 1])
-        values, fits = cast(values.reshape(rows, *like.shape[1:]), like.dtype)
+        rows = math.prod(values.shape[: values.ndim - like.ndim])
+        values, fits = cast(values.reshape(rows, *like.shape), like.dtype)
         fields.append(values)
         fit.append(fits.all(axis=range(1, fits.ndim)) if fits.ndim else fits)
     n = len(fields[0])
     return structure.unflatten(fields), functools.reduce(jnp.logical_and, fit, jnp.ones(n, bool))
-
-
-def _flatten(tree: PyTree) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(tree)
 
 
 def _matches(shape: tuple[int, ...], form: Lead) -> bool:
@@ -300,18 +291,18 @@ def field_names(tree: PyTree, name: str) -> list[str]:
     return [_field(name, path) for path, _ in jax.tree_util.tree_leaves_with_path(tree)]
 
 
-def _other_fields(items: PyTree, store: PyTree, name: str) -> str:
+def _other_fields(items: PyTree, spec: PyTree, name: str) -> str:
     # A list of numbers in a field is one array, not more fields.
     fields = jax.tree.map(
         lambda _: 0, items, is_leaf=lambda x: isinstance(x, list) and x is not items
     )
-    given, stored = field_names(fields, name), field_names(store, name)
-    if type(items) is type(store):
+    given, stored = field_names(fields, name), field_names(spec, name)
+    if type(items) is type(spec):
         if missing := [field for field in stored if not field.startswith(tuple(given))]:
             return f"{missing[0]} is missing. This buffer stores {', '.join(stored)}."
         if extra := [field for field in given if not field.startswith(tuple(stored))]:
             return f"{extra[0]} has no place in this buffer, which stores {', '.join(stored)}."
     return (
         f"{name} has the structure {jax.tree.structure(items)!s:.200}, but this buffer stores "
-        f"{jax.tree.structure(store)}. A batch has that structure too, with rows in each field."
+        f"{jax.tree.structure(spec)}. A batch has that structure too, with rows in each field."
     )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay import _checks, _store
+from jaxreplay import _checks
 from jaxreplay._batch import Batch, Ids, Receipt, receipt_of
 from jaxreplay._jax import PyTree, compiled, count, put, ranks
 from jaxreplay._overflow import DropOldest, Overflow, Reject
@@ -18,6 +18,7 @@ from jaxreplay._ring import Ring
 from jaxreplay._samplers import Newest, Oldest, Sampler
 from jaxreplay._slots import Entries, SlotTable
 from jaxreplay._state import BufferState
+from jaxreplay._store import Store
 from jaxreplay._tree import Draw
 from jaxreplay._unique import Chains
 
@@ -54,17 +55,17 @@ class Core(Replay[BufferState]):
         if callable(self.unique):
             keys = _checks.item_spec(jax.eval_shape(self.unique, spec), "unique(example)")
         return BufferState(
-            store=_store.empty(spec, self.capacity),
+            store=Store.empty(spec, self.capacity),
             books=self._table.init(),
             ring=Ring.empty(self.capacity, by_age=self._by_age),
             version=jnp.zeros((), jnp.int32),
-            keys=_store.empty(keys, self.capacity),
+            keys=None if keys is None else Store.empty(keys, self.capacity),
             chains=Chains.empty(self.capacity) if self.unique else None,
         )
 
     @compiled()
     def _offer(self, state: BufferState, rows: Rows, key: Any) -> tuple[BufferState, Receipt]:
-        rows, good, n = self._vet(state, rows, state.store)
+        rows, good, n = self._vet(state, rows)
         items, _, priority, version = rows
         stale = self._is_stale(version, state.version)
         books = state.books.tally(
@@ -102,8 +103,8 @@ class Core(Replay[BufferState]):
         )
         if chains is not None and rows.heads is not None:
             chains = chains.move(target[0], rows.heads[0])
-        keys = None if state.keys is None else _store.write(state.keys, target, rows.keys)
-        store = _store.write(state.store, target, rows.items)
+        keys = None if state.keys is None else state.keys.write(target, rows.keys)
+        store = state.store.write(target, rows.items)
         state = BufferState(store, books, ring, state.version, keys, chains)
         return state, receipt_of(accepted, Ids(slot, serial))
 
@@ -148,10 +149,10 @@ class Core(Replay[BufferState]):
     def _find(self, state: BufferState, items: PyTree, keys: PyTree) -> Batch:
         assert state.chains is not None
         if keys is None:
-            items, fits = _checks.cast_rows(items, state.store)
+            items, fits = _checks.cast_rows(items, state.like)
             keys = self._keys(state, items)
         else:
-            keys, fits = _checks.cast_rows(keys, self._stored_keys(state))
+            keys, fits = _checks.cast_rows(keys, self._stored_keys(state).like)
         slot = self._lookup(state, keys, state.chains.heads(keys))
         return self._batch_at(state, jnp.where(fits, slot, self.capacity))
 
@@ -159,7 +160,7 @@ class Core(Replay[BufferState]):
         return state.ring
 
     def _read(self, state: BufferState, draw: Draw, key: Array | None) -> PyTree:
-        return _store.read(state.store, draw.indices)
+        return state.store.read(draw.indices)
 
     def _is_stale(self, version: Array, current: Array) -> Array:
         if self.max_staleness is None:
@@ -170,10 +171,10 @@ class Core(Replay[BufferState]):
 
     def _keys(self, state: BufferState, items: PyTree) -> PyTree | None:
         if callable(self.unique):
-            return _checks.cast_rows(jax.vmap(self.unique)(items), state.keys)[0]
+            return _checks.cast_rows(jax.vmap(self.unique)(items), self._stored_keys(state).like)[0]
         return items if self.unique else None
 
-    def _stored_keys(self, state: BufferState) -> PyTree:
+    def _stored_keys(self, state: BufferState) -> Store:
         return state.store if state.keys is None else state.keys
 
     def _lookup(self, state: BufferState, keys: PyTree, heads: Array) -> Array:

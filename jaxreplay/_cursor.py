@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay import _store
 from jaxreplay._jax import PyTree, peek
-from jaxreplay._lanes import Lanes, Marks
+from jaxreplay._lanes import Marks
 from jaxreplay._records import Step
+from jaxreplay._state import TrajectoryState
 
 
 @dataclass(frozen=True)
@@ -18,18 +18,16 @@ class Cursor:
     Reads give zeros where `where` is false, and everywhere if the row is not `valid`.
     """
 
-    store: Step
-    lanes: Lanes
+    state: TrajectoryState
     slot: Array  # int32[]
     valid: Array  # bool[]
 
     def marks(self, offset: Array | int = 0, where: Array | bool = True) -> Marks:
-        return self.lanes.read(self._slot(self.slot + offset, where))
+        return self.state.lanes.read(self._slot(self.slot + offset, where))
 
     def steps(self, offset: Array | int = 0, where: Array | bool = True) -> Step:
         marks = self.marks(offset, where)
-        fields = self.store._replace(obs=None)
-        return _store.read(fields, self._slot(self.slot + offset, where))._replace(
+        return self.state.store.read(self._slot(self.slot + offset, where))._replace(
             obs=self._obs(marks.row, where),
             next_obs=self._obs(marks.row + 1, where),
             terminated=marks.terminated,
@@ -42,7 +40,7 @@ class Cursor:
 
     def steps_left(self) -> Array:
         """How many later steps of the episode are stored, by bisection."""
-        lanes, row = self.lanes, self.marks().row
+        lanes, row = self.state.lanes, self.marks().row
         head, size = (peek(field, self.slot // lanes.length) for field in (lanes.head, lanes.size))
         stored = size - 1 - (self.slot - head) % lanes.length
 
@@ -56,9 +54,9 @@ class Cursor:
         return lax.fori_loop(jnp.int32(0), jnp.int32(bits), extend, jnp.zeros_like(row))
 
     def _obs(self, place: Array, where: Array | bool) -> PyTree:
-        return _store.read(self.store.obs, self._slot(place, where))
+        return self.state.obs.read(self._slot(place, where))
 
     def _slot(self, place: Array, where: Array | bool) -> Array:
-        length = self.lanes.length
+        length = self.state.lanes.length
         slot = self.slot - self.slot % length + place % length
-        return jnp.where(self.valid & where, slot, self.lanes.capacity)
+        return jnp.where(self.valid & where, slot, self.state.lanes.capacity)

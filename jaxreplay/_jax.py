@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -82,6 +83,17 @@ def description(*static: str) -> Callable[[C], C]:
     return register
 
 
+def flatten(tree: PyTree) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose structure has methods that type checkers cannot see."""
+    return jax.tree.flatten(tree)
+
+
+def paths(tree: PyTree) -> list[str]:
+    """The name of each leaf, such as "obs/image"."""
+    leaves = jax.tree_util.tree_leaves_with_path(tree)
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+
+
 def take(array: Array, index: Any) -> Array:
     """`array[index]`, with zeros where the index is negative or past the end."""
     return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -106,17 +118,18 @@ def put_largest(array: Array, index: Any, values: Array) -> Array:
     return put(array, index, values).at[index].max(values, mode="drop", wrap_negative_indices=False)
 
 
-def settle(index: Array) -> Array:
-    """Leaves indexes as they are, but has XLA compute them only once.
+def settle(values: Array) -> Array:
+    """Leaves numbers as they are, but has XLA compute them only once, and in a loop of their own.
 
-    On a CPU it would fuse their computation into each use, and repeat it for every element of a
-    gathered row.
+    On a CPU it would fuse their computation into each use, and so repeat an index's for every
+    element of a gathered row.
     """
     if jax.__version_info__ >= (0, 12):
-        return lax.optimization_barrier(index)
-    # JAX 0.10 drops barriers, but fuses nothing through a windowed sum: of an index and a zero.
-    ones, padding = (1,) * index.ndim, ((0, 0),) * index.ndim + ((0, 1),)
-    return lax.reduce_window(index[..., None], 0, lax.add, (*ones, 2), (*ones, 1), padding)[..., 0]
+        return lax.optimization_barrier(values)
+    # JAX 0.10 drops barriers, but fuses nothing through a windowed sum: of a value and a zero.
+    flat, zero = values.reshape(-1, 1), np.zeros((), values.dtype)
+    sums = lax.reduce_window(flat, zero, lax.add, (1, 2), (1, 1), ((0, 0), (0, 1)))
+    return sums.reshape(values.shape)
 
 
 @jax.custom_batching.custom_vmap

@@ -4,6 +4,8 @@ Checkpoints, journals and `resize` all make their states from a ledger, so the i
 redesigned without touching any of them. docs/formats.md describes each array.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,10 +17,12 @@ from jaxreplay._samplers import Prioritized
 from jaxreplay._slots import Books, Entries
 from jaxreplay._state import BufferState, TrajectoryState
 from jaxreplay._stats import Count
+from jaxreplay._store import Store
 from jaxreplay._trajectory import TrajectoryBuffer
 from jaxreplay._unique import Chains
 
 Ledger = dict[str, Array]
+Stores = dict[str, Store | None]
 Plain = Buffer | TrajectoryBuffer
 
 _MARKS = ("obs_row", "clock", "first", "terminated", "truncated")
@@ -46,11 +50,12 @@ def ledger_of(buffer: Plain, state: BufferState | TrajectoryState) -> Ledger:
 
 
 @compiled()
-def indexes_of(buffer: Plain, ledger: Ledger, keys: PyTree) -> dict[str, PyTree]:
-    """The fields of a state, less its stores. `keys` is what `unique` compares, if anything."""
+def indexes_of(buffer: Plain, ledger: Ledger, stores: Stores) -> dict[str, PyTree]:
+    """The fields of a state, less its stores."""
     free = jnp.zeros(buffer.capacity, bool)
     entries = Entries(Count.of_words(ledger["serial"]), ledger["priority"], ledger["version"], free)
     if isinstance(buffer, Buffer):
+        keys: Any = stores["keys"] or stores["store"]
         fields: dict[str, PyTree] = {
             "ring": Ring.of(ledger["order"], count(entries.stored), by_age=buffer._by_age),
             "chains": Chains.of(keys, entries.stored) if buffer.unique else None,
@@ -70,14 +75,11 @@ def indexes_of(buffer: Plain, ledger: Ledger, keys: PyTree) -> dict[str, PyTree]
     return fields | {"books": books, "version": ledger["current_version"]}
 
 
-def assemble(
-    indexes: dict[str, PyTree], store: PyTree, keys: PyTree
-) -> BufferState | TrajectoryState:
+def assemble(indexes: dict[str, PyTree], stores: Stores) -> Any:
     """Joins the stores to their indexes. Outside `jit`, this copies nothing."""
-    if "lanes" in indexes:
-        return TrajectoryState(store=store, **indexes)
-    return BufferState(store=store, keys=keys, **indexes)
+    kind: Any = TrajectoryState if "lanes" in indexes else BufferState
+    return kind(**indexes | stores)
 
 
-def state_of(buffer: Plain, ledger: Ledger, store: PyTree, keys: PyTree = None) -> PyTree:
-    return assemble(indexes_of(buffer, ledger, store if keys is None else keys), store, keys)
+def state_of(buffer: Plain, ledger: Ledger, stores: Stores) -> Any:
+    return assemble(indexes_of(buffer, ledger, stores), stores)

@@ -168,13 +168,13 @@ class Replay(abc.ABC, Generic[State]):
 
     # The compiled verbs, on checked arguments.
 
-    def _vet(self, state: State, rows: Rows, like: PyTree) -> tuple[Rows, Array, int]:
+    def _vet(self, state: State, rows: Rows) -> tuple[Rows, Array, int]:
         """The rows along one axis, with defaults and stored dtypes; which are good; and how many.
 
         A single row comes back with a second that is masked out. XLA makes a scatter of one row a
         slice update, which it may repeat inside later reads, and so have to copy the array.
         """
-        items, good = _checks.cast_rows(rows.items, like)
+        items, good = _checks.cast_rows(rows.items, state.like)
         mask, priority, version = (
             jnp.broadcast_to(jnp.ravel(value), good.shape)
             for value in (

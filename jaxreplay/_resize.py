@@ -81,15 +81,12 @@ def _resize(old: Plain, state: Any, new: Any, key: Any) -> tuple[PyTree, Array]:
     """The new state, and how many priorities it could not take."""
     if isinstance(old, Buffer):
         batch = old.contents(state)
-        items, slot, stored = batch.data, batch.ids.slot, state.store
+        items, slot = batch.data, batch.ids.slot
     else:
-        slot, stored = state.lanes.at(state.lanes.turns(state.lanes.length)).ravel(), state.like
-        items = jax.vmap(
-            lambda at: Cursor(state.store, state.lanes, at, at < old.capacity).steps()
-        )(slot)
+        slot = state.lanes.at(state.lanes.turns(state.lanes.length)).ravel()
+        items = jax.vmap(lambda at: Cursor(state, at, at < old.capacity).steps())(slot)
     entries, before = state.books.read(slot), ledger_of(old, state)
-    example = jax.tree.map(lambda field: jax.ShapeDtypeStruct(field.shape[1:], field.dtype), stored)
-    empty = dataclasses.replace(new.init(example), version=state.version)
+    empty = dataclasses.replace(new.init(state.like), version=state.version)
     moved, receipt = new._offer(
         empty, Rows(items, entries.stored, entries.priority, entries.version), key
     )
@@ -108,7 +105,7 @@ def _resize(old: Plain, state: Any, new: Any, key: Any) -> tuple[PyTree, Array]:
     displaced = count(entries.stored) - moved.size - evicted
     ledger["counts"] = tally(state.books.counts, displaced=displaced, evicted=evicted).words()
     ledger |= {name: before[name] for name in {"default_priority", "cuts"} & ledger.keys()}
-    return state_of(new, ledger, moved.store, getattr(moved, "keys", None)), bad
+    return state_of(new, ledger, moved.stores), bad
 
 
 def _sources(moved: Any, receipt: Receipt, slot: Array, none: int) -> Array:

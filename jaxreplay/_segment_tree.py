@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay import _checks
 from jaxreplay._jax import compiled, description, put_largest, take
-from jaxreplay._tree import Draw, Nodes, SumTree
+from jaxreplay._tree import FAN, Draw, Nodes, SumTree
 
 
 @description("capacity")
@@ -92,8 +92,9 @@ class SegmentTree:
         weight = weight.astype(jnp.float32)
         index, fits = _checks.cast(index, jnp.int32)
         index = jnp.where(mask & fits & (index < self.capacity) & tree.holds(weight), index, -1)
-        state = state._replace(leaves=put_largest(state.leaves, index, weight))
-        return tree.write(state, index, take(state.leaves, index))
+        leaves = put_largest(state.leaves, index, weight)
+        state = state._replace(levels=(leaves.reshape(-1, FAN), *state.levels[1:]))
+        return tree.write(state, index, take(leaves, index))
 
     @compiled()
     def _get(self, state: Nodes, index: ArrayLike) -> Array:
@@ -117,7 +118,7 @@ class SegmentTree:
 
     def _tree(self, state: Nodes) -> SumTree:
         tree = SumTree(self.capacity)
-        if not isinstance(state, Nodes) or state.leaves.shape != (tree.leaf_count,):
+        if not isinstance(state, Nodes) or state.levels[0].shape != (-(-self.capacity // FAN), FAN):
             raise ValueError(
                 f"state does not come from {self}.init(). For a stack of states, use jax.vmap."
             )

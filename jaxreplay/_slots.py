@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay import _stats
 from jaxreplay._batch import Batch, Ids
-from jaxreplay._jax import PyTree, count, iota, put, put_largest, settle, take
+from jaxreplay._jax import PyTree, count, iota, peek, put, put_largest, settle, take
 from jaxreplay._stats import Count
 from jaxreplay._tree import Draw, Nodes, Tree
 
@@ -47,14 +47,17 @@ class Entries(NamedTuple):
     @classmethod
     def unpack(cls, packed: Array) -> "Entries":
         high, low, code, version = (packed[..., column] for column in range(4))
-        priority = lax.bitcast_convert_type(_keep_order(code), jnp.float32)
         serial = Count((high & 0x7FFFFFFF).astype(jnp.uint32), low.astype(jnp.uint32))
-        return cls(serial, priority, version, hidden=high < 0)
+        return cls(serial, _unsort(code), version, hidden=high < 0)
 
 
 def sortable(priority: Array) -> Array:
     """float32 as int32, in the same order and with nothing lost."""
     return _keep_order(lax.bitcast_convert_type(priority, jnp.int32))
+
+
+def _unsort(code: Array) -> Array:
+    return lax.bitcast_convert_type(_keep_order(code), jnp.float32)
 
 
 def _keep_order(bits: Array) -> Array:
@@ -97,7 +100,11 @@ class Books:
 
     def read(self, slot: Array | None = None) -> Entries:
         """The entries of some slots, or of all."""
-        return Entries.unpack(self.entries if slot is None else take(self.entries, slot))
+        if slot is None:
+            return Entries.unpack(self.entries)
+        # Fetched in a loop that does nothing else, where a CPU overlaps the cache misses.
+        packed, real = settle(peek(self.entries, slot)), (slot >= 0) & (slot < self.capacity)
+        return Entries.unpack(jnp.where(real[..., None], packed, 0))
 
     def locate(self, ids: Ids) -> Array:
         """The slot of each id's item, or no slot if it has left."""
@@ -105,13 +112,8 @@ class Books:
         return jnp.where(entries.stored & (entries.serial == ids.serial), ids.slot, self.capacity)
 
     def batch(self, draw: Draw, data: PyTree) -> Batch:
-        packed = take(self.entries, draw.indices)
-        # XLA would read a single row anew for each use, also after an update has written it.
-        entries = Entries.unpack(settle(packed) if len(packed) == 1 else packed)
-        # A probability is never NaN. But through this, an update by these ids depends on the read
-        # of the tree, and XLA need not copy the tree to keep the two apart.
-        low = jnp.where(jnp.isnan(draw.probability), 0, entries.serial.low)
-        ids = Ids(draw.indices, Count(entries.serial.high, low))
+        entries = self.read(draw.indices)
+        ids = Ids(draw.indices, entries.serial)
         return Batch(data, draw.valid, ids, draw.probability, entries.priority, entries.version)
 
     def tally(self, **amounts: ArrayLike) -> "Books":
@@ -119,7 +121,8 @@ class Books:
 
     def saw(self, priority: Array, where: Array) -> "Books":
         """Raises the default priority to the largest of these."""
-        largest = jnp.max(priority, where=where, initial=0)
+        # As integers: XLA hands a maximum of floats to a library, and so cuts a CPU loop in pieces.
+        largest = _unsort(jnp.max(sortable(priority), where=where, initial=0))
         return dataclasses.replace(self, largest=jnp.maximum(self.largest, largest))
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxreplay import _checks
-from jaxreplay._jax import PyTree
+from jaxreplay._jax import PyTree, paths
 from jaxreplay._lanes import Lanes
 from jaxreplay._records import Step
 from jaxreplay._ring import Ring
 from jaxreplay._slots import Books
 from jaxreplay._stats import Count
+from jaxreplay._store import Store
 from jaxreplay._unique import Chains
 
 
@@ -22,20 +23,28 @@ from jaxreplay._unique import Chains
 class BufferState:
     """All that a `Buffer` holds: a pytree of fixed-shape arrays, whose fields are private."""
 
-    store: PyTree  # the item's structure, each field [capacity + 1, ...]
+    store: Store
     books: Books
     ring: Ring
     version: Array  # int32[], the current one
     # Results of a `unique` function are stored, since computing them again may round differently.
-    keys: PyTree | None  # each field [capacity + 1, ...]
+    keys: Store | None
     chains: Chains | None
 
     @property
     def size(self) -> Array:
         return self.ring.size
 
+    @property
+    def like(self) -> PyTree:
+        return self.store.like
+
+    @property
+    def stores(self) -> dict[str, Store | None]:
+        return {"store": self.store, "keys": self.keys}
+
     def __repr__(self) -> str:
-        return describe(self, self.store, self.ring.size)
+        return describe(self, self.like, self.ring.size)
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +52,8 @@ class BufferState:
 class TrajectoryState:
     """All that a `TrajectoryBuffer` holds: a pytree of fixed-shape arrays with private fields."""
 
-    store: Step  # each field [capacity + 1, ...]; `obs` holds `next_obs` too, and `lanes` the flags
+    store: Store  # steps, less their observations, and their flags, which `lanes` holds
+    obs: Store
     books: Books
     lanes: Lanes
     version: Array  # int32[], the current one
@@ -55,14 +65,17 @@ class TrajectoryState:
 
     @property
     def like(self) -> Step:
-        """The store as if it had every field of a step."""
-        flags = jax.ShapeDtypeStruct((*self.version.shape, 1), bool)
-        return self.store._replace(next_obs=self.store.obs, terminated=flags, truncated=flags)
+        obs, flag = self.obs.like, jax.ShapeDtypeStruct((), bool)
+        return self.store.like._replace(obs=obs, next_obs=obs, terminated=flag, truncated=flag)
+
+    @property
+    def stores(self) -> dict[str, Store | None]:
+        return {"store": self.store, "obs": self.obs}
 
     def __repr__(self) -> str:
         sizes = self.lanes.size
         real = isinstance(sizes, Array | np.ndarray) and not _is_deleted(sizes)
-        return describe(self, self.store, self.size if real else self.version)
+        return describe(self, self.like, self.size if real else self.version)
 
 
 @jax.tree_util.register_dataclass
@@ -80,15 +93,14 @@ class ShardedState:
         return f"ShardedState({self.shards})"
 
 
-def describe(state: Any, store: PyTree, size: Any) -> str:
+def describe(state: Any, like: PyTree, size: Any) -> str:
     """A state's size and fields, instead of its arrays."""
     if not isinstance(size, Array | np.ndarray):
         return f"{type(state).__name__}({vars(state)})"
     known = not isinstance(size, jax.core.Tracer) and not _is_deleted(size)
     fields = ", ".join(
-        f"{jax.tree_util.keystr(path, simple=True, separator='.') or 'items'}: "
-        f"{field.dtype}{list(field.shape[size.ndim + 1 :])}"
-        for path, field in jax.tree_util.tree_leaves_with_path(store)
+        f"{name.replace('/', '.') or 'items'}: {field.dtype}{list(field.shape)}"
+        for name, field in zip(paths(like), jax.tree.leaves(like), strict=True)
     )
     return f"{type(state).__name__}(size={size if known else '?'}, {fields})"
 

@@ -1,29 +1,110 @@
-"""Where the items lie: one array for each field, with a row for each slot.
+"""Where the items lie: in a few arrays, with a row for each slot.
 
-A spare last row stays zero. Slot number `capacity`, which stands for no slot, reads it, so invalid
-rows need no masking afterwards.
+Small fields of one dtype lie side by side in one array, so that reading an item costs one miss of
+the caches and page tables instead of one a field. A spare last row stays zero. Slot number
+`capacity`, which stands for no slot, reads it, so invalid rows need no masking afterwards.
 """
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
 
-from jaxreplay._jax import PyTree, peek, put, settle
+from jaxreplay._jax import PyTree, description, paths, peek, put, settle
 
-
-def empty(spec: PyTree, capacity: int) -> PyTree:
-    return jax.tree.map(lambda field: jnp.zeros((capacity + 1, *field.shape), field.dtype), spec)
-
-
-def read(store: PyTree, slot: Array) -> PyTree:
-    slot = settle(slot)
-    return jax.tree.map(lambda field: peek(field, slot), store)
+_SMALL = 512  # Bytes. A larger field costs more to copy out of a shared row than to fetch alone.
 
 
-def write(store: PyTree, slot: Array, items: PyTree) -> PyTree:
-    """Writes rows to distinct slots, and drops those for no slot."""
+class Layout(NamedTuple):
+    """Checkpoints hold the arrays as they are, so a change to this needs a migration."""
 
-    def one(field: Array, rows: Array) -> Array:
-        return put(field, jnp.where(slot < len(field) - 1, slot, -1), rows)
+    structure: Any
+    fields: tuple[ShapeDtypeStruct, ...]
+    groups: tuple[tuple[int, ...], ...]  # for each array, which fields it holds
 
-    return jax.tree.map(one, store, items)
+
+@description("layout")
+@dataclass(frozen=True)
+class Store:
+    arrays: tuple[Array, ...]  # each [capacity + 1, ...]
+    layout: Layout
+
+    @classmethod
+    def empty(cls, like: PyTree, capacity: int) -> "Store":
+        fields, structure = jax.tree.flatten(like)
+        rows = jax.tree.map(lambda x: ShapeDtypeStruct((capacity + 1, *x.shape), x.dtype), like)
+        specs = jax.eval_shape(cls((), _layout(structure, tuple(fields))).pack, rows)
+        return jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), specs)
+
+    @property
+    def like(self) -> PyTree:
+        """The shape and dtype of each field of an item."""
+        return self.layout.structure.unflatten(self.layout.fields)
+
+    def read(self, slot: Array) -> PyTree:
+        def rows(array: Array, group: tuple[int, ...]) -> Array:
+            # Or XLA would fetch each field's part of the rows in a loop of its own.
+            return lax.optimization_barrier(peek(array, slot)) if group[1:] else peek(array, slot)
+
+        slot = settle(slot)
+        return Store(tuple(map(rows, self.arrays, self.layout.groups)), self.layout).unpack()
+
+    def write(self, slot: Array, items: PyTree) -> "Store":
+        """Writes rows to distinct slots, and drops those for no slot."""
+
+        def one(array: Array, rows: Array) -> Array:
+            return put(array, jnp.where(slot < len(array) - 1, slot, -1), rows)
+
+        return jax.tree.map(one, self, self.pack(items))
+
+    def pack(self, items: PyTree) -> "Store":
+        """A store of this layout that holds these rows."""
+        fields = self.layout.structure.flatten_up_to(items)
+
+        def join(group: tuple[int, ...]) -> Array:
+            if not group[1:]:
+                return fields[group[0]]
+            shapes = [(len(fields[i]), self.layout.fields[i].size) for i in group]
+            columns = [fields[i].reshape(shape) for i, shape in zip(group, shapes, strict=True)]
+            return jnp.concatenate(columns, axis=1, dtype=fields[group[0]].dtype)
+
+        return Store(tuple(map(join, self.layout.groups)), self.layout)
+
+    def unpack(self) -> PyTree:
+        """All rows, with any leading axes that the arrays have."""
+        return self.layout.structure.unflatten(map(self.field, range(len(self.layout.fields))))
+
+    def field(self, number: int) -> Array:
+        """All rows of one field."""
+        _, fields, groups = self.layout
+        array, group = next(
+            each for each in zip(self.arrays, groups, strict=True) if number in each[1]
+        )
+        if not group[1:]:
+            return array
+        start = sum(fields[i].size for i in itertools.takewhile(number.__ne__, group))
+        columns = array[..., start : start + fields[number].size].astype(fields[number].dtype)
+        return columns.reshape((*array.shape[:-1], *fields[number].shape))
+
+
+@functools.lru_cache(maxsize=128)  # Equal layouts are then one object, and quick to compare.
+def _layout(structure: Any, fields: tuple[ShapeDtypeStruct, ...]) -> Layout:
+    """It goes by the fields' names, so it is the same whatever containers they are in."""
+    names = paths(structure.unflatten(fields))
+    groups: dict[np.dtype | int, list[int]] = {}
+    flags = []
+    for i in sorted(range(len(fields)), key=names.__getitem__):
+        dtype, size = fields[i].dtype, fields[i].size
+        if dtype.kind == "b" and size == 1:
+            flags.append(i)
+        else:
+            groups.setdefault(dtype if 0 < size * dtype.itemsize <= _SMALL else i, []).append(i)
+    if flags:  # They join the floats, as 0 and 1.
+        host = np.dtype(np.float32 if np.dtype(np.float32) in groups else bool)
+        groups.setdefault(host, []).extend(flags)
+    return Layout(structure, fields, tuple(map(tuple, groups.values())))

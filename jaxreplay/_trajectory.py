@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreplay import _checks, _store
+from jaxreplay import _checks
 from jaxreplay._batch import Ids, Receipt, receipt_of
 from jaxreplay._cursor import Cursor
 from jaxreplay._jax import PyTree, compiled, count, description, largest_of_all, ranks, settle
@@ -22,6 +22,7 @@ from jaxreplay._samplers import Evenly, Order, Sampler, Uniform
 from jaxreplay._slots import Books, Entries, SlotTable
 from jaxreplay._state import TrajectoryState
 from jaxreplay._stats import Count, TrajectoryStats, as_stats
+from jaxreplay._store import Store
 from jaxreplay._tree import Draw
 from jaxreplay._views import NStep, View
 
@@ -77,9 +78,9 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
                     f"example.{name} has shape {shape}, but must be one flag. The example is one "
                     "step of one environment."
                 )
-        stored = spec._replace(next_obs=None, terminated=None, truncated=None)
         return TrajectoryState(
-            store=_store.empty(stored, self.capacity),
+            store=Store.empty(_rest(spec), self.capacity),
+            obs=Store.empty(spec.obs, self.capacity),
             books=self._table.init(),
             lanes=Lanes.empty(self.capacity, self.num_envs, self.view._reach),
             version=jnp.zeros((), jnp.int32),
@@ -150,7 +151,7 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
 
     def _read(self, state: TrajectoryState, draw: Draw, key: Array | None) -> PyTree:
         def row(slot: Array, valid: Array, key: Array | None) -> PyTree:
-            return self.view._read(Cursor(state.store, state.lanes, slot, valid), key)
+            return self.view._read(Cursor(state, slot, valid), key)
 
         keys = None
         if key is not None and self.view._random:
@@ -169,9 +170,9 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
             obs, last = by_time(obs), carry(offered, tip, by_time(next_obs))[:-1]
             return ((obs == last) | (jnp.isnan(obs) & jnp.isnan(last))).all(range(2, obs.ndim))
 
-        rows, good, n = self._vet(state, rows, state.like)
+        rows, good, n = self._vet(state, rows)
         steps, offered, accepted = rows.items, by_time(rows.mask), rows.mask & good
-        tip = _store.read(state.store.obs, state.lanes.tip)
+        tip = state.obs.read(state.lanes.tip)
         same = jax.tree.leaves(jax.tree.map(repeats, tip, steps.obs, steps.next_obs))
         lanes, arrival = state.lanes.append(
             offered,
@@ -183,10 +184,9 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
         )
 
         slot = arrival.step.ravel()
-        obs = _store.write(state.store.obs, arrival.obs.ravel(), steps.obs)
-        obs = _store.write(obs, arrival.next_obs.ravel(), steps.next_obs)
-        rest = steps._replace(obs=None, next_obs=None, terminated=None, truncated=None)
-        store = _store.write(state.store._replace(obs=None), slot, rest)._replace(obs=obs)
+        obs = state.obs.write(arrival.obs.ravel(), steps.obs)
+        obs = obs.write(arrival.next_obs.ravel(), steps.next_obs)
+        store = state.store.write(slot, _rest(steps))
 
         serial = state.books.added + (ranks(accepted) + 1)
         entries = jax.tree.map(by_time, Entries(serial, rows.priority, rows.version, ~accepted))
@@ -196,7 +196,7 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
             displaced=count(accepted) - count(lanes.size - state.lanes.size),
             refused_invalid=count(rows.mask & ~good),
         )
-        state = TrajectoryState(store, books, lanes, state.version, state.cuts + arrival.cuts)
+        state = TrajectoryState(store, obs, books, lanes, state.version, state.cuts + arrival.cuts)
         return state, receipt_of(accepted[:n], Ids(slot, serial)[:n])
 
     @compiled()
@@ -255,9 +255,10 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
         version: ArrayLike | None = None,
     ) -> tuple[Rows, tuple[int, ...]]:
         """The checked arguments, and their leading shape if it has a time axis."""
-        envs, stacked = state.lanes.head.size, state.version.ndim + 1  # Of all shards, if sharded.
-        leads: list[_checks.Lead] = [(envs,), ("time", envs), *[()] * (envs == stacked == 1)]
-        steps, lead = _checks.item_rows(steps, state.like, "steps", stacked=stacked, leads=leads)
+        envs = state.lanes.head.size  # Of all shards, if sharded.
+        alone = state.lanes.head.shape == (1,)
+        leads: list[_checks.Lead] = [(envs,), ("time", envs), *[()] * alone]
+        steps, lead = _checks.item_rows(steps, state.like, "steps", leads=leads)
         return self._per_row(steps, lead, mask, priority, version), lead if len(lead) == 2 else ()
 
     def _check(self, state: TrajectoryState, stack: tuple[int, ...] = ()) -> None:
@@ -273,6 +274,11 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
                 f"capacity, num_envs, sampler or the sizes of its view from {self}."
             )
         self.sampler._check(state.books)
+
+
+def _rest(step: Step) -> Step:
+    """What is left of a step once its observations and flags have gone to their own places."""
+    return step._replace(obs=None, next_obs=None, terminated=None, truncated=None)
 
 
 class _Scattered(NamedTuple):

@@ -1,15 +1,15 @@
-"""Segment trees in flat arrays.
+"""Segment trees, with an array for each level.
 
-The nodes are cut into rows of `fan` siblings. Row 0 of the inner nodes holds the root's children,
-and row i + 1 those of inner node i; the rows of leaves go on from there, in an array of their own
-that stops at the last leaf. A parent is always recomputed from its children, in a fixed order: a
-tree depends on its leaves alone, and cannot drift.
+A level is cut into rows of `FAN` siblings, and row i holds the children of node i in the level
+above. A parent is always recomputed from its children, in a fixed order: a tree depends on its
+leaves alone, and cannot drift.
 """
 
 import abc
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jaxreplay import _random
 from jaxreplay._jax import count, iota, peek, put, ranks, settle, vary
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
+_FAN_BITS = 4  # Each level is a sequential step, and those cost more than wider rows.
+FAN = 1 << _FAN_BITS
 
 
 class Draw(NamedTuple):
@@ -42,26 +44,22 @@ class Nodes(NamedTuple):
     """The state of a tree.
 
     The root stands apart so that reading it is no read of an array: XLA copies an array if it
-    cannot prove that all reads come before the next write. The leaves stand apart so that the
-    loops run on a small array: on a CPU, XLA hands each step on a large one to its thread pool.
+    cannot prove that all reads come before the next write.
     """
 
-    leaves: Array  # [capacity rounded up to whole rows, *node]
-    inner: Array  # [inner_count, *node]
+    levels: tuple[Array, ...]  # each [rows, FAN, *node]; from the leaves to the root's children
     root: Array  # [*node]
+
+    @property
+    def leaves(self) -> Array:
+        return self.levels[0].reshape(-1, *self.levels[0].shape[2:])
 
 
 @dataclass(frozen=True)
 class Tree(abc.ABC):
-    """Keeps `merge` of `capacity` leaves up to date. A node is a scalar or a short vector."""
+    """Keeps a summary of `capacity` leaves up to date. A node is a scalar or a short vector."""
 
     capacity: int
-
-    fan_bits: ClassVar[int] = 2  # A row's merges are unrolled, so a wide one is slow to compile.
-
-    @property
-    def fan(self) -> int:
-        return 1 << self.fan_bits
 
     @property
     @abc.abstractmethod
@@ -69,70 +67,61 @@ class Tree(abc.ABC):
         """The node that stands for nothing."""
 
     @abc.abstractmethod
-    def merge(self, left: Array, right: Array) -> Array:
-        """The node that stands for both."""
-
-    @property
-    def depth(self) -> int:
-        """The number of inner levels."""
-        return max(1, ((self.capacity - 1).bit_length() - 1) // self.fan_bits)
-
-    @property
-    def inner_count(self) -> int:
-        return sum(self.fan ** (level + 1) for level in range(self.depth))
-
-    @property
-    def leaf_count(self) -> int:
-        return self.capacity + -self.capacity % self.fan
-
-    @property
-    def first_parent(self) -> int:
-        """The inner node above the first row of leaves."""
-        return self.inner_count - self.fan**self.depth
+    def parents(self, rows: Array) -> Array:
+        """For each row of nodes, the one that stands for them all."""
 
     def empty(self) -> Nodes:
-        leaves, inner = self._blanks(self.leaf_count), self._blanks(self.inner_count)
-        return Nodes(leaves, inner, jnp.asarray(self.blank))
+        levels = [self._rows(self._blanks(self.capacity))]
+        while len(levels[-1]) > 1:
+            levels.append(self._rows(self._blanks(len(levels[-1]))))
+        return Nodes(tuple(levels), jnp.asarray(self.blank))
 
     def build(self, leaves: Array) -> Nodes:
         """The tree over all `capacity` leaves."""
-        levels = [jnp.concatenate([leaves, self._blanks(self.leaf_count - self.capacity)])]
-        for level in range(self.depth, 0, -1):
-            parents = self._parents(self._rows(levels[0]))
-            padding = self._blanks(self.fan**level - len(parents))
-            levels.insert(0, jnp.concatenate([parents, padding]))
-        root = self._parents(self._rows(levels[0]))[0]
-        return Nodes(levels[-1], jnp.concatenate(levels[:-1]), root)
+        levels = [self._rows(leaves)]
+        while len(levels[-1]) > 1:
+            levels.append(self._rows(self.parents(levels[-1])))
+        return Nodes(tuple(levels), self.parents(levels[-1])[0])
 
     def write(self, nodes: Nodes, index: Array, leaves: Array) -> Nodes:
         """Sets the leaves whose index is in range, and recomputes all that lies above them."""
         if not len(index):
             return nodes
 
-        def climb(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            inner, node, values = carry
-            inner, row = put(inner, node, values), node >> self.fan_bits
-            return inner, row - 1, self._parents(peek(self._rows(inner), row))
+        def put_nodes(level: Array, index: Array, values: Array) -> Array:
+            return put(level, (index >> _FAN_BITS, index & (FAN - 1)), values)
 
         kept = (index < self.capacity) & _after(nodes.root)
-        leaves = put(nodes.leaves, jnp.where(kept, index, -1), leaves)
+        levels = [put_nodes(nodes.levels[0], jnp.where(kept, index, -1), leaves)]
         # A dropped write goes on to recompute the nearest leaf's path, which does no harm.
-        row = settle(jnp.clip(index, 0, self.capacity - 1) >> self.fan_bits)
-        start = (nodes.inner, self.first_parent + row, self._parents(peek(self._rows(leaves), row)))
-        inner, _, roots = lax.fori_loop(0, self.depth, climb, vary(start, like=start))
-        return Nodes(leaves, inner, roots[0])
+        index = jnp.clip(index, 0, self.capacity - 1)
+        for level in nodes.levels[1:]:
+            below, index = levels[-1], index >> _FAN_BITS
+            if len(below) <= len(index):  # It is less work to recompute the whole level.
+                levels.append(self._rows(self.parents(below)))
+            else:
+                levels.append(put_nodes(level, index, self.parents(_fetch(below, index))))
+        return Nodes(tuple(levels), settle(self.parents(levels[-1])[0]))
 
     def _blanks(self, n: int) -> Array:
         return jnp.broadcast_to(self.blank, (n, *self.blank.shape))
 
-    def _rows(self, array: Array) -> Array:
-        return array.reshape(-1, self.fan, *self.blank.shape)
+    def _rows(self, nodes: Array) -> Array:
+        padded = jnp.concatenate([nodes, self._blanks(-len(nodes) % FAN)])
+        return padded.reshape(-1, FAN, *self.blank.shape)
 
-    def _parents(self, rows: Array) -> Array:
-        nodes = [rows[:, child] for child in range(self.fan)]
-        while len(nodes) > 1:
-            nodes = list(map(self.merge, nodes[::2], nodes[1::2]))
-        return nodes[0]
+
+def _fetch(level: Array, index: Array) -> Array:
+    # XLA would read a single row anew for each use, also after a write, and so copy the level.
+    return settle(peek(level, index)) if len(index) == 1 else peek(level, index)
+
+
+def _pairwise(merge: Callable[[Array, Array], Array], rows: Array) -> Array:
+    """Reduces [n, FAN] along its rows, in an order that XLA may not change."""
+    nodes = [rows[:, child] for child in range(FAN)]
+    while len(nodes) > 1:
+        nodes = list(map(merge, nodes[::2], nodes[1::2]))
+    return nodes[0]
 
 
 @dataclass(frozen=True)
@@ -141,7 +130,7 @@ class WeightTree(Tree):
 
     @abc.abstractmethod
     def weights(self, rows: Array) -> Array:
-        """float32[n, fan]: the weights within each row of nodes, up to a factor for the row."""
+        """float32[n, FAN]: the weights within each row of nodes, up to a factor for the row."""
 
     @abc.abstractmethod
     def share(self, leaves: Array, root: Array) -> Array:
@@ -153,8 +142,8 @@ class WeightTree(Tree):
 
     def draw(self, nodes: Nodes, key: Array, n: int) -> Draw:
         """`n` independent draws."""
-        index = self._descend(nodes, key, n)
-        probability = self.share(peek(nodes.leaves, index), nodes.root)
+        index, leaves = self._descend(nodes, key, n)
+        probability = self.share(leaves, nodes.root)
         return Draw.where(self.can_draw(nodes), index, probability, self.capacity)
 
     def draw_distinct(self, nodes: Nodes, key: Array, n: int) -> tuple[Nodes, Draw]:
@@ -178,11 +167,10 @@ class WeightTree(Tree):
 
         def one_round(carry: Carry) -> Carry:
             key, now = jax.random.split(carry.key)
-            index = self._descend(carry.nodes, now, width)
-            leaves = peek(carry.nodes.leaves, index)
+            index, leaves = self._descend(carry.nodes, now, width)
             new = ~jnp.any(earlier & (index[:, None] == index[None, :]), axis=1)
             row = jnp.where(new, carry.drawn + ranks(new), n)
-            cleared = jnp.where((row < n) & _after(leaves), index, -1)
+            cleared = jnp.where(row < n, index, -1)
             return Carry(
                 self.write(carry.nodes, cleared, self._blanks(width)),
                 key,
@@ -197,18 +185,16 @@ class WeightTree(Tree):
         probability = self.share(end.leaves, nodes.root)
         return end.nodes, Draw.where(valid, end.indices, probability, self.capacity)
 
-    def _descend(self, nodes: Nodes, key: Array, n: int) -> Array:
+    def _descend(self, nodes: Nodes, key: Array, n: int) -> tuple[Array, Array]:
+        """`n` random leaves: their indexes, and their nodes."""
         # Each level gets its own fraction: one float32 cannot tell 2^20 leaves apart fairly.
-        def child(array: Array, row: Array, fraction: Array) -> Array:
-            sums = running_sums(self.weights(peek(self._rows(array), row)))
-            return row * self.fan + choose(sums, fraction * sums[-1])
-
-        def down(row: Array, fraction: Array) -> tuple[Array, None]:
-            return child(nodes.inner, row, fraction) + 1, None
-
-        fractions = _random.fractions(_random.words(key, self.depth + 1, n))
-        row, _ = lax.scan(down, vary(jnp.zeros(n, jnp.int32), like=(nodes, key)), fractions[1:])
-        return settle(child(nodes.leaves, row - 1 - self.first_parent, fractions[0]))
+        fractions = _random.fractions(_random.words(key, len(nodes.levels), n))
+        index = jnp.zeros(n, jnp.int32)
+        for level, fraction in zip(reversed(nodes.levels), fractions, strict=True):
+            rows = _fetch(level, index)
+            sums = running_sums(self.weights(rows))
+            index = settle(index * FAN + choose(sums, fraction * sums[-1]))
+        return index, jax.vmap(peek)(rows, index & (FAN - 1))
 
 
 def _after(nodes: Array) -> Array:
@@ -220,7 +206,7 @@ def _after(nodes: Array) -> Array:
 
 
 def running_sums(weights: Array) -> list[Array]:
-    """The cumulative sums of [n, fan] weights, as columns: XLA fuses these, but not `cumsum`."""
+    """The cumulative sums of [n, FAN] weights, as columns: XLA fuses these, but not `cumsum`."""
     return list(itertools.accumulate(weights[:, child] for child in range(weights.shape[1])))
 
 
@@ -237,14 +223,12 @@ def choose(sums: list[Array], target: Array) -> Array:
 class SumTree(WeightTree):
     """A node is the sum of the weights below it."""
 
-    fan_bits = 4  # Each level is a sequential step, and those cost more than wider sums.
-
     @property
     def blank(self) -> np.ndarray:
         return np.zeros((), np.float32)
 
-    def merge(self, left: Array, right: Array) -> Array:
-        return left + right
+    def parents(self, rows: Array) -> Array:
+        return _pairwise(lax.add, rows)
 
     def weights(self, rows: Array) -> Array:
         return rows
@@ -269,20 +253,14 @@ class SumTree(WeightTree):
 
     def search(self, nodes: Nodes, targets: Array) -> Array:
         """For each target >= 0, the leaf in whose stretch of the cumulative sum it falls."""
-
-        def child(array: Array, row: Array, target: Array) -> tuple[Array, Array]:
-            sums = running_sums(peek(self._rows(array), row))
-            target = jnp.minimum(target, sums[-1] * (1 - 2.0**-24))
-            chosen = choose(sums, target)
-            before = lax.select_n(chosen, jnp.zeros_like(target), *sums[:-1])
-            return row * self.fan + chosen, target - before
-
-        def down(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            return child(nodes.inner, carry[0] + 1, carry[1])
-
-        start = (jnp.full(targets.shape, -1, jnp.int32), targets)
-        node, targets = lax.fori_loop(0, self.depth, down, vary(start, like=(nodes, targets)))
-        return child(nodes.leaves, node - self.first_parent, targets)[0]
+        index = jnp.zeros(targets.shape, jnp.int32)
+        for level in reversed(nodes.levels):
+            sums = running_sums(peek(level, index))
+            targets = jnp.minimum(targets, sums[-1] * (1 - 2.0**-24))
+            chosen = choose(sums, targets)
+            targets -= lax.select_n(chosen, jnp.zeros_like(targets), *sums[:-1])
+            index = index * FAN + chosen
+        return index
 
 
 @dataclass(frozen=True)
@@ -300,12 +278,12 @@ class SoftmaxTree(WeightTree):
     def blank(self) -> np.ndarray:
         return np.array([-FLOAT_MAX, 0], np.float32)
 
-    def merge(self, left: Array, right: Array) -> Array:
-        top = jnp.maximum(left[..., 0], right[..., 0])
-        return jnp.stack([top, self._mass(left, top) + self._mass(right, top)], axis=-1)
+    def parents(self, rows: Array) -> Array:
+        top = _pairwise(lax.max, rows[..., 0])
+        return jnp.stack([top, _pairwise(lax.add, self._mass(rows, top[:, None]))], axis=-1)
 
     def weights(self, rows: Array) -> Array:
-        return self._mass(rows, rows[..., 0].max(axis=1, keepdims=True))
+        return self._mass(rows, _pairwise(lax.max, rows[..., 0])[:, None])
 
     def share(self, leaves: Array, root: Array) -> Array:
         return self._mass(leaves, root[0]) / root[1]
@@ -343,8 +321,12 @@ class LeastTree(Tree):
     def blank(self) -> np.ndarray:
         return np.full(4, 0xFFFFFFFF, np.uint32)
 
-    def merge(self, left: Array, right: Array) -> Array:
-        less = left[..., 3] < right[..., 3]
-        for i in (2, 1, 0):
-            less = (left[..., i] < right[..., i]) | ((left[..., i] == right[..., i]) & less)
-        return jnp.where(less[..., None], left, right)
+    def parents(self, rows: Array) -> Array:
+        def least(left: tuple[Array, ...], right: tuple[Array, ...]) -> tuple[Array, ...]:
+            less = left[3] < right[3]
+            for i in (2, 1, 0):
+                less = (left[i] < right[i]) | ((left[i] == right[i]) & less)
+            return tuple(lax.select(less, *pair) for pair in zip(left, right, strict=True))
+
+        words = tuple(rows[..., i] for i in range(4))
+        return jnp.stack(lax.reduce(words, tuple(self.blank), least, (1,)), axis=-1)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay import _random
-from jaxreplay._jax import PyTree, iota, peek, put
+from jaxreplay._jax import PyTree, iota, peek, put, settle
 from jaxreplay._slots import Books
+from jaxreplay._store import Store
 
 _NEXT, _PREVIOUS = 0, 1
 
@@ -31,12 +32,12 @@ class Chains:
         return cls(jnp.stack([iota(2 * capacity)] * 2, axis=1))
 
     @classmethod
-    def of(cls, keys: PyTree, stored: Array) -> "Chains":
+    def of(cls, keys: Store, stored: Array) -> "Chains":
         """The table over a store of keys, where bool[capacity] says which slots hold one."""
         empty, slot = cls.empty(len(stored)), iota(len(stored))
 
         def head(slot: Array) -> Array:
-            return empty.heads(jax.tree.map(lambda field: peek(field, slot[None]), keys))[0]
+            return empty.heads(keys.read(slot[None]))[0]
 
         # In blocks, since hashing widens every value to a word. A free slot is its own list.
         heads = jnp.where(stored, lax.map(head, slot, batch_size=256), slot)
@@ -60,14 +61,14 @@ class Chains:
         digest = _random.scramble(_random.scramble(words) + salt[None]).sum(1, dtype=jnp.uint32)
         return self.capacity + (digest % self.capacity).astype(jnp.int32)
 
-    def find(self, books: Books, stored: PyTree, keys: PyTree, heads: Array) -> Array:
+    def find(self, books: Books, stored: Store, keys: PyTree, heads: Array) -> Array:
         """int32[n]: the live slot whose key in `stored` has the same bits, or else `capacity`."""
 
         def one(key: PyTree, head: Array) -> Array:
             def keep_looking(node: Array) -> Array:
                 same = jax.tree.map(
-                    lambda field, value: jnp.all(
-                        _words(peek(field, node)[None]) == _words(value[None])
+                    lambda row, value: jnp.all(
+                        _words(peek(row, node)[None]) == _words(value[None])
                     ),
                     stored,
                     key,
@@ -80,20 +81,19 @@ class Chains:
 
             return jnp.minimum(lax.while_loop(keep_looking, follow, follow(head)), self.capacity)
 
-        return jax.vmap(one)(keys, heads)
+        return jax.vmap(one)(stored.pack(keys), heads)
 
     def move(self, slot: Array, head: Array) -> "Chains":
         """Moves one slot to the front of a list; `capacity` moves none."""
 
-        def join(links: Array, *pairs: tuple[Array, Array]) -> Array:
-            left, right = (jnp.stack(side) for side in zip(*pairs, strict=True))
-            node = jnp.where(slot < self.capacity, jnp.concatenate([left, right]), -1)
-            column = jnp.repeat(jnp.array([_NEXT, _PREVIOUS], jnp.int32), len(pairs))
-            return put(links, (node, column), jnp.concatenate([right, left]))
+        def join(links: Array, left: Array, right: Array) -> Array:
+            links = put(links, (jnp.where(slot < self.capacity, left, -1), _NEXT), right)
+            return put(links, (jnp.where(slot < self.capacity, right, -1), _PREVIOUS), left)
 
-        after, before = peek(self.links, slot)
-        links = join(self.links, (before, after))
-        return Chains(join(links, (head, slot), (slot, peek(links, head)[_NEXT])))
+        after, before = settle(peek(self.links, slot))
+        links = join(self.links, before, after)
+        first = settle(peek(links, head))[_NEXT]
+        return Chains(join(join(links, slot, first), head, slot))
 
 
 def _words(field: Array) -> Array:

@@ -228,7 +228,7 @@ class Hindsight(View):
 
 def _like(stored: PyTree, result: PyTree, name: str) -> PyTree:
     """Checks what a user's function gives in place of a stored value."""
-    result, _ = _checks.item_rows(result, stored, name, stacked=0, leads=[()])
+    result, _ = _checks.item_rows(result, stored, name, leads=[()])
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), result, stored)
 
 

@@ -9,6 +9,7 @@ import jax
 from jaxreplay._checks import field_names
 from jaxreplay._hlo import Program
 from jaxreplay._jax import PyTree
+from jaxreplay._store import Store
 
 __all__ = ["assert_in_place"]
 
@@ -47,14 +48,6 @@ def assert_in_place(fn: Callable[..., Any], state: PyTree, *args: PyTree) -> Non
 
 
 def _in_store(state: PyTree) -> list[bool]:
-    """For each leaf, whether it lies in the `store` of a buffer's state."""
-    field = jax.tree_util.GetAttrKey("store")
-
-    def is_state(node: Any) -> bool:
-        return type(node).__module__.startswith("jaxreplay.")
-
-    return [
-        is_state(node) and field in path
-        for node in jax.tree.leaves(state, is_leaf=is_state)
-        for path, _ in jax.tree_util.tree_leaves_with_path(node)
-    ]
+    """For each leaf, whether it holds a buffer's items."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Store))
+    return [isinstance(node, Store) for node in nodes for _ in jax.tree.leaves(node)]

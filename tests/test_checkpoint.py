@@ -39,7 +39,7 @@ def path(tmp_path, quick_compile):
 
 
 def loaded(path):
-    return jxr.load(path, BUFFER, EXAMPLE).store["obs"][0, 0]
+    return jxr.load(path, BUFFER, EXAMPLE).store.unpack()["obs"][0, 0]
 
 
 @quickly
@@ -104,10 +104,10 @@ def test_extras_come_back_as_they_were_and_may_be_read_in_part(path):
 
 def test_orbax_itself_reads_the_arrays_and_no_file_is_a_pickle(path):
     arrays = next(path.glob("arrays-*"))
-    as_numpy = {"table0_items_1": ocp.RestoreArgs(restore_type=np.ndarray)}
-    args = ocp.args.PyTreeRestore({"table0_items_1": 0}, as_numpy, partial_restore=True)
-    rewards = ocp.PyTreeCheckpointHandler(use_ocdbt=False).restore(arrays, args=args)
-    assert rewards["table0_items_1"].tolist() == [4, 1, 2, 3, 0]
+    as_numpy = {"table0_store_0": ocp.RestoreArgs(restore_type=np.ndarray)}
+    args = ocp.args.PyTreeRestore({"table0_store_0": 0}, as_numpy, partial_restore=True)
+    rows = ocp.PyTreeCheckpointHandler(use_ocdbt=False).restore(arrays, args=args)
+    assert rows["table0_store_0"][:, 3].tolist() == [4, 1, 2, 3, 0]
     for file in filter(Path.is_file, path.rglob("*")):
         if "c" not in file.relative_to(path).parts:  # Zarr's chunks are raw bytes.
             assert json.loads(file.read_bytes())
@@ -162,8 +162,8 @@ def test_damage_to_any_file_is_found_and_a_new_save_mends_it(path):
             with pytest.raises(ValueError, match=f"is damaged: .*{file.name}.* {problem}"):
                 loaded(path)
         file.write_bytes(good)
-    next(path.glob("*/table0_items_0/c/0/0")).unlink()
-    with pytest.raises(ValueError, match="table0_items_0/c/0/0 is missing"):
+    next(path.glob("*/table0_store_0/c/0/0")).unlink()
+    with pytest.raises(ValueError, match="table0_store_0/c/0/0 is missing"):
         loaded(path)
     (path / MANIFEST).write_text("{")
     jxr.save(path, BUFFER, state_of(2))
@@ -263,6 +263,15 @@ def test_format_1_items_open(format_1):
         [2, 3, 4, 5],
         [3, 4, 5, 6],
     )
+
+
+@quickly
+def test_format_1_fields_that_share_arrays_open(format_1):
+    rows = {"xy": [[1.0, 2], [3, 4]], "reward": [0.5, -1], "done": [True, False]}
+    rows |= {"action": [7, 8], "step": [0, 1], "frame": [np.arange(129.0).tolist()] * 2}
+    example = {name: np.array(field)[0] for name, field in rows.items()}
+    stored = jxr.fifo(2).contents(jxr.load(format_1 / "packed", jxr.fifo(2), example)).data
+    assert {name: field.tolist() for name, field in stored.items()} == rows
 
 
 @quickly

@@ -12,8 +12,8 @@ from jaxreplay.testing import assert_in_place
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 CAPACITY = 2**16
-EXAMPLE = {"obs": jnp.zeros(5), "action": jnp.int32(0)}
-ITEMS = {"obs": jnp.ones((8, 5)), "action": jnp.arange(8)}
+EXAMPLE = {"obs": jnp.zeros(5), "action": jnp.int32(0), "done": False}
+ITEMS = {"obs": jnp.ones((8, 5)), "action": jnp.arange(8), "done": jnp.zeros(8, bool)}
 MASK = jnp.arange(8) % 3 > 0
 PRESETS = {
     "uniform": jxr.uniform(CAPACITY),
@@ -114,7 +114,7 @@ def test_a_cond_is_fine_alone_but_copies_under_vmap():
     buffer = PRESETS["uniform"]
     assert_in_place(add_under_cond(buffer), empty(buffer), ITEMS, MASK)
     loop = jax.vmap(add_under_cond(buffer), in_axes=(0, None, 0))
-    with pytest.raises(AssertionError, match=r'(?s)store\["obs"\] is copied.*mask='):
+    with pytest.raises(AssertionError, match=r"(?s)store\.arrays\[1\] is copied.*mask="):
         assert_in_place(loop, empty(buffer, 2), ITEMS, jnp.stack([MASK, ~MASK]))
 
 
@@ -140,9 +140,9 @@ def test_keeping_the_old_state_is_caught_inside_a_larger_carry():
         }
 
     assert_in_place(update, carry)
-    with pytest.raises(AssertionError, match=r'state\["replay"\].store\["action"\] is copied'):
+    with pytest.raises(AssertionError, match=r'state\["replay"\].store\.arrays\[0\] is copied'):
         assert_in_place(lambda carry: (update(carry), carry["replay"]), carry)
-    assert not carry["replay"].store["obs"].is_deleted()
+    assert not carry["replay"].store.arrays[0].is_deleted()
 
 
 def test_without_a_buffer_the_largest_array_is_watched():
@@ -169,13 +169,12 @@ def equations(jaxpr):
             yield from equations(each)
 
 
-@pytest.mark.parametrize(("name", "loops"), [("uniform", []), ("prioritized", [3, 3, 3])])
-def test_the_cycle_loops_only_over_levels_and_touches_large_arrays_only_by_index(name, loops):
+@pytest.mark.parametrize("name", ["uniform", "prioritized"])
+def test_the_cycle_has_no_loop_and_touches_large_arrays_only_by_index(name):
     buffer = PRESETS[name]
     traced = jax.make_jaxpr(lambda *args: learn(buffer, *args))(empty(buffer), KEY, ITEMS, MASK)
     steps = list(equations(traced.jaxpr))
-    found = [eq.params.get("length") for eq, _ in steps if eq.primitive.name in ("scan", "while")]
-    assert found == loops
+    assert not {eq.primitive.name for eq, _ in steps} & {"scan", "while"}
     on_large_arrays = {
         eq.primitive.name
         for eq, calls in steps

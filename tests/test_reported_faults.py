@@ -128,5 +128,5 @@ def test_an_example_that_holds_one_array_twice_can_be_donated(buffer):
     item = {"obs": obs, "next_obs": obs}
     state = buffer.init(item)
     added = jax.jit(buffer.add, donate_argnums=0)(state, item, priority=1.0)
-    assert state.store["obs"].is_deleted()
+    assert state.store.arrays[0].is_deleted()
     assert buffer.contents(added).trim().data["next_obs"].tolist() == [[1, 1, 1]]

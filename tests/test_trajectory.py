@@ -315,9 +315,9 @@ def test_assert_in_place_watches_the_observations():
     buffer = jxr.TrajectoryBuffer(1000)
 
     def keep_the_old_ones(state):
-        return buffer.add(state, EXAMPLE), state.store.obs
+        return buffer.add(state, EXAMPLE), state.obs
 
-    with pytest.raises(AssertionError, match=r"store\.obs is copied"):
+    with pytest.raises(AssertionError, match=r"state\.obs\..* is copied"):
         assert_in_place(keep_the_old_ones, buffer.init(EXAMPLE))
 
 

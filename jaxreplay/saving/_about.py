@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreplay._buffer import Buffer
-from jaxreplay._jax import PyTree
+from jaxreplay._jax import PyTree, paths
 from jaxreplay._ledger import Plain
 
 VERSION = 1
@@ -51,31 +51,41 @@ def check_settings(saved: About, given: About, source: Any) -> None:
 
 def named(tree: PyTree) -> list[tuple[str, Any]]:
     """The leaves with their paths, such as "obs/image", in the order of those."""
-    return sorted(_paths(tree), key=lambda pair: pair[0])
+    return sorted(zip(paths(tree), jax.tree.leaves(tree), strict=True), key=lambda pair: pair[0])
 
 
 def refill(tree: PyTree, leaves: list[Any]) -> PyTree:
     """A tree like `tree` around other leaves, which are in the order of `named`."""
-    names = [name for name, _ in _paths(tree)]
+    names = paths(tree)
     order = sorted(range(len(names)), key=names.__getitem__)
     return jax.tree.unflatten(jax.tree.structure(tree), [leaves[i] for i in np.argsort(order)])
 
 
-def fields(store: PyTree, lead: int = 1) -> list[About]:
-    """The name, dtype and shape of each field of an item."""
-    return [
-        {"name": name, "dtype": str(leaf.dtype), "shape": list(leaf.shape[lead:])}
-        for name, leaf in named(store)
-    ]
+def likes(state: Any) -> dict[str, PyTree]:
+    """The specs of an item, and of what a `unique` function makes of it."""
+    keys = state.stores.get("keys")
+    return {"items": state.like, "keys": keys and keys.like}
 
 
-def check_fields(saved: list[About], given: list[About], source: Any, what: str) -> None:
-    if saved != given:
-        old, new = (
-            ", ".join(spell(field) for field in these if field not in those) or "no such field"
-            for these, those in ((saved, given), (given, saved))
-        )
-        raise ValueError(f"{source} holds {old}, but {what} has {new}.")
+def fields(state: Any) -> dict[str, list[About]]:
+    """The name, dtype and shape of each field of those."""
+    return {
+        role: [
+            {"name": name, "dtype": str(x.dtype), "shape": list(x.shape)} for name, x in named(like)
+        ]
+        for role, like in likes(state).items()
+    }
+
+
+def check_fields(about: About, state: Any, source: Any) -> None:
+    for role, given in fields(state).items():
+        if about[role] != given:
+            old, new = (
+                ", ".join(spell(field) for field in these if field not in those) or "no such field"
+                for these, those in ((about[role], given), (given, about[role]))
+            )
+            what = "the example" if role == "items" else "the result of unique"
+            raise ValueError(f"{source} holds {old}, but {what} has {new}.")
 
 
 def shapes(arrays: dict[str, Any]) -> About:
@@ -92,13 +102,6 @@ def spell(field: About) -> str:
 
 def encode(about: About) -> bytes:
     return json.dumps(about, sort_keys=True, separators=(",", ":")).encode()
-
-
-def _paths(tree: PyTree) -> list[tuple[str, Any]]:
-    return [
-        (jax.tree_util.keystr(path, simple=True, separator="/"), leaf)
-        for path, leaf in jax.tree_util.tree_leaves_with_path(tree)
-    ]
 
 
 def _rates(part: Any) -> About:

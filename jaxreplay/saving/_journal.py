@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay import _store
 from jaxreplay._buffer import Buffer
 from jaxreplay._jax import PyTree, compiled, iota
 from jaxreplay._ledger import state_of
@@ -99,17 +98,14 @@ class Journal:
             records = history.read(np.flatnonzero(history.serial))
             tally = history.tally
 
-        def by_slot(column: np.ndarray, rows: int = buffer.capacity) -> jax.Array:
-            array = np.zeros((rows, *column.shape[1:]), column.dtype)
+        def by_slot(column: np.ndarray, length: int = buffer.capacity) -> jax.Array:
+            array = np.zeros((length, *column.shape[1:]), column.dtype)
             array[records["slot"]] = column
             return jax.device_put(array)
 
-        def store(role: str, like: PyTree) -> PyTree:
+        def rows(role: str, like: PyTree) -> PyTree:
             columns = [
-                records[f"{role}_{i}"]
-                .copy()
-                .view(leaf.dtype)
-                .reshape(len(records), *leaf.shape[1:])
+                records[f"{role}_{i}"].copy().view(leaf.dtype).reshape(len(records), *leaf.shape)
                 for i, (_, leaf) in enumerate(_about.named(like))
             ]
             return _about.refill(like, [by_slot(column, buffer.capacity + 1) for column in columns])
@@ -125,7 +121,11 @@ class Journal:
             "current_version": jnp.asarray(tally["current_version"]),
             "default_priority": jnp.asarray(tally["default_priority"]),
         }
-        state = state_of(buffer, ledger, store("items", blank.store), store("keys", blank.keys))
+        stores = {
+            "store": blank.store.pack(rows("items", blank.like)),
+            "keys": blank.keys and blank.keys.pack(rows("keys", blank.keys.like)),
+        }
+        state = state_of(buffer, ledger, stores)
         if buffer.unique or buffer.max_staleness is not None:
             return _lawful(buffer, state)
         return state
@@ -142,12 +142,10 @@ class Journal:
         if not isinstance(getattr(state, "version", None), jax.ShapeDtypeStruct):
             buffer._check(state)
         about: About = {"format": "jaxreplay-journal", "version": _about.VERSION}
-        about |= {"buffer": _about.settings(buffer)}
-        about |= {"items": _about.fields(state.store), "keys": _about.fields(state.keys)}
+        about |= {"buffer": _about.settings(buffer)} | _about.fields(state)
         if saved := self._history.about:
             _about.check_settings(saved["buffer"], about["buffer"], self._path)
-            _about.check_fields(saved["items"], about["items"], self._path, "the example")
-            _about.check_fields(saved["keys"], about["keys"], self._path, "the result of unique")
+            _about.check_fields(saved, state, self._path)
         return about
 
     def _check_lineage(self, state: BufferState, serial: np.ndarray, added: int) -> None:
@@ -187,7 +185,7 @@ def _serials(state: BufferState) -> PyTree:
 
 @compiled()
 def _gather(state: BufferState, slot: Any) -> PyTree:
-    return state.books.read(slot), _store.read(state.store, slot), _store.read(state.keys, slot)
+    return state.books.read(slot), state.store.read(slot), state.keys and state.keys.read(slot)
 
 
 @compiled()
@@ -196,7 +194,7 @@ def _lawful(buffer: Buffer, state: BufferState) -> BufferState:
     entries = state.books.read()
     leaving = buffer._is_stale(entries.version, state.version)
     if state.chains is not None:
-        keys = jax.tree.map(lambda field: field[:-1], buffer._stored_keys(state))
+        keys = buffer._stored_keys(state).read(iota(buffer.capacity))
         # Equal keys all find the same slot, which so names their group.
         group = jnp.where(entries.stored, buffer._lookup(state, keys, state.chains.heads(keys)), -1)
         by_age = (group, entries.serial.high, entries.serial.low, iota(buffer.capacity))

@@ -3,6 +3,7 @@
 Each new shard reads only the old ones from which it takes items, so no process holds them all.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from jaxreplay._stats import NAMES, whole, words
 from jaxreplay.saving._about import About
 
 Fetch = Callable[[str, Any], np.ndarray]  # An old array of a name, at an index of shards.
+
+_BY_SLOT = ("priority", "version", "weight", "clock", "first", "terminated", "truncated")
 
 
 class Part(NamedTuple):
@@ -46,18 +49,16 @@ class Redeal:
         self.sizes = fetch("size", ...).reshape(shards, -1)
         self.ends = np.cumsum([0, *self.sizes.sum(axis=1)])
 
-    def shard(self, number: int, blank: dict[str, Any], obs: set[str]) -> dict[str, np.ndarray]:
-        """A new shard's arrays, given their specs and the names of those that hold observations."""
+    def shard(self, number: int, blank: dict[str, Any]) -> dict[str, np.ndarray]:
+        """A new shard's arrays, given their specs."""
         arrays = {name: np.zeros(like.shape, like.dtype) for name, like in blank.items()}
         parts = (self._lanes if "num_envs" in self.new else self._items)(number, arrays)
-        moved = [
-            n for n in arrays if n in ("priority", "version", "weight") or n.startswith("items")
-        ]
-        moved += [n for n in arrays if n in ("clock", "first", "terminated", "truncated")]
         for part in parts:
-            for name in moved:
-                of, to = (part.obs_of, part.obs_to) if name in obs else (part.of, part.to)
-                arrays[name][to] = self.fetch(name, part.shard)[of]
+            for name, array in arrays.items():
+                if name in _BY_SLOT or name.startswith("store_"):
+                    array[part.to] = self.fetch(name, part.shard)[part.of]
+                elif re.fullmatch(r"obs_\d+", name):
+                    array[part.obs_to] = self.fetch(name, part.shard)[part.obs_of]
 
         # The first shard takes all of the counts but the others' own items.
         size, counts = self.ends[number + 1] - self.ends[number], self.counts.sum(0) * (number == 0)

@@ -16,7 +16,7 @@ from jax import P, ShapeDtypeStruct
 
 from jaxreplay import _checks, _ledger, _mesh
 from jaxreplay._bucketed import Bucketed, BucketedState
-from jaxreplay._jax import PyTree, compiled
+from jaxreplay._jax import PyTree, compiled, paths
 from jaxreplay._ledger import Plain
 from jaxreplay._sharded import Sharded
 from jaxreplay._state import ShardedState
@@ -69,8 +69,8 @@ class Table:
         self.whole._check(state, stack)
         arrays |= _stacked(_ledger.ledger_of, lead, _split(inner.version), self.buffer, inner)
         about = {"buffer": self.settings, "stack": list(stack)}
-        about |= {role: _about.fields(s, len(lead) + 1) for role, s in _stores(inner).items()}
-        return about, arrays | _fields(inner)
+        about |= _about.fields(inner) | {"packing": _packing(inner)}
+        return about, arrays | _arrays(inner)
 
     def check(self, about: About, example: PyTree, source: Any) -> None:
         saved = about["buffer"]
@@ -78,20 +78,18 @@ class Table:
             sizes = saved.keys() & self.settings.keys() & {"num_shards", "capacity", "num_envs"}
             saved = saved | {name: self.settings[name] for name in sizes}
         _about.check_settings(saved, self.settings, source)
-        for role, store in _stores(self._blank(example)).items():
-            what = "the example" if role == "items" else "the result of unique"
-            _about.check_fields(about[role], _about.fields(store), source, what)
+        _about.check_fields(about, self._blank(example), source)
 
     def unpack(self, about: About, example: PyTree, read: Read, source: Any) -> PyTree:
         blank, lead = self._blank(example), (*about["stack"], *self.copies.values())
         ledger = jax.eval_shape(_ledger.ledger_of, self._any_one, blank)
-        specs, sharding = ledger | _fields(blank), None
+        specs, sharding = ledger | _arrays(blank), None
         if isinstance(self.whole, Sharded):
             spec = P(*[None] * len(about["stack"]), self.whole.axis)
             sharding = jax.NamedSharding(self.whole.mesh, spec)
             specs["deal"] = ShapeDtypeStruct((), jnp.uint32)
         if self._is_redealt(about):
-            read = _redealt(Redeal(about["buffer"], self.settings, read, source), specs, blank)
+            read = _redealt(Redeal(about["buffer"], self.settings, read, source), specs)
 
         def place(name: str) -> jax.Array:
             shape, dtype = (*lead, *specs[name].shape), specs[name].dtype
@@ -104,13 +102,11 @@ class Table:
             return array
 
         arrays = {name: place(name) for name in specs}
-        items, keys = (
-            _about.refill(store, [arrays[name] for name in _fields(blank) if name.startswith(role)])
-            for role, store in _stores(blank).items()
-        )
-        given = {name: arrays[name] for name in ledger}, items if keys is None else keys
+        stored = map(arrays.get, _arrays(blank))
+        stores = jax.tree.unflatten(jax.tree.structure(blank.stores), stored)
+        given = {name: arrays[name] for name in ledger}, stores
         indexes = _stacked(_ledger.indexes_of, lead, sharding, self.buffer, *given)
-        state: Any = _ledger.assemble(indexes, items, keys)
+        state = _ledger.assemble(indexes, stores)
         if isinstance(self.whole, Bucketed):
             return BucketedState(state, Count.of_words(jnp.asarray(read("strays", ...))))
         return state if sharding is None else ShardedState(state, arrays["deal"])
@@ -132,22 +128,26 @@ def _init(buffer: Plain, example: PyTree) -> PyTree:
     return buffer.init(example)
 
 
-def _stores(state: PyTree) -> dict[str, PyTree]:
-    return {"items": state.store, "keys": getattr(state, "keys", None)}
-
-
-def _fields(state: PyTree) -> dict[str, Any]:
+def _arrays(state: PyTree) -> dict[str, Any]:
+    """The arrays of the stores, in the order of their leaves."""
     return {
-        f"{role}_{i}": leaf
-        for role, store in _stores(state).items()
-        for i, (_, leaf) in enumerate(_about.named(store))
+        f"{role}_{i}": array
+        for role, store in sorted(state.stores.items())
+        for i, array in enumerate(jax.tree.leaves(store))
     }
 
 
-def _redealt(redeal: Redeal, specs: dict[str, Any], blank: PyTree) -> Read:
-    paths = [path.partition("/")[0] for path, _ in _about.named(blank.store)]
-    obs = {f"items_{i}" for i, path in enumerate(paths) if path == "obs"}
-    shard = functools.cache(lambda number: redeal.shard(number, specs, obs))
+def _packing(state: PyTree) -> dict[str, list[str]]:
+    """The names of the fields in each of those."""
+    return {
+        f"{role}_{i}": [paths(store.like)[field] for field in group]
+        for role, store in state.stores.items()
+        for i, group in enumerate(store.layout.groups if store else ())
+    }
+
+
+def _redealt(redeal: Redeal, specs: dict[str, Any]) -> Read:
+    shard = functools.cache(lambda number: redeal.shard(number, specs))
     return lambda name, at: shard(at[0].start or 0)[name][None]
 
 
