@@ -125,8 +125,9 @@ def contender(case: Case, player: Player) -> Contender:
 
 def cycle(case: Case) -> Iterator[Result]:
     players = {"ours": ours(case), "floor": floor(case.capacity)}
-    # flashbax has a tree for CPUs and one for accelerators. The faster of the two counts.
-    trees = [{"device": "cpu"}, {"device": "gpu"}] if case.prioritized else [{}]
+    # flashbax has a tree for CPUs, and another that needs an accelerator. The faster counts.
+    devices = sorted({"cpu", jax.default_backend()})
+    trees = [{"device": device} for device in devices] if case.prioritized else [{}]
     players |= {str(tree): theirs(case, **tree) for tree in trees}
     times = race({name: contender(case, each) for name, each in players.items()}, case.inputs)
     we, least, peer = times.pop("ours"), times.pop("floor"), min(times.values())

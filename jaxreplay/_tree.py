@@ -87,12 +87,8 @@ class Tree(abc.ABC):
         """Sets the leaves whose index is in range, and recomputes all that lies above them."""
         if not len(index):
             return nodes
-
-        def put_nodes(level: Array, index: Array, values: Array) -> Array:
-            return put(level, (index >> _FAN_BITS, index & (FAN - 1)), values)
-
         kept = (index < self.capacity) & _after(nodes.root)
-        levels = [put_nodes(nodes.levels[0], jnp.where(kept, index, -1), leaves)]
+        levels = [_put_nodes(nodes.levels[0], jnp.where(kept, index, -1), leaves)]
         # A dropped write goes on to recompute the nearest leaf's path, which does no harm.
         index = jnp.clip(index, 0, self.capacity - 1)
         for level in nodes.levels[1:]:
@@ -100,7 +96,7 @@ class Tree(abc.ABC):
             if len(below) <= len(index):  # It is less work to recompute the whole level.
                 levels.append(self._rows(self.parents(below)))
             else:
-                levels.append(put_nodes(level, index, self.parents(_fetch(below, index))))
+                levels.append(_put_nodes(level, index, self.parents(_fetch(below, index))))
         return Nodes(tuple(levels), settle(self.parents(levels[-1])[0]))
 
     def _blanks(self, n: int) -> Array:
@@ -109,6 +105,18 @@ class Tree(abc.ABC):
     def _rows(self, nodes: Array) -> Array:
         padded = jnp.concatenate([nodes, self._blanks(-len(nodes) % FAN)])
         return padded.reshape(-1, FAN, *self.blank.shape)
+
+
+def _put_nodes(level: Array, index: Array, values: Array) -> Array:
+    def by_row() -> Array:
+        return put(level, (index >> _FAN_BITS, index & (FAN - 1)), values)
+
+    def flat() -> Array:
+        return put(level.reshape(-1, *level.shape[2:]), index, values).reshape(level.shape)
+
+    # One index is quicker than two. But a reshape may move data on other devices, and a write of
+    # a single node through it would be repeated inside later reads.
+    return by_row() if len(index) == 1 else lax.platform_dependent(cpu=flat, default=by_row)
 
 
 def _fetch(level: Array, index: Array) -> Array:
