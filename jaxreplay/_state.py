@@ -75,7 +75,8 @@ class TrajectoryState:
     def __repr__(self) -> str:
         sizes = self.lanes.size
         real = isinstance(sizes, Array | np.ndarray) and not _is_deleted(sizes)
-        return describe(self, self.like, self.size if real else self.version)
+        held = self.store.like._replace(obs=self.obs.like)
+        return describe(self, held, self.size if real else self.version)
 
 
 @jax.tree_util.register_dataclass

@@ -88,6 +88,8 @@ class Tree(abc.ABC):
         if not len(index):
             return nodes
         kept = (index < self.capacity) & _after(nodes.root)
+        if len(index) == 1:
+            return self._write_one(nodes, jnp.where(kept, index, -1), leaves)
         levels = [_put_nodes(nodes.levels[0], jnp.where(kept, index, -1), leaves)]
         # A dropped write goes on to recompute the nearest leaf's path, which does no harm.
         index = jnp.clip(index, 0, self.capacity - 1)
@@ -96,8 +98,19 @@ class Tree(abc.ABC):
             if len(below) <= len(index):  # It is less work to recompute the whole level.
                 levels.append(self._rows(self.parents(below)))
             else:
-                levels.append(_put_nodes(level, index, self.parents(_fetch(below, index))))
+                levels.append(_put_nodes(level, index, self.parents(peek(below, index))))
         return Nodes(tuple(levels), settle(self.parents(levels[-1])[0]))
+
+    def _write_one(self, nodes: Nodes, index: Array, node: Array) -> Nodes:
+        """Reads each row first, since XLA would repeat a one-row write inside a later read."""
+        levels = []
+        for level in nodes.levels:
+            child, index = index & (FAN - 1), index >> _FAN_BITS
+            here = (iota(FAN) == child) & (index >= 0)
+            row = jax.vmap(jnp.where, (0, None, 1), 1)(here, node, _fetch(level, index))
+            levels.append(put(level, (index, child), peek(row[0], child)))
+            node = self.parents(row)
+        return Nodes(tuple(levels), settle(node[0]))
 
     def _blanks(self, n: int) -> Array:
         return jnp.broadcast_to(self.blank, (n, *self.blank.shape))
@@ -114,9 +127,8 @@ def _put_nodes(level: Array, index: Array, values: Array) -> Array:
     def flat() -> Array:
         return put(level.reshape(-1, *level.shape[2:]), index, values).reshape(level.shape)
 
-    # One index is quicker than two. But a reshape may move data on other devices, and a write of
-    # a single node through it would be repeated inside later reads.
-    return by_row() if len(index) == 1 else lax.platform_dependent(cpu=flat, default=by_row)
+    # One index is quicker than two, but on other devices a reshape may move the data.
+    return lax.platform_dependent(cpu=flat, default=by_row)
 
 
 def _fetch(level: Array, index: Array) -> Array:
