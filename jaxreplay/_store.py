@@ -8,7 +8,7 @@ the caches and page tables instead of one a field. A spare last row stays zero. 
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ class Store:
 
     def pack(self, items: PyTree) -> "Store":
         """A store of this layout that holds these rows."""
-        fields = self.layout.structure.flatten_up_to(items)
+        fields = list(map(_encode, self.layout.structure.flatten_up_to(items)))
 
         def join(group: tuple[int, ...]) -> Array:
             if not group[1:]:
@@ -86,10 +86,40 @@ class Store:
             each for each in zip(self.arrays, groups, strict=True) if number in each[1]
         )
         if not group[1:]:
-            return array
+            return _decode(array, fields[number].dtype)
         start = sum(fields[i].size for i in itertools.takewhile(number.__ne__, group))
-        columns = array[..., start : start + fields[number].size].astype(fields[number].dtype)
+        columns = _decode(array[..., start : start + fields[number].size], fields[number].dtype)
         return columns.reshape((*array.shape[:-1], *fields[number].shape))
+
+
+def _encode(field: Array) -> Array:
+    """To write a row of a dtype that a CPU lacks, XLA would convert the whole array and back."""
+    return _bits(field) if _is_foreign(field.dtype) else field
+
+
+def _decode(stored: Array, dtype: np.dtype) -> Array:
+    if not _is_foreign(dtype):
+        return stored.astype(dtype)
+    return lax.bitcast_convert_type(stored.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
+
+
+def _is_foreign(dtype: np.dtype) -> bool:
+    """Whether it is no dtype of NumPy's own: bfloat16, float8, int4 and the like."""
+    return dtype.isbuiltin == 2
+
+
+@jax.custom_jvp
+def _bits(field: Array) -> Array:
+    width = jax.dtypes.itemsize_bits(field.dtype)
+    return lax.bitcast_convert_type(field, f"uint{width}").astype(f"uint{max(width, 8)}")
+
+
+@_bits.defjvp
+def _no_gradient(primals: Any, _: Any) -> NoReturn:
+    raise TypeError(
+        f"A {primals[0].dtype} field is stored as bits, so no gradient can flow through it. "
+        "Add jax.lax.stop_gradient(items), or store float32."
+    )
 
 
 @functools.lru_cache(maxsize=128)  # Equal layouts are then one object, and quick to compare.
