@@ -62,7 +62,7 @@ class ActorCritic:
         return Critic(self.network.hidden)
 
     def _transitions(self, data: jxr.Step | jxr.Transition) -> jxr.Transition:
-        action = self.network.bounds.to_unit(data.action)
+        action = self.network._bounds.to_unit(data.action)
         return as_transitions(data, self.gamma)._replace(action=action)
 
     def _propose(self, params: Any, obs: jax.Array) -> jax.Array:

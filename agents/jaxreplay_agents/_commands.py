@@ -167,7 +167,7 @@ def evaluate(args: argparse.Namespace) -> int:
         raise InputError(f"{name!r} imports a module. If you trust it, pass it as --env.")
     arena = gymnasium_arena(name) if policy.offline else compiled_arena(name)
     network = policy.network
-    actions = network.bounds if isinstance(network, Actor) else Choices(network.num_actions)
+    actions = network._bounds if isinstance(network, Actor) else Choices(network.num_actions)
     if policy.obs_shape != arena.obs_shape or not actions.within(arena.actions):
         raise InputError(
             f"the policy is for observations of shape {policy.obs_shape} and {actions}, "

@@ -59,10 +59,6 @@ def _show(value: Any) -> str:
         return ", ".join(f"{name}={each}" for name, each in value.items() if each is not None)
     if isinstance(value, list):
         return ", ".join(map(str, value))
-    return (
-        f"{value:,.6g}"
-        if isinstance(value, float)
-        else f"{value:,}"
-        if isinstance(value, int)
-        else value
-    )
+    if isinstance(value, float):
+        return f"{value:,.6g}"
+    return f"{value:,}" if isinstance(value, int) else value

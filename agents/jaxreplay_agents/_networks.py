@@ -65,12 +65,12 @@ class Actor(nn.Module):
 
     def __post_init__(self) -> None:
         # As tuples, since a module must be hashable and bounds often come as arrays.
-        bounds = self.bounds
+        bounds = self._bounds
         self.low, self.high, self.hidden = bounds.low, bounds.high, tuple(self.hidden)
         super().__post_init__()
 
     @property
-    def bounds(self) -> Bounds:
+    def _bounds(self) -> Bounds:
         return Bounds.of(self.low, self.high)
 
     @nn.compact
@@ -78,7 +78,7 @@ class Actor(nn.Module):
         """The actions; with `unit`, on a scale where the bounds are -1 and 1."""
         x = _hidden_layers(_Standardize(name="obs")(obs), self.hidden, layer_norm=False)
         actions = jnp.tanh(_dense(len(self.low), name="actions")(x))
-        return actions if unit else self.bounds.from_unit(actions)
+        return actions if unit else self._bounds.from_unit(actions)
 
 
 class Critic(nn.Module):

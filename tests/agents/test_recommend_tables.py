@@ -89,6 +89,7 @@ SAVED = {
     "milliseconds": dated(lambda time: f"{seconds(time)}000"),
     "nanoseconds": dated(lambda time: f"{seconds(time)}000000000"),
     "json lines": JSON_LINES,
+    "json lines with comments": "# Ads, January\n" + JSON_LINES.replace("\n", "\n// Next\n", 1),
     "json lines of mixed case and types": JSON_LINES.replace('"paid": -2', '"Paid": "-2"'),
     "parquet": [r | {"time": datetime.datetime.fromisoformat(r["time"])} for r in RECORDS],
 }

@@ -20,8 +20,13 @@ _LARGEST = float(np.finfo(np.float32).max)
 _HOUR = 3600 * 10**6
 
 
-def read_impressions(files: File | Iterable[File], columns: Columns) -> Impressions:
-    """One log, from one or more CSV, Parquet or JSON Lines files. Every row is kept."""
+def read_impressions(
+    files: File | Iterable[File], columns: Columns, *, progress: bool = True
+) -> Impressions:
+    """One log, from one or more CSV, Parquet or JSON Lines files. Every row is kept.
+
+    With `progress`, a file that takes over two seconds shows a bar on standard error.
+    """
     # Imported late, so that the other commands do not wait for PyArrow.
     from jaxreplay_agents.recommend import _cells
 
@@ -31,7 +36,7 @@ def read_impressions(files: File | Iterable[File], columns: Columns) -> Impressi
     parts: list[dict[Any, Any]] = []
     for path in paths:
         # The first file settles which features are categories.
-        columns, part = _read_file(path, columns, first=not parts)
+        columns, part = _read_file(path, columns, first=not parts, progress=progress)
         parts.append(part)
         if _dated(part["time"]).any() != _dated(parts[0]["time"]).any():
             raise InputError(
@@ -61,14 +66,16 @@ def _dated(time: np.ndarray) -> np.ndarray:
     return (time >= 1e14) & (time < 8e15)
 
 
-def _read_file(path: Path, columns: Columns, first: bool) -> tuple[Columns, dict[Any, Any]]:
+def _read_file(
+    path: Path, columns: Columns, *, first: bool, progress: bool
+) -> tuple[Columns, dict[Any, Any]]:
     from jaxreplay_agents.recommend import _cells, _tables
 
     worths = {columns.reward: 1.0, columns.click: columns.click_value}
     worths[columns.conversion] = worths.get(columns.conversion, 0) + columns.conversion_value
     features = (*columns.user_features, *columns.context_features)
     names = [columns.user, columns.item, columns.time, *worths, columns.propensity, *features]
-    table = _tables.read_table(path, [name for name in dict.fromkeys(names) if name is not None])
+    table = _tables.read_table(path, [n for n in dict.fromkeys(names) if n is not None], progress)
     cells = functools.cache(lambda name: _cells.Cells.of(table, name, columns.decimal))
 
     part: dict[Any, Any] = {

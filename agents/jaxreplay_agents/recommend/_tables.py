@@ -26,6 +26,7 @@ from jaxreplay_agents._errors import InputError
 
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
+_COMMENT = re.compile(r"^\s*(#|//).*", re.MULTILINE)
 _BLOCK = 2**24
 _rows = functools.partial(csv.reader, skipinitialspace=True)
 
@@ -38,7 +39,7 @@ class Table(NamedTuple):
     decimal: str  # The mark that is usual in such a file.
 
 
-def read_table(path: Path, names: Sequence[str]) -> Table:
+def read_table(path: Path, names: Sequence[str], progress: bool) -> Table:
     """The format is told by the content, and compression by the name, such as `.gz`."""
     if not path.is_file():
         raise InputError(f"{path} is {'not a file' if path.exists() else 'missing'}.")
@@ -46,18 +47,18 @@ def read_table(path: Path, names: Sequence[str]) -> Table:
         with pa.input_stream(path) as stream:
             start = stream.read(1024)
         if start.startswith(b"PAR1"):
-            cells = _gather(path, _parquet_blocks(path, names))
+            cells = _gather(path, _parquet_blocks(path, names), progress)
             return Table(cells, lambda row: f"{path}, row {row + 1}", ".")
         utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         encoding = "utf-16" if utf16 else "utf-8-sig"
-        text = start.decode(encoding, "replace").lstrip()
+        text = _COMMENT.sub("", start.decode(encoding, "replace")).lstrip()
         if "\0" in text or text.startswith("[{") or re.match(r"\[\s+\{", text):
             raise InputError(f"{path} is not CSV, Parquet or JSON Lines (an object on each line).")
         reader = (_JsonLines if text.startswith("{") else _Csv)(path, encoding, names)
         try:
-            cells = _gather(path, reader.blocks())
+            cells = _gather(path, reader.blocks(), progress)
         except (pa.ArrowException, _GaveUp, UnicodeError):
-            cells = _gather(path, _slow_blocks(reader.records(), names))
+            cells = _gather(path, _slow_blocks(reader.records(), names), progress)
     except (pa.ArrowException, OSError, csv.Error) as error:
         raise InputError(f"{path} cannot be read: {str(error).splitlines()[0]}") from error
 
@@ -157,7 +158,7 @@ class _JsonLines:
 
         with _open(self.path, self.encoding) as file:
             for line, text in enumerate(file, 1):
-                if not text.strip():
+                if not text.strip() or _COMMENT.match(text):
                     continue
                 try:
                     record = json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
@@ -183,9 +184,11 @@ def _slow_blocks(records: Records, names: Sequence[str]) -> Iterator[pa.Table]:
         yield pa.table([pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)], names)
 
 
-def _gather(path: Path, blocks: Iterable[pa.Table]) -> pa.Table:
+def _gather(path: Path, blocks: Iterable[pa.Table], progress: bool) -> pa.Table:
     parts = []
-    with tqdm(desc=path.name, unit=" rows", unit_scale=True, delay=2, leave=False) as bar:
+    with tqdm(
+        desc=path.name, unit=" rows", unit_scale=True, delay=2, leave=False, disable=not progress
+    ) as bar:
         for block in blocks:
             parts.append(block)
             bar.update(len(block))

@@ -92,9 +92,9 @@ def _learner(agent: str | TD3BC | IQL, parts: int) -> TD3BC | IQL:
     unit = Actor([-1] * parts, [1] * parts)
     if isinstance(agent, str):
         return AGENTS[agent](unit)
-    if agent.network.bounds != unit.bounds:
+    if agent.network._bounds != unit._bounds:
         raise ValueError(
-            f"the agent has {agent.network.bounds}, but a log is scaled to {unit.bounds}. "
+            f"the agent has {agent.network._bounds}, but a log is scaled to {unit._bounds}. "
             f"Give its Actor those bounds, and pass the robot's own as low= and high=."
         )
     return agent
