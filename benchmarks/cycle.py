@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import flashbax
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from race import Contender, Result, alternate, compiled_loop, race, show
 
 import jaxreplay as jxr
@@ -104,6 +105,25 @@ def floor(capacity: int) -> Player:
     return Player(init, add, rest)
 
 
+def packed(player: Player, example: Any) -> Player:
+    """The same player, with each item's fields side by side in one row."""
+    row, unravel = ravel_pytree(example)
+
+    def add(state: Any, new: Any) -> Any:
+        return player.add(state, jax.vmap(lambda item: ravel_pytree(item)[0])(new))
+
+    def rest(*args: Any) -> Any:
+        state, rows = player.rest(*args)
+        return state, jax.vmap(unravel)(jax.lax.optimization_barrier(rows))
+
+    return Player(lambda _: player.init(row), add, rest)
+
+
+def floors(capacity: int, items: Callable[..., Any]) -> list[Player]:
+    """Both layouts, of which the faster counts."""
+    return [floor(capacity), packed(floor(capacity), items(jax.random.key(0)))]
+
+
 def contender(case: Case, player: Player) -> Contender:
     """A full buffer. Each batch is written out whole, as it would be for a network to read."""
 
@@ -124,13 +144,15 @@ def contender(case: Case, player: Player) -> Contender:
 
 
 def cycle(case: Case) -> Iterator[Result]:
-    players = {"ours": ours(case), "floor": floor(case.capacity)}
+    apart, together = floors(case.capacity, case.items)
+    players = {"ours": ours(case), "apart": apart, "together": together}
     # flashbax has a tree for CPUs, and another that needs an accelerator. The faster counts.
     devices = sorted({"cpu", jax.default_backend()})
     trees = [{"device": device} for device in devices] if case.prioritized else [{}]
     players |= {str(tree): theirs(case, **tree) for tree in trees}
     times = race({name: contender(case, each) for name, each in players.items()}, case.inputs)
-    we, least, peer = times.pop("ours"), times.pop("floor"), min(times.values())
+    we, least = times.pop("ours"), min(times.pop("apart"), times.pop("together"))
+    peer = min(times.values())
     yield Result(case.name, "µs", we, "flashbax", peer, 1 / case.lead, least)
     if not case.prioritized:
         yield Result(case.name, "µs", we, "the floor", least, 1.3)

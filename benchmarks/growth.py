@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from cycle import floor, vectors
+from cycle import Player, floors, vectors
 from race import Contender, Result, race, show
 
 import jaxreplay as jxr
@@ -56,8 +56,8 @@ def contender(buffer: jxr.Buffer, state: Any, pops: bool) -> Contender:
     return Contender(step, (jax.tree.map(jnp.copy, state), batch))
 
 
-def bare(capacity: int, drawn: int) -> Contender:
-    player, key = floor(capacity), jax.random.key(0)
+def bare(player: Player, capacity: int, drawn: int) -> Contender:
+    key = jax.random.key(0)
 
     def step(carry: Any, x: Any) -> Any:
         return player.rest(player.add(carry[0], x[1]), x[0], x[3][:drawn] % capacity)
@@ -74,8 +74,13 @@ def results(only: str = "") -> Iterator[Result]:
         # A pop from the first two is a draw without replacement, which may scan.
         for pops in (False,) if name in ("uniform", "prioritized") else (False, True):
             contenders = {f"ours {n}": contender(preset(n), states[n], pops) for n in SIZES}
-            contenders |= {f"floor {n}": bare(n, ADDED if pops else DRAWN) for n in SIZES}
-            small, large, least_small, least_large = race(contenders, inputs, rounds=15).values()
+            contenders |= {
+                f"floor {i} {n}": bare(player, n, ADDED if pops else DRAWN)
+                for n in SIZES
+                for i, player in enumerate(floors(n, vectors))
+            }
+            small, large, *least = race(contenders, inputs, rounds=15).values()
+            least_small, least_large = min(least[:2]), min(least[2:])
             case = f"Growth of {name}: add, {'pop' if pops else 'sample, update'}"
             yield Result(case, "times", large / small, "the floor", least_large / least_small, 2)
 
