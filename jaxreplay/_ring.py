@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreplay._jax import count, iota, peek, put, ranks
 
@@ -52,8 +52,16 @@ class Ring:
     def at(self, place: Array) -> Array:
         """The slots at the given places, each from 0 to `capacity`."""
         index = self._wrap(self.head + place)
-        # Most replay buffers never get a hole. Reading one spot spares them a cache miss a row.
-        return jnp.where(self.mixed, peek(self.slots, jnp.where(self.mixed, index, 0)), index)
+
+        # Most replay buffers never get a hole, and are spared a cache miss a row. A CPU branches.
+        # On other devices a branch is dear, and under `vmap` there is none: they read one spot.
+        def look_up() -> Array:
+            return jnp.where(self.mixed, peek(self.slots, jnp.where(self.mixed, index, 0)), index)
+
+        def branch() -> Array:
+            return lax.cond(self.mixed, look_up, lambda: index)
+
+        return lax.platform_dependent(cpu=branch, default=look_up) if self.by_age else look_up()
 
     def grow(self, n: Array) -> "Ring":
         """Takes the next `n` places into use. Beyond the capacity, these are the first ones."""

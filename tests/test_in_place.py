@@ -181,3 +181,11 @@ def test_the_cycle_has_no_loop_and_touches_large_arrays_only_by_index(name):
         if not calls and any(var.aval.size > 1000 for var in (*eq.invars, *eq.outvars))
     }
     assert on_large_arrays <= {"gather", "scatter", "scatter-max", "reshape"}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_only_a_cpu_gets_the_leaves_reshaped(platform):
+    buffer = PRESETS["prioritized"]
+    export = jax.export.export(jax.jit(lambda *args: learn(buffer, *args)), platforms=[platform])
+    program = export(empty(buffer), KEY, ITEMS, MASK).mlir_module()
+    assert (f"tensor<{CAPACITY}xf32>" in program) == (platform == "cpu")
