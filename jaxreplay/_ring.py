@@ -9,6 +9,8 @@ from jax import Array, lax
 
 from jaxreplay._jax import count, iota, peek, put, ranks
 
+_CACHED = 2**16  # A smaller ring is cheaper to read than to branch around.
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Ring:
         def branch() -> Array:
             return lax.cond(self.mixed, look_up, lambda: index)
 
-        return lax.platform_dependent(cpu=branch, default=look_up) if self.by_age else look_up()
+        if not self.by_age or self.capacity < _CACHED:
+            return look_up()
+        return lax.platform_dependent(cpu=branch, default=look_up)
 
     def grow(self, n: Array) -> "Ring":
         """Takes the next `n` places into use. Beyond the capacity, these are the first ones."""

@@ -130,3 +130,13 @@ def test_an_example_that_holds_one_array_twice_can_be_donated(buffer):
     added = jax.jit(buffer.add, donate_argnums=0)(state, item, priority=1.0)
     assert state.store.arrays[0].is_deleted()
     assert buffer.contents(added).trim().data["next_obs"].tolist() == [[1, 1, 1]]
+
+
+def test_a_large_buffer_with_holes_draws_no_evicted_item_and_refills_the_holes():
+    buffer = jxr.uniform(2**16)
+    state = buffer.evict(filled(buffer, np.arange(2**16)), lambda item: item % 3 > 0)
+    state = buffer.add(state, -3 * jnp.arange(1, 1001))
+    drawn = np.asarray(buffer.sample(state, KEY, 1000).data)
+    assert (drawn % 3 == 0).all()
+    assert drawn.min() < 0 < 60_000 < drawn.max()
+    assert int(buffer.stats(state).displaced) == 0
