@@ -12,9 +12,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks, _state
+from jaxreplay._backend.indexing import iota, take
 from jaxreplay._batch import Batch, Ids, Receipt
 from jaxreplay._buffer import Buffer, Predicate
-from jaxreplay._jax import PyTree, compiled, count, description, iota, take
+from jaxreplay._jax import PyTree, compiled, count, description
 from jaxreplay._replay import Rows
 from jaxreplay._samplers import Oldest, Sampler
 from jaxreplay._state import BufferState
@@ -30,7 +31,7 @@ class BucketedState:
     strays: Count  # rows that were refused for their bucket number
 
     def __repr__(self) -> str:
-        return _state.describe(self, self.buckets.like, self.buckets.ring.size)
+        return _state.describe(self, self.buckets.like, self.buckets)
 
 
 class RoutedRows(NamedTuple):

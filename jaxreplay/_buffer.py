@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.extend
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks
+from jaxreplay._backend.indexing import iota
 from jaxreplay._batch import Batch, Ids, Receipt
 from jaxreplay._core import Core
-from jaxreplay._jax import PyTree, description
+from jaxreplay._jax import PyTree, compiled, description
 from jaxreplay._overflow import Overflow, Reservoir
 from jaxreplay._replay import Rows
 from jaxreplay._samplers import Sampler
@@ -21,6 +22,8 @@ from jaxreplay._state import BufferState
 from jaxreplay._store import Store
 
 Predicate = Callable[[PyTree], ArrayLike]
+
+_BLOCK = 2**28  # Bytes of items that a predicate sees at a time.
 
 
 @description("capacity", "unique")
@@ -151,7 +154,7 @@ class Buffer(Core):
         if not callable(which):
             ids = _checks.ids(which)
             return ids, _checks.mask(mask, ids.slot.shape)
-        return _apply(which, state.store, state.version.ndim + 1), _checks.mask(mask)
+        return _apply(which, state.store, state.version.ndim), _checks.mask(mask)
 
     def _queries(
         self, state: BufferState, items: PyTree, keys: PyTree
@@ -169,14 +172,14 @@ class Buffer(Core):
     def _check(self, state: BufferState, stack: tuple[int, ...] = ()) -> None:
         _checks.state(state, BufferState, stack)
         if (
-            state.ring.slots.shape[-1] != self.capacity
+            state.ring.capacity != self.capacity
             or state.ring.by_age != self._by_age
             or not self._table.keeps(state.books)
             or (state.chains is not None) != bool(self.unique)
             or (state.keys is not None) != callable(self.unique)
         ):
             raise ValueError(
-                f"state comes from a buffer of capacity {state.ring.slots.shape[-1]} that differs "
+                f"state comes from a buffer of capacity {state.ring.capacity} that differs "
                 f"in capacity or parts from {self}."
             )
         self.sampler._check(state.books)
@@ -191,9 +194,27 @@ def _apply(predicate: Predicate, store: Store, axes: int) -> Array:
         raise ValueError(f"The predicate must return one bool for an item, not {result}.")
     # Unpacking a field copies it, so those that the predicate does not read are left out.
     uses = [*traced.jaxpr.outvars, *(var for step in traced.eqns for var in step.invars)]
-    read = [any(var is use for use in uses) for var in traced.jaxpr.invars]
-    fields = [store.field(i) if wanted else None for i, wanted in enumerate(read)]
-    run = jax.extend.core.jaxpr_as_fun(traced)
-    for size in reversed(store.arrays[0].shape[:axes]):
-        run = jax.vmap(run, axis_size=size)
-    return run(*fields)[0]
+    read = tuple(i for i, var in enumerate(traced.jaxpr.invars) if any(var is use for use in uses))
+    rows, fields = store.layout.capacity + 1, store.layout.fields
+    blocks = 1 + rows * sum(fields[i].size * fields[i].dtype.itemsize for i in read) // _BLOCK
+    size = -(-rows // blocks)
+
+    def block(store: Store, start: Any) -> Array:
+        given = dict(zip(read, _read_block(store, start, read, size), strict=True))
+        run = jax.vmap(jax.extend.core.jaxpr_as_fun(traced), axis_size=size)
+        return run(*map(given.get, range(len(fields))))[0]
+
+    def whole(store: Store) -> Array:
+        if blocks == 1:
+            return block(store, 0)
+        return lax.map(lambda start: block(store, start), iota(blocks) * size).ravel()[:rows]
+
+    run = whole
+    for _ in range(axes):
+        run = jax.vmap(run)
+    return run(store)
+
+
+@compiled("numbers", "size")
+def _read_block(store: Store, start: Any, numbers: tuple[int, ...], size: int) -> list[Array]:
+    return store.read_fields(start + iota(size), numbers)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxreplay import _checks
+from jaxreplay._backend.cpu import in_blocks
+from jaxreplay._backend.indexing import put
 from jaxreplay._batch import Batch, Ids, Receipt, receipt_of
-from jaxreplay._jax import PyTree, compiled, count, put, ranks
+from jaxreplay._jax import PyTree, compiled, count, ranks
 from jaxreplay._overflow import DropOldest, Overflow, Reject
 from jaxreplay._replay import Replay, Rows
 from jaxreplay._ring import Ring
@@ -20,7 +22,7 @@ from jaxreplay._slots import Entries, SlotTable
 from jaxreplay._state import BufferState
 from jaxreplay._store import Store
 from jaxreplay._tree import Draw
-from jaxreplay._unique import Chains
+from jaxreplay._unique import Chains, newcomers
 
 
 class Arrivals(NamedTuple):
@@ -65,6 +67,7 @@ class Core(Replay[BufferState]):
 
     @compiled()
     def _offer(self, state: BufferState, rows: Rows, key: Any) -> tuple[BufferState, Receipt]:
+        given = rows.priority is not None
         rows, good, n = self._vet(state, rows)
         items, _, priority, version = rows
         stale = self._is_stale(version, state.version)
@@ -76,33 +79,38 @@ class Core(Replay[BufferState]):
         keys = self._keys(state, items)
         heads = None if state.chains is None else state.chains.heads(keys)
         arrivals = Arrivals(items, rows.mask & good & ~stale, priority, version, keys, heads)
-        if not (self.unique or self.overflow._scored):
+
+        def admit(state: BufferState, block: tuple[Arrivals, Array]) -> tuple[BufferState, Receipt]:
+            rows, real = block
+            return self._admit(state, rows._replace(wanted=rows.wanted & real), key)
+
+        if self.unique or self.overflow._scored:
+            state, receipt = in_blocks(admit, state, arrivals)
+        else:
             state, receipt = self._admit(state, arrivals, key)
-            return state, jax.tree.map(lambda field: field[:n], receipt)
-        # Whether a row gets in depends on whom the rows before it displaced.
-        one_by_one = jax.tree.map(lambda field: field[:, None], arrivals)
-        state, receipt = lax.scan(lambda s, row: self._admit(s, row, key), state, one_by_one)
-        return state, jax.tree.map(lambda field: field[:n, 0], receipt)
+        if given:
+            state = dataclasses.replace(state, books=state.books.saw(priority, receipt.accepted))
+        return state, jax.tree.map(lambda field: field[:n], receipt)
 
     def _admit(self, state: BufferState, rows: Arrivals, key: Any) -> tuple[BufferState, Receipt]:
         books, chains, wanted = state.books, state.chains, rows.wanted
+        place = self.overflow._placer(books, state.ring, rows.priority, key)
         if rows.heads is not None:
-            wanted &= self._lookup(state, rows.keys, rows.heads) == self.capacity
-        ring, slot, accepted, stays = self.overflow._place(
-            books, state.ring, wanted, rows.priority, key
-        )
+            found = self._lookup(state, rows.keys, rows.heads)
+            wanted = newcomers(self._stored_keys(state), rows.keys, found, wanted, place)
+        ring, slot, accepted, stays = place(wanted)
         serial = books.added + (ranks(accepted) + 1)
         target = jnp.where(stays, slot, self.capacity)
         entries = Entries(serial, rows.priority, rows.version, hidden=jnp.zeros_like(accepted))
         books = self._table.write(books, target, entries)
-        books = books.saw(rows.priority, accepted).tally(
+        books = books.tally(
             added=count(accepted),
-            displaced=count(accepted) - (ring.size - state.ring.size),
+            displaced=jnp.maximum(count(accepted) - (self.capacity - state.size), 0),
             refused_full=count(wanted & ~accepted),
             refused_duplicate=count(rows.wanted & ~wanted),
         )
         if chains is not None and rows.heads is not None:
-            chains = chains.move(target[0], rows.heads[0])
+            chains = chains.move(target, rows.heads)
         keys = None if state.keys is None else state.keys.write(target, rows.keys)
         store = state.store.write(target, rows.items)
         state = BufferState(store, books, ring, state.version, keys, chains)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._jax import PyTree, peek
+from jaxreplay._backend.indexing import peek
+from jaxreplay._jax import PyTree
 from jaxreplay._lanes import Marks
 from jaxreplay._records import Step
 from jaxreplay._state import TrajectoryState

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+
+from jaxreplay._backend.cpu import BLOCK, on_cpu
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
@@ -94,44 +94,6 @@ def paths(tree: PyTree) -> list[str]:
     return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
 
 
-def take(array: Array, index: Any) -> Array:
-    """`array[index]`, with zeros where the index is negative or past the end."""
-    return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-def peek(array: Array, index: Any) -> Array:
-    """A cheaper `take`, for when it does not matter which row an index out of range reads."""
-    return array.at[index].get(mode="clip", wrap_negative_indices=False)
-
-
-def put(array: Array, index: Any, values: ArrayLike) -> Array:
-    """`array[index] = values`, less the rows whose index is negative or past the end.
-
-    This is how every write is masked: `lax.cond` around one would copy the array under `vmap`.
-    Rows with the same index must have the same value, since a GPU keeps any one of them.
-    """
-    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
-
-
-def put_largest(array: Array, index: Any, values: Array) -> Array:
-    """`put`, where the largest value wins among rows with the same index."""
-    return put(array, index, values).at[index].max(values, mode="drop", wrap_negative_indices=False)
-
-
-def settle(values: Array) -> Array:
-    """Leaves numbers as they are, but has XLA compute them only once, and in a loop of their own.
-
-    On a CPU it would fuse their computation into each use, and so repeat an index's for every
-    element of a gathered row.
-    """
-    if jax.__version_info__ >= (0, 12):
-        return lax.optimization_barrier(values)
-    # JAX 0.10 drops barriers, but fuses nothing through a windowed sum: of a value and a zero.
-    flat, zero = values.reshape(-1, 1), np.zeros((), values.dtype)
-    sums = lax.reduce_window(flat, zero, lax.add, (1, 2), (1, 1), ((0, 0), (0, 1)))
-    return sums.reshape(values.shape)
-
-
 @jax.custom_batching.custom_vmap
 def largest_of_all(values: Array) -> Array:
     """The largest value, over all instances of a `vmap` too.
@@ -147,16 +109,31 @@ def _largest_of_all_instances(size: int, batched: Any, values: Array) -> tuple[A
     return largest_of_all(values), False
 
 
-def count(flags: Array) -> Array:
+def flush(values: Array) -> Array:
+    """Subnormal floats as 0. A CPU and a TPU compute with them so, and a GPU does not."""
+    tiny = jnp.finfo(jnp.promote_types(values.dtype, jnp.float32)).tiny
+    return jnp.where(jnp.abs(values) < float(tiny), 0, values)
+
+
+def is_negative(values: Array) -> Array:
+    """Whether float32 values are below 0. By their bits, so also if they are subnormal."""
+    return lax.bitcast_convert_type(values, jnp.uint32) > jnp.uint32(2**31)
+
+
+def count(flags: Array, axis: int | None = None) -> Array:
     """How many flags are set."""
-    return jnp.sum(flags, dtype=jnp.int32)
+    return jnp.sum(flags, axis, dtype=jnp.int32)
 
 
+@jax.jit
 def ranks(flags: Array) -> Array:
     """How many flags are set before each one."""
-    return jnp.cumsum(flags, dtype=jnp.int32) - flags.astype(jnp.int32)
+    n = len(flags)
 
+    def running() -> Array:
+        return jnp.cumsum(flags, dtype=jnp.int32) - flags.astype(jnp.int32)
 
-def iota(n: int) -> Array:
-    """0 to n - 1, as int32 even when 64-bit types are on."""
-    return jnp.arange(n, dtype=jnp.int32)
+    def by_pairs() -> Array:  # One kernel, where a GPU would repeat a running sum for each use.
+        return count(jnp.tri(n, k=-1, dtype=bool) & flags[None], axis=1)
+
+    return on_cpu(running, by_pairs) if 1 < n <= BLOCK else running()

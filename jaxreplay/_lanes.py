@@ -16,7 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._jax import iota, peek, put, settle, take
+from jaxreplay._backend.cpu import pin, settle
+from jaxreplay._backend.indexing import iota, peek
+from jaxreplay._backend.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -64,27 +66,48 @@ class Arrival(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Lanes:
-    marks: Array  # int32[capacity, 3], packed
-    head: Array  # int32[lanes]; the place of the oldest step
-    size: Array  # int32[lanes]; how many steps are stored
+    marks: Array  # int32[capacity, 3], packed and tiled
+    extent: Array  # int32[2, lanes]: `head` and `size`, together so that one kernel moves both
     reach: Reach = dataclasses.field(metadata={"static": True})
+    capacity: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def empty(cls, capacity: int, lanes: int, reach: Reach) -> "Lanes":
         head, size = jnp.zeros(lanes, jnp.int32), jnp.zeros(lanes, jnp.int32)
-        return cls(jnp.zeros((capacity, 3), jnp.int32), head, size, reach)
+        return cls.of(Marks.unpack(jnp.zeros((capacity, 3), jnp.int32)), head, size, reach)
+
+    @classmethod
+    def of(cls, marks: Marks, head: Array, size: Array, reach: Reach) -> "Lanes":
+        capacity = len(marks.row)
+        return cls(
+            Tiling.of(capacity, (3,)).tile(marks.pack()), jnp.stack([head, size]), reach, capacity
+        )
 
     @property
-    def capacity(self) -> int:
-        return len(self.marks)
+    def count(self) -> int:
+        return self.extent.shape[-1]
+
+    @property
+    def head(self) -> Array:
+        """The place of each lane's oldest step."""
+        return self.extent[..., 0, :]
+
+    @property
+    def size(self) -> Array:
+        """How many steps each lane holds."""
+        return self.extent[..., 1, :]
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling.of(self.capacity, (3,))
 
     @property
     def length(self) -> int:
-        return self.capacity // len(self.head)
+        return self.capacity // self.count
 
     def slot(self, place: Array, where: Array | bool = True) -> Array:
         """The slots of places in each lane. Places wrap around."""
-        start = along(iota(len(self.head)) * self.length, place)
+        start = along(iota(self.count) * self.length, place)
         return jnp.where(where, start + place % self.length, self.capacity)
 
     def at(self, turn: Array) -> Array:
@@ -96,20 +119,23 @@ class Lanes:
     def turns(self, n: int) -> Array:
         """int32[n, lanes]: 0 to n - 1, but no more than a lane can hold."""
         n = min(n, self.length)
-        return jnp.broadcast_to(iota(n)[:, None], (n, len(self.head)))
+        return jnp.broadcast_to(iota(n)[:, None], (n, self.count))
 
-    def read(self, slot: Array) -> Marks:
-        return Marks.unpack(take(self.marks, slot))
+    def read(self, slot: Array | None = None) -> Marks:
+        """The marks of some slots, or of all."""
+        if slot is None:
+            return Marks.unpack(self.tiling.untile(self.marks))
+        return Marks.unpack(self.tiling.take(self.marks, slot))
 
     @property
     def newest(self) -> Marks:
-        # Settled, or XLA might read the old marks again after an append, and so copy them.
-        return Marks.unpack(settle(take(self.marks, self.at(self.size - 1))))
+        return self.read(self.at(self.size - 1))
 
-    @property
-    def tip(self) -> Array:
-        """The slot of each lane's newest observation."""
-        return self.slot(self.newest.row + 1)
+    def edges(self, time: int) -> tuple[Marks, Marks]:
+        """The marks that an append needs: of the newest step, and of those that it may displace."""
+        turn = jnp.concatenate([self.size[None] - 1, self.turns(2 * time)])
+        packed = pin(self.tiling.take(self.marks, self.at(turn)))
+        return Marks.unpack(packed[0]), Marks.unpack(packed[1:])
 
     @property
     def waiting(self) -> Array:
@@ -135,14 +161,20 @@ class Lanes:
         return ready if self.reach.period == 1 else ready & self._on_beat(self.read(slot).clock)
 
     def append(
-        self, offered: Array, good: Array, same: Array, terminated: Array, truncated: Array
+        self,
+        edges: tuple[Marks, Marks],
+        offered: Array,
+        good: Array,
+        same: Array,
+        terminated: Array,
+        truncated: Array,
     ) -> tuple["Lanes", Arrival]:
-        """Appends the `good` ones of the `offered` steps. Each argument is bool[time, lanes].
+        """Appends the `good` ones of the `offered` steps. Each flag is bool[time, lanes].
 
         `same` is whether a step's observation is the next one of the step offered before it. If it
         is not, or the step is not good, an open episode is cut.
         """
-        newest, length = self.newest, self.length
+        (newest, doomed), length = edges, self.length
         was_open = (self.size > 0) & ~newest.ended
         is_open = good & ~terminated & ~truncated
         follows = carry(offered, was_open, is_open)[:-1]
@@ -157,7 +189,7 @@ class Lanes:
         later = total[None] - written[1:]
         stays = good & (later + 2 <= length)
         oldest = self.at(self.turns(2 * len(good)))
-        depth = (end[None] - settle(self.read(oldest).row) - 1) % length + 1
+        depth = (end[None] - doomed.row - 1) % length + 1
         gone = (oldest < self.capacity) & (depth + total[None] > length)
 
         rank = running_sum(good)
@@ -172,10 +204,11 @@ class Lanes:
         clock = self._bounded(rank[:-1] - run_start)
         marks = Marks(row % length, clock, first, terminated, truncated | cut[1:])
         amended = self.slot(self.head + self.size - 1, cut[0] & (size > rank[-1]))
-        packed = put(
+        packed = self.tiling.put(
             self.marks,
             jnp.concatenate([amended[None], slot]),
             jnp.concatenate([newest._replace(truncated=cut[0]).pack()[None], marks.pack()]),
+            unique=True,
         )
         arrival = Arrival(
             step=slot,
@@ -183,7 +216,7 @@ class Lanes:
             next_obs=self.slot(row + 1, good & (later < length)),
             cuts=jnp.sum(breaks, dtype=jnp.int32),
         )
-        return Lanes(packed, head, size, self.reach), arrival
+        return dataclasses.replace(self, marks=packed, extent=jnp.stack([head, size])), arrival
 
     def _on_beat(self, clock: Array) -> Array:
         return clock % self.reach.period == 0

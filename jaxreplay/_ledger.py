@@ -4,17 +4,19 @@ Checkpoints, journals and `resize` all make their states from a ledger, so the i
 redesigned without touching any of them. docs/formats.md describes each array.
 """
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreplay._backend.indexing import iota
 from jaxreplay._buffer import Buffer
-from jaxreplay._jax import PyTree, compiled, count, iota
+from jaxreplay._jax import PyTree, compiled, count
 from jaxreplay._lanes import Lanes, Marks
 from jaxreplay._ring import Ring
 from jaxreplay._samplers import Prioritized
-from jaxreplay._slots import Books, Entries
+from jaxreplay._slots import Entries
 from jaxreplay._state import BufferState, TrajectoryState
 from jaxreplay._stats import Count
 from jaxreplay._store import Store
@@ -41,11 +43,11 @@ def ledger_of(buffer: Plain, state: BufferState | TrajectoryState) -> Ledger:
     }
     # Not derived: a weight has the rates of the call that set it, and their rounding.
     if isinstance(buffer.sampler, Prioritized) and (nodes := books.tree(buffer.sampler)):
-        ledger["weight"] = nodes.leaves[: buffer.capacity]
+        ledger["weight"] = buffer.sampler._tree(buffer.capacity).leaves(nodes)
     if isinstance(state, BufferState):
         return ledger | {"order": state.ring.at(iota(buffer.capacity))}
     lanes = state.lanes
-    marks = dict(zip(_MARKS, Marks.unpack(lanes.marks), strict=True))
+    marks = dict(zip(_MARKS, lanes.read(), strict=True))
     return ledger | marks | {"head": lanes.head, "size": lanes.size, "cuts": state.cuts.words()}
 
 
@@ -61,14 +63,15 @@ def indexes_of(buffer: Plain, ledger: Ledger, stores: Stores) -> dict[str, PyTre
             "chains": Chains.of(keys, entries.stored) if buffer.unique else None,
         }
     else:
-        marks = Marks(*(ledger[name] for name in _MARKS)).pack()
-        lanes = Lanes(marks, ledger["head"], ledger["size"], buffer.view._reach)
+        marks = Marks(*(ledger[name] for name in _MARKS))
+        lanes = Lanes.of(marks, ledger["head"], ledger["size"], buffer.view._reach)
         drawable = lanes.drawable(iota(buffer.capacity).reshape(buffer.num_envs, -1).T).T.ravel()
         entries = entries._replace(hidden=entries.stored & ~drawable)
         fields = {"lanes": lanes, "cuts": Count.of_words(ledger["cuts"])}
 
-    books = Books(entries.pack(), {}, ledger["default_priority"], Count.of_words(ledger["counts"]))
-    books = buffer._table.rebuild(books, books.entries)
+    largest, counts = ledger["default_priority"], Count.of_words(ledger["counts"])
+    books = dataclasses.replace(buffer._table.init(), largest=largest, counts=counts)
+    books = buffer._table.rebuild(books, entries.pack())
     if isinstance(buffer.sampler, Prioritized) and "weight" in ledger:
         tree = buffer.sampler._tree(buffer.capacity)
         books = books.with_tree(buffer.sampler, tree.build(ledger["weight"]))

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array, P, lax
 from jax.sharding import AxisType, Mesh
 
+from jaxreplay._backend.collectives import at_once
+from jaxreplay._backend.indexing import iota, peek
 from jaxreplay._batch import Batch, Ids
-from jaxreplay._jax import PyTree, iota, peek
+from jaxreplay._jax import PyTree
 from jaxreplay._state import ShardedState
 from jaxreplay._stats import Count
 from jaxreplay._tree import Draw, SumTree
@@ -40,16 +42,21 @@ class Shard(NamedTuple):
 
     def deliver(self, batch: Batch) -> Batch:
         """This shard's part of a batch, each of whose rows is valid in one shard at most."""
+        shards = lax.axis_size(self.axis)
 
         def exchange(field: Array) -> Array:
             parts = field.reshape(shards, len(field) // shards, *field.shape[1:])
-            return lax.all_to_all(parts, self.axis, 0, 0)
+            return lax.all_to_all(parts, self.axis, 0, 0).reshape(field.shape)
 
-        shards = lax.axis_size(self.axis)
-        offers = jax.tree.map(exchange, dataclasses.replace(batch, ids=self.publish(batch.ids)))
+        offers = at_once(exchange, dataclasses.replace(batch, ids=self.publish(batch.ids)))
         # Chosen and not summed, so that every bit arrives. Invalid rows are zeros in all offers.
-        sender = jnp.argmax(offers.valid, axis=0).astype(jnp.int32)
-        return jax.tree.map(lambda field: peek(field, (sender, iota(len(sender)))), offers)
+        mine = len(offers.valid) // shards
+        sender = jnp.argmax(offers.valid.reshape(shards, mine), axis=0).astype(jnp.int32)
+        return jax.tree.map(lambda field: peek(field, sender * mine + iota(mine)), offers)
+
+    def collect(self, rows: PyTree) -> PyTree:
+        """The rows of all shards, in their order."""
+        return at_once(lambda field: lax.all_gather(field, self.axis, tiled=True), rows)
 
 
 def weigh_shards(totals: Array, key: Array, n: int) -> Draw:
@@ -65,21 +72,21 @@ def on_shards(
     axis: str,
     state: ShardedState,
     args: tuple[PyTree, ...],
-    spec: Any,
+    specs: tuple[Any, ...],
+    result_spec: Any = None,
 ) -> tuple[ShardedState, PyTree]:
     """Runs `one(shard, *args)`, which returns the shard's new state and a result, on each shard.
 
-    With a `spec`, arguments and results are split by it. Without one, every shard gets the whole
-    arguments, and results are joined along their first axis.
+    Each argument is split by its spec. By default, results are joined along their first axis.
     """
 
-    def local(buffer: Any, state: ShardedState, args: tuple[PyTree, ...]) -> tuple[PyTree, PyTree]:
+    def local(buffer: Any, state: ShardedState, *args: PyTree) -> tuple[PyTree, PyTree]:
         mine = jax.tree.map(lambda leaf: leaf[0], state)
         changed, result = one(Shard(buffer, mine.shards, mine.deal, axis), *args)
         return jax.tree.map(lambda leaf: leaf[None], changed), result
 
-    specs = (P(), P(axis), spec or P())
-    shards, result = mapped(local, mesh, specs, (P(axis), spec or P(axis)))(buffer, state, args)
+    run = mapped(local, mesh, (P(), P(axis), *specs), (P(axis), result_spec or P(axis)))
+    shards, result = run(buffer, state, *args)
     return ShardedState(shards, state.deal), result
 
 

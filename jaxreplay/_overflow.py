@@ -1,6 +1,8 @@
 """Overflow rules decide where a row goes, and so who leaves when a buffer is full."""
 
 import abc
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -9,10 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay import _random
-from jaxreplay._jax import count, description, iota, put, ranks
+from jaxreplay._backend.cpu import chase
+from jaxreplay._backend.indexing import iota, peek, put
+from jaxreplay._jax import count, description, ranks
 from jaxreplay._ring import Ring
-from jaxreplay._slots import Books, Entries, sortable
-from jaxreplay._stats import as_stats
+from jaxreplay._slots import Books, Entries, rank_of
+from jaxreplay._stats import Count, as_stats
 from jaxreplay._tree import LeastTree
 
 
@@ -23,16 +27,18 @@ class Placement(NamedTuple):
     stays: Array  # bool[n]; accepted, and not displaced by a later row of the batch
 
 
+# Places the rows marked in bool[n] as if they came one at a time, in free slots first.
+Placer = Callable[[Array], Placement]
+
+
 @dataclass(frozen=True)
 class Overflow(abc.ABC):
     _random: ClassVar[bool] = False  # Whether it needs a key.
-    _scored: ClassVar[bool] = False  # Whether it goes by priority, and so takes one row at a time.
+    _scored: ClassVar[bool] = False  # Whether it goes by priority, and so compares pairs of rows.
 
     @abc.abstractmethod
-    def _place(
-        self, books: Books, ring: Ring, wanted: Array, priority: Array, key: Array
-    ) -> Placement:
-        """Places the `wanted` rows as if they came one at a time, in free slots first."""
+    def _placer(self, books: Books, ring: Ring, priority: Array, key: Array) -> Placer:
+        """How a batch would be placed. It may be asked about several choices of rows."""
 
 
 @description()
@@ -40,12 +46,8 @@ class Overflow(abc.ABC):
 class DropOldest(Overflow):
     """The oldest item makes room."""
 
-    def _place(
-        self, books: Books, ring: Ring, wanted: Array, priority: Array, key: Array
-    ) -> Placement:
-        rank, n = ranks(wanted), count(wanted)
-        slot = ring.at((ring.size + rank) % ring.capacity)
-        return Placement(ring.grow(n), slot, wanted, wanted & (n - rank <= ring.capacity))
+    def _placer(self, books: Books, ring: Ring, priority: Array, key: Array) -> Placer:
+        return functools.partial(_wrap_around, ring)
 
 
 @description()
@@ -53,10 +55,8 @@ class DropOldest(Overflow):
 class Reject(Overflow):
     """The new row is refused."""
 
-    def _place(
-        self, books: Books, ring: Ring, wanted: Array, priority: Array, key: Array
-    ) -> Placement:
-        return _fill(ring, wanted)
+    def _placer(self, books: Books, ring: Ring, priority: Array, key: Array) -> Placer:
+        return functools.partial(_fill, ring)
 
 
 @description()
@@ -74,21 +74,16 @@ class DropLowest(Overflow):
 
     def _leaves(self, entries: Entries, slot: Array, capacity: int) -> Array:
         serial = entries.serial
-        columns = [_rank(entries.priority), serial.high, serial.low, slot.astype(jnp.uint32)]
+        columns = [rank_of(entries.priority), serial.high, serial.low, slot.astype(jnp.uint32)]
         return jnp.where(
             entries.live[:, None], jnp.stack(columns, axis=-1), self._tree(capacity).blank[None]
         )
 
-    def _place(
-        self, books: Books, ring: Ring, wanted: Array, priority: Array, key: Array
-    ) -> Placement:
-        ring, slot, fits, _ = _fill(ring, wanted)
+    def _placer(self, books: Books, ring: Ring, priority: Array, key: Array) -> Placer:
         nodes = books.tree(self)
         assert nodes is not None
-        lowest, _, _, lowest_slot = nodes.root
-        accepted = fits | (wanted & (_rank(priority) > lowest))
-        slot = jnp.where(fits, slot, lowest_slot.astype(jnp.int32))
-        return Placement(ring, slot, accepted, accepted)
+        lowest = self._tree(ring.capacity).least(nodes, len(priority))
+        return functools.partial(_outrank, ring, lowest, rank_of(priority))
 
 
 @description()
@@ -101,34 +96,62 @@ class Reservoir(Overflow):
 
     _random = True
 
-    def _place(
-        self, books: Books, ring: Ring, wanted: Array, priority: Array, key: Array
-    ) -> Placement:
-        n, stats = len(wanted), as_stats(books.counts)
-        seen = stats.added + stats.refused_full
-        ring, slot, fits, _ = _fill(ring, wanted)
-
-        # With the count folded in, a caller who passes one key to every add still samples fairly.
-        key = jax.random.fold_in(jax.random.fold_in(key, seen.high), seen.low)
-        luck_key, slot_key = jax.random.split(key)
-        coarse, fine = _random.words(luck_key, 2, n)
-        luck = (coarse + _random.fractions(fine)) * 2.0**-32
-        k = (seen + (ranks(wanted) + 1)).astype(jnp.float32)
-        accepted = fits | (wanted & (luck * k <= ring.capacity))
-        slot = jnp.where(fits, slot, _random.integers(slot_key, n, ring.size))
-
-        by_slot, row = lax.sort((jnp.where(accepted, slot, -1), iota(n)), num_keys=2)
-        last = (by_slot != jnp.roll(by_slot, -1)) | (iota(n) == n - 1)
-        return Placement(ring, slot, accepted, accepted & put(accepted, row, last))
+    def _placer(self, books: Books, ring: Ring, priority: Array, key: Array) -> Placer:
+        stats = as_stats(books.counts)
+        return functools.partial(_draw_lots, ring, stats.added + stats.refused_full, key)
 
 
 def _fill(ring: Ring, wanted: Array) -> Placement:
     """Places rows in free slots while there are any."""
-    place = ring.size + ranks(wanted)
-    fits = wanted & (place < ring.capacity)
-    return Placement(ring.grow(count(fits)), ring.at(place), fits, fits)
+    turn = ranks(wanted)
+    fits = wanted & (turn < ring.capacity - ring.size)
+    return Placement(ring.grow(count(fits)), ring.next(turn), fits, fits)
 
 
-def _rank(priority: Array) -> Array:
-    """float32 as uint32 in the same order, with -0.0 equal to 0.0."""
-    return sortable(jnp.where(priority == 0, 0, priority)).astype(jnp.uint32) ^ jnp.uint32(2**31)
+def _wrap_around(ring: Ring, wanted: Array) -> Placement:
+    rank, n = ranks(wanted), count(wanted)
+    slot = ring.next(rank)
+    return Placement(ring.grow(n), slot, wanted, wanted & (n - rank <= ring.capacity))
+
+
+def _outrank(ring: Ring, lowest: Array, rank: Array, wanted: Array) -> Placement:
+    """Places n rows, given the leaves of the n lowest items: no other can be displaced.
+
+    A row gets in if fewer than `capacity` items and earlier rows rank as high. Whoever leaves is
+    the lowest then, and those who come later are higher, so they leave in ascending order.
+    """
+    n, free, lowest_slot = len(wanted), ring.capacity - ring.size, lowest[:, 3].astype(jnp.int32)
+    earlier = jnp.tri(n, k=-1, dtype=bool)
+    below = count(lowest[None, :, 0] < rank[:, None], axis=1)
+    ahead = count(earlier & wanted[None] & (rank[None] >= rank[:, None]), axis=1)
+    accepted = wanted & (ahead < free + below)
+    ring, slot, fits, _ = _fill(ring, accepted)
+    if n == 1:
+        return Placement(ring, jnp.where(fits, slot, lowest_slot), accepted, accepted)
+
+    # Items and then rows, so that of equals the oldest is first.
+    contenders = jnp.concatenate([lowest[:, 0], jnp.where(accepted, rank, ~jnp.uint32(0))])
+    loser = peek(jnp.argsort(contenders).astype(jnp.int32), ranks(accepted) - free)
+    # A row that displaces an earlier row takes the slot which that one took.
+    heirs = jnp.concatenate([iota(n), jnp.where(accepted & ~fits, loser, n + iota(n))])
+    slot = peek(jnp.concatenate([lowest_slot, slot]), chase(heirs, n)[n:])
+    displaced = (earlier.T & accepted[None] & (slot[None] == slot[:, None])).any(axis=1)
+    return Placement(ring, slot, accepted, accepted & ~displaced)
+
+
+def _draw_lots(ring: Ring, seen: Count, key: Array, wanted: Array) -> Placement:
+    n = len(wanted)
+    ring, slot, fits, _ = _fill(ring, wanted)
+
+    # With the count folded in, a caller who passes one key to every add still samples fairly.
+    key = jax.random.fold_in(jax.random.fold_in(key, seen.high), seen.low)
+    luck_key, slot_key = jax.random.split(key)
+    coarse, fine = _random.words(luck_key, 2, n)
+    luck = (coarse + _random.fractions(fine)) * 2.0**-32
+    k = (seen + (ranks(wanted) + 1)).astype(jnp.float32)
+    accepted = fits | (wanted & (luck * k <= ring.capacity))
+    slot = jnp.where(fits, slot, _random.integers(slot_key, n, ring.size))
+
+    by_slot, row = lax.sort((jnp.where(accepted, slot, -1), iota(n)), num_keys=2)
+    last = (by_slot != jnp.roll(by_slot, -1)) | (iota(n) == n - 1)
+    return Placement(ring, slot, accepted, accepted & put(accepted, row, last, unique=True))

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._jax import iota, peek, put
+from jaxreplay._backend.cpu import chase
+from jaxreplay._backend.indexing import iota, peek, put
 
 
 def scramble(word: Array) -> Array:
@@ -68,9 +69,9 @@ def distinct_integers(key: Array, n: int, stop: Array) -> Array:
     target = jnp.where(place > step, place, n)
     last = jnp.full(n, -1, jnp.int32).at[target].max(step, mode="drop")
     moved = jnp.where(last < 0, step, last)
-    moved = lax.fori_loop(0, (n - 1).bit_length(), lambda _, card: peek(card, card), moved)
+    moved = chase(moved, n)
 
     # A step takes its place's own card, unless an earlier step chose that place too.
     place, step = lax.sort((place, step), num_keys=2)
     again = (place == jnp.roll(place, 1)).at[0].set(False)
-    return put(place, step, jnp.where(again, peek(moved, jnp.roll(step, 1)), place))
+    return put(place, step, jnp.where(again, peek(moved, jnp.roll(step, 1)), place), unique=True)

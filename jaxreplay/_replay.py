@@ -12,8 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks, _state
+from jaxreplay._backend.indexing import iota
 from jaxreplay._batch import Batch, Ids
-from jaxreplay._jax import PyTree, compiled, iota
+from jaxreplay._jax import PyTree, compiled
 from jaxreplay._samplers import Oldest, Order, Pool, Sampler, Uniform
 from jaxreplay._slots import SlotTable
 from jaxreplay._state import BufferState, TrajectoryState
@@ -185,7 +186,9 @@ class Replay(abc.ABC, Generic[State]):
         )
         priority = priority.astype(jnp.float32)
         version, fits = _checks.cast(version, jnp.int32)
-        good &= fits & self.sampler._accepts(priority, self.capacity)
+        good &= fits
+        if rows.priority is not None or not self.sampler._signed:  # The default is finite.
+            good &= self.sampler._accepts(priority, self.capacity)
         rows = Rows(items, mask, priority, version)
         if len(good) != 1:
             return rows, good, len(good)

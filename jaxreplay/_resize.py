@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import _checks
+from jaxreplay._backend.indexing import iota, put, take
 from jaxreplay._batch import Receipt
 from jaxreplay._bucketed import Bucketed, BucketedState
 from jaxreplay._buffer import Buffer
 from jaxreplay._cursor import Cursor
-from jaxreplay._jax import PyTree, compiled, count, iota, put, take
+from jaxreplay._jax import PyTree, compiled, count
 from jaxreplay._ledger import Plain, ledger_of, state_of
 from jaxreplay._mesh import Shard
 from jaxreplay._replay import Rows
@@ -111,4 +112,4 @@ def _resize(old: Plain, state: Any, new: Any, key: Any) -> tuple[PyTree, Array]:
 def _sources(moved: Any, receipt: Receipt, slot: Array, none: int) -> Array:
     """For each new slot, the old one whose item it holds."""
     target = moved.books.locate(receipt.ids)
-    return put(jnp.full_like(iota(moved.books.capacity), none), target, slot)
+    return put(jnp.full_like(iota(moved.books.capacity), none), target, slot, unique=True)

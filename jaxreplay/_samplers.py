@@ -12,9 +12,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks, _random
-from jaxreplay._jax import count, description, iota, peek
+from jaxreplay._backend.indexing import iota, peek
+from jaxreplay._jax import count, description, flush, is_negative
 from jaxreplay._ring import Ring
-from jaxreplay._slots import Books, Entries, Index, build_tree
+from jaxreplay._slots import Books, Entries, Index, build_tree, rank_of
 from jaxreplay._tree import FLOAT_MAX, Draw, Nodes, SoftmaxTree, SumTree, WeightTree
 
 
@@ -154,13 +155,13 @@ class Prioritized(TreeSampler):
         object.__setattr__(self, "epsilon", _checks.rate("epsilon", self.epsilon))
 
     def _weight(self, priority: Array) -> Array:
-        return (priority + jnp.float32(self.epsilon)) ** jnp.float32(self.alpha)
+        return flush(priority + jnp.float32(self.epsilon)) ** jnp.float32(self.alpha)
 
     def _accepts(self, priority: Array, capacity: int) -> Array:
         # The limit on weights, as one on priorities: one power instead of one a row.
         limit = SumTree(capacity).limit ** (1 / jnp.float32(self.alpha))
         base = priority + jnp.float32(self.epsilon)
-        return (priority >= 0) & (base <= jnp.minimum(limit, FLOAT_MAX))
+        return ~is_negative(priority) & (base <= jnp.minimum(limit, FLOAT_MAX))
 
     def _leaves(self, entries: Entries, slot: Array, capacity: int) -> Array:
         drawable = entries.live & self._accepts(entries.priority, capacity)
@@ -188,9 +189,10 @@ class Softmax(TreeSampler):
     def _check(self, books: Books) -> None:
         nodes = books.tree(self)
         assert nodes is not None
-        if isinstance(nodes.root, jax.core.Tracer) or not isinstance(self.temperature, float):
+        if isinstance(nodes.crown, jax.core.Tracer) or not isinstance(self.temperature, float):
             return
-        for _, mass, temperature in np.asarray(nodes.root).reshape(-1, 3):
+        masses = np.asarray(nodes.crown)[..., -1, 1]
+        for mass, temperature in zip(masses.flat, np.asarray(nodes.temperature).flat, strict=True):
             if mass > 0 and temperature != np.float32(self.temperature):
                 raise ValueError(
                     f"state was filled at temperature {temperature!s}, not {self.temperature}. "
@@ -306,7 +308,7 @@ class Highest(Ordered):
     _scored = True
 
     def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
-        return -entries.priority, entries.serial.high, entries.serial.low
+        return ~rank_of(entries.priority), entries.serial.high, entries.serial.low
 
 
 @description()
@@ -317,4 +319,4 @@ class Lowest(Ordered):
     _scored = True
 
     def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
-        return entries.priority, entries.serial.high, entries.serial.low
+        return rank_of(entries.priority), entries.serial.high, entries.serial.low

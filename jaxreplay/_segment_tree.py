@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks
-from jaxreplay._jax import compiled, description, put_largest, take
+from jaxreplay._backend.indexing import put_largest, take
+from jaxreplay._jax import compiled, description, is_negative
 from jaxreplay._tree import FAN, Draw, Nodes, SumTree
 
 
@@ -68,7 +70,7 @@ class SegmentTree:
     def total(self, state: Nodes) -> Array:
         """The sum of all weights."""
         self._tree(state)
-        return jnp.copy(state.root)  # Or donating the state would delete it.
+        return state.root
 
     def search(self, state: Nodes, prefixes: ArrayLike) -> Array:
         """For each prefix, the first index at which the running sum of the weights passes it.
@@ -91,16 +93,17 @@ class SegmentTree:
         index, weight, mask = (x.ravel() for x in jnp.broadcast_arrays(index, weight, mask))
         weight = weight.astype(jnp.float32)
         index, fits = _checks.cast(index, jnp.int32)
-        index = jnp.where(mask & fits & (index < self.capacity) & tree.holds(weight), index, -1)
-        leaves = put_largest(state.leaves, index, weight)
-        state = state._replace(levels=(leaves.reshape(-1, FAN), *state.levels[1:]))
-        return tree.write(state, index, take(leaves, index))
+        good = (index < self.capacity) & tree.holds(weight) & ~is_negative(weight)
+        index = jnp.where(mask & fits & good, index, -1)
+        at = tree.tilings[0].element(index)
+        leaves = put_largest(state.levels[0], at, weight)
+        state = Nodes.of((leaves, *state.levels[1:]), state.root)
+        return tree.write(state, index, take(leaves, at))
 
     @compiled()
     def _get(self, state: Nodes, index: ArrayLike) -> Array:
         index, fits = _checks.cast(jnp.asarray(index), jnp.int32)
-        self._tree(state)
-        return take(state.leaves, jnp.where(fits, index, -1))
+        return self._tree(state).tilings[0].take(state.levels[0], jnp.where(fits, index, -1))
 
     @compiled()
     def _search(self, state: Nodes, prefixes: ArrayLike) -> Array:
@@ -118,7 +121,8 @@ class SegmentTree:
 
     def _tree(self, state: Nodes) -> SumTree:
         tree = SumTree(self.capacity)
-        if not isinstance(state, Nodes) or state.levels[0].shape != (-(-self.capacity // FAN), FAN):
+        shapes = [*(tiling.array_shape for tiling in tree.tilings[:-1]), (FAN + 1,)]
+        if not isinstance(state, Nodes) or [a.shape for a in jax.tree.leaves(state)] != shapes:
             raise ValueError(
                 f"state does not come from {self}.init(). For a stack of states, use jax.vmap."
             )

@@ -122,8 +122,15 @@ class Sharded:
         *,
         replace: bool = True,
         by: Sampler | None = None,
+        local: bool = False,
     ) -> Batch:
-        """Draws `n` rows from all shards, with replacement. `n` must divide among them."""
+        """Draws `n` rows from all shards, with replacement. `n` must divide among them.
+
+        With `local`, each shard draws an equal part from its own items, and nothing moves between
+        devices. A row's `probability` is then its weight over its shard's total, divided by the
+        number of shards. The rows of a shard that has nothing to draw are invalid.
+        """
+        _checks.choice("local", local, False, True)
         self._check(state)
         if not replace:
             raise ValueError("replace=False cannot be sharded: each row would wait for the last.")
@@ -131,7 +138,7 @@ class Sharded:
             _refuse_unless_shardable(by)
         key, n = self.buffer._draw_arguments(key, n, by)
         self._check_split("n", n)
-        return self._sample(state, key, by, n=n)
+        return (self._sample_locally if local else self._sample)(state, key, by, n=n)
 
     def pop(self, *args: Any, **options: Any) -> NoReturn:
         """Refused, since it draws without replacement."""
@@ -240,12 +247,33 @@ class Sharded:
 
         return self._read(one, state, key, by)
 
+    @compiled("n")
+    def _sample_locally(
+        self, state: ShardedState, key: Array, by: Sampler | None, *, n: int
+    ) -> Batch:
+        def one(shard: Shard, key: Array, by: Sampler | None) -> Batch:
+            key, shards = jax.random.fold_in(key, shard.number), self.num_shards
+            batch = shard.buffer._sample(shard.state, key, by, n=n // shards, replace=True)
+            probability = batch.probability / shards
+            return dataclasses.replace(batch, ids=shard.publish(batch.ids), probability=probability)
+
+        return self._read(one, state, key, by)
+
     @compiled()
     def _update(self, state: ShardedState, ids: Ids, priority: Any, mask: Any) -> ShardedState:
-        def one(shard: Shard, ids: Ids, priority: Array, mask: Array) -> tuple[Any, None]:
-            return shard.buffer._update(shard.state, shard.localize(ids), priority, mask), None
+        # A batch's ids and priorities lie split, and XLA would gather each array on its own.
+        given = {"ids": ids, "priority": priority, "mask": mask}
+        split = {name: rows for name, rows in given.items() if name == "ids" or rows.ndim}
+        split = {} if len(ids) % self.num_shards else split
+        whole = {name: given[name] for name in given.keys() - split.keys()}
 
-        return self._change(one, state, ids, priority, mask)[0]
+        def one(shard: Shard, split: dict[str, Any], whole: dict[str, Any]) -> tuple[Any, None]:
+            rows = whole | (shard.collect(split) if split else {})
+            ids = shard.localize(rows["ids"])
+            return shard.buffer._update(shard.state, ids, rows["priority"], rows["mask"]), None
+
+        specs = P(self.axis), P()
+        return on_shards(one, self.buffer, self.mesh, self.axis, state, (split, whole), specs)[0]
 
     @compiled()
     def _evict(self, state: ShardedState, which: Ids | Array, mask: Any) -> ShardedState:
@@ -301,7 +329,8 @@ class Sharded:
     def _change(
         self, one: Callable[..., Any], state: ShardedState, *args: Any, spec: Any = None
     ) -> Any:
-        return on_shards(one, self.buffer, self.mesh, self.axis, state, args, spec)
+        specs = (spec or P(),) * len(args)
+        return on_shards(one, self.buffer, self.mesh, self.axis, state, args, specs, spec)
 
     def _read(self, one: Callable[..., Any], state: ShardedState, *args: Any) -> Any:
         return self._change(lambda *given: (None, one(*given)), state, *args)[1]

@@ -14,8 +14,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxreplay import _stats
+from jaxreplay._backend.cpu import settle
+from jaxreplay._backend.indexing import iota, put_largest
+from jaxreplay._backend.tiling import Tiling
 from jaxreplay._batch import Batch, Ids
-from jaxreplay._jax import PyTree, count, iota, peek, put, put_largest, settle, take
+from jaxreplay._jax import PyTree, count
 from jaxreplay._stats import Count
 from jaxreplay._tree import Draw, Nodes, Tree
 
@@ -56,6 +59,15 @@ def sortable(priority: Array) -> Array:
     return _keep_order(lax.bitcast_convert_type(priority, jnp.int32))
 
 
+def rank_of(priority: Array) -> Array:
+    """float32 as uint32 in the same order, with -0.0 equal to 0.0.
+
+    Priorities are compared so, since a CPU and a TPU take a subnormal float for 0.
+    """
+    code = sortable(priority)
+    return jnp.where(code == -1, 0, code).astype(jnp.uint32) ^ jnp.uint32(2**31)
+
+
 def _unsort(code: Array) -> Array:
     return lax.bitcast_convert_type(_keep_order(code), jnp.float32)
 
@@ -78,14 +90,15 @@ class Index(Protocol):
 class Books:
     """The state of a table."""
 
-    entries: Array  # int32[capacity, 4], packed
+    entries: Array  # int32[capacity, 4], packed and tiled
     trees: dict[str, Nodes]  # derived from the entries
     largest: Array  # float32[]; the default priority
     counts: Count  # one for each field of Stats
+    capacity: int = dataclasses.field(metadata={"static": True})
 
     @property
-    def capacity(self) -> int:
-        return len(self.entries)
+    def tiling(self) -> Tiling:
+        return Tiling.of(self.capacity, (4,))
 
     @property
     def added(self) -> Count:
@@ -101,9 +114,10 @@ class Books:
     def read(self, slot: Array | None = None) -> Entries:
         """The entries of some slots, or of all."""
         if slot is None:
-            return Entries.unpack(self.entries)
+            return Entries.unpack(self.tiling.untile(self.entries))
         # Fetched in a loop that does nothing else, where a CPU overlaps the cache misses.
-        packed, real = settle(peek(self.entries, slot)), (slot >= 0) & (slot < self.capacity)
+        packed = settle(self.tiling.peek(self.entries, slot))
+        real = (slot >= 0) & (slot < self.capacity)
         return Entries.unpack(jnp.where(real[..., None], packed, 0))
 
     def locate(self, ids: Ids) -> Array:
@@ -143,28 +157,32 @@ class SlotTable:
 
     def init(self) -> Books:
         return Books(
-            entries=jnp.zeros((self.capacity, 4), jnp.int32),
+            entries=Tiling.of(self.capacity, (4,)).zeros(jnp.int32),
             trees={name: part._tree(self.capacity).empty() for name, part in self.indexes.items()},
             largest=jnp.ones((), jnp.float32),
             counts=_stats.zero_counts(),
+            capacity=self.capacity,
         )
 
     def write(self, books: Books, slot: Array, entries: Entries) -> Books:
         """Replaces the entries of distinct slots."""
-        return self._index(books, put(books.entries, slot, entries.pack()), slot, entries)
+        packed = books.tiling.put(books.entries, slot, entries.pack(), unique=True)
+        return self._index(books, packed, slot, entries, unique=True)
 
     def free(self, books: Books, slot: Array, leaving: Array) -> Books:
         """Frees distinct slots where `leaving`, and puts the others back into the trees."""
-        kept = jnp.where(leaving[:, None], 0, take(books.entries, slot))
+        kept = jnp.where(leaving[:, None], 0, books.tiling.take(books.entries, slot))
         return self.write(books, slot, Entries.unpack(kept))
 
     def sweep(self, books: Books, leaving: Array) -> Books:
         """Frees the slots marked in bool[capacity], at O(capacity)."""
-        return self.rebuild(books, jnp.where(leaving[:, None], 0, books.entries))
+        return self.rebuild(
+            books, jnp.where(leaving[:, None], 0, books.tiling.untile(books.entries))
+        )
 
     def rebuild(self, books: Books, packed: Array) -> Books:
         """Replaces all entries, at O(capacity)."""
-        books = dataclasses.replace(books, entries=packed)
+        books = dataclasses.replace(books, entries=books.tiling.tile(packed))
         trees = {name: build_tree(part, books) for name, part in self.indexes.items()}
         return dataclasses.replace(books, trees=trees)
 
@@ -174,16 +192,22 @@ class SlotTable:
         meant = mask & (slot < self.capacity)
         # Both ways of being no slot are in one array, so that the tests above run once.
         slot = settle(jnp.where(meant & good, slot, self.capacity + meant.astype(jnp.int32)))
-        packed = put_largest(books.entries, (slot, _PRIORITY), sortable(priority))
+        packed = put_largest(
+            books.entries, books.tiling.element(slot, _PRIORITY), sortable(priority)
+        )
         books = books.saw(priority, slot < self.capacity)
         books = books.tally(ignored_updates=count(slot > self.capacity))
         # Read back, so that rows with the same id agree on their leaf.
-        return self._index(books, packed, slot, Entries.unpack(take(packed, slot)))
+        return self._index(
+            books, packed, slot, Entries.unpack(books.tiling.take(packed, slot)), unique=False
+        )
 
-    def _index(self, books: Books, packed: Array, slot: Array, entries: Entries) -> Books:
+    def _index(
+        self, books: Books, packed: Array, slot: Array, entries: Entries, *, unique: bool
+    ) -> Books:
         trees = {
             name: part._tree(self.capacity).write(
-                books.trees[name], slot, part._leaves(entries, slot, self.capacity)
+                books.trees[name], slot, part._leaves(entries, slot, self.capacity), unique=unique
             )
             for name, part in self.indexes.items()
         }

@@ -44,7 +44,7 @@ class BufferState:
         return {"store": self.store, "keys": self.keys}
 
     def __repr__(self) -> str:
-        return describe(self, self.like, self.ring.size)
+        return describe(self, self.like, self)
 
 
 @jax.tree_util.register_dataclass
@@ -73,10 +73,7 @@ class TrajectoryState:
         return {"store": self.store, "obs": self.obs}
 
     def __repr__(self) -> str:
-        sizes = self.lanes.size
-        real = isinstance(sizes, Array | np.ndarray) and not _is_deleted(sizes)
-        held = self.store.like._replace(obs=self.obs.like)
-        return describe(self, held, self.size if real else self.version)
+        return describe(self, self.store.like._replace(obs=self.obs.like), self)
 
 
 @jax.tree_util.register_dataclass
@@ -94,20 +91,20 @@ class ShardedState:
         return f"ShardedState({self.shards})"
 
 
-def describe(state: Any, like: PyTree, size: Any) -> str:
+def describe(state: Any, like: PyTree, inner: BufferState | TrajectoryState) -> str:
     """A state's size and fields, instead of its arrays."""
-    if not isinstance(size, Array | np.ndarray):
+    if not isinstance(inner.version, Array | np.ndarray):
         return f"{type(state).__name__}({vars(state)})"
-    known = not isinstance(size, jax.core.Tracer) and not _is_deleted(size)
+    known = not isinstance(inner.version, jax.core.Tracer) and not _is_deleted(inner.version)
     fields = ", ".join(
         f"{name.replace('/', '.') or 'items'}: {field.dtype}{list(field.shape)}"
         for name, field in zip(paths(like), jax.tree.leaves(like), strict=True)
     )
-    return f"{type(state).__name__}(size={size if known else '?'}, {fields})"
+    return f"{type(state).__name__}(size={inner.size if known else '?'}, {fields})"
 
 
 def _is_deleted(array: Any) -> bool:
-    return not isinstance(array, jax.core.Tracer) and getattr(array, "is_deleted", bool)()
+    return getattr(array, "is_deleted", bool)()
 
 
 def nbytes(buffer: Any, example: PyTree) -> int:

@@ -12,9 +12,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks
+from jaxreplay._backend.cpu import pin
 from jaxreplay._batch import Ids, Receipt, receipt_of
 from jaxreplay._cursor import Cursor
-from jaxreplay._jax import PyTree, compiled, count, description, largest_of_all, ranks, settle
+from jaxreplay._jax import PyTree, compiled, count, description, flush, largest_of_all, ranks
 from jaxreplay._lanes import Lanes, Spans, carry
 from jaxreplay._records import Step
 from jaxreplay._replay import Replay, Rows
@@ -168,30 +169,35 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
 
         def repeats(tip: Array, obs: Array, next_obs: Array) -> Array:
             obs, last = by_time(obs), carry(offered, tip, by_time(next_obs))[:-1]
+            if jnp.issubdtype(obs.dtype, jnp.floating):
+                obs, last = flush(obs), flush(last)
             return ((obs == last) | (jnp.isnan(obs) & jnp.isnan(last))).all(range(2, obs.ndim))
 
+        given = rows.priority is not None
         rows, good, n = self._vet(state, rows)
         steps, offered, accepted = rows.items, by_time(rows.mask), rows.mask & good
-        tip = state.obs.read(state.lanes.tip)
+        edges = state.lanes.edges(len(offered))
+        tip = state.obs.read(state.lanes.slot(edges[0].row + 1))
         same = jax.tree.leaves(jax.tree.map(repeats, tip, steps.obs, steps.next_obs))
         lanes, arrival = state.lanes.append(
+            edges,
             offered,
             by_time(accepted),
-            # Settled, or XLA might read the old observations again after they are written.
-            settle(functools.reduce(jnp.logical_and, same).astype(jnp.int32)) > 0,
+            # Pinned, or XLA might read the old observations again after they are written.
+            pin(functools.reduce(jnp.logical_and, same).astype(jnp.int32)) > 0,
             by_time(steps.terminated),
             by_time(steps.truncated),
         )
 
         slot = arrival.step.ravel()
-        obs = state.obs.write(arrival.obs.ravel(), steps.obs)
-        obs = obs.write(arrival.next_obs.ravel(), steps.next_obs)
+        seen = (arrival.obs.ravel(), steps.obs), (arrival.next_obs.ravel(), steps.next_obs)
+        obs = state.obs.write(*_joined(*seen))
         store = state.store.write(slot, _rest(steps))
 
         serial = state.books.added + (ranks(accepted) + 1)
         entries = jax.tree.map(by_time, Entries(serial, rows.priority, rows.version, ~accepted))
         books = self._follow(state.books, state.lanes, lanes, arrival.step, entries)
-        books = books.saw(rows.priority, accepted).tally(
+        books = (books.saw(rows.priority, accepted) if given else books).tally(
             added=count(accepted),
             displaced=count(accepted) - count(lanes.size - state.lanes.size),
             refused_invalid=count(rows.mask & ~good),
@@ -203,7 +209,8 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
     def _end_episodes(self, state: TrajectoryState, mask: Any) -> TrajectoryState:
         # A step that is offered and refused cuts its episode, and leaves nothing else behind.
         no = jnp.zeros((1, self.num_envs), bool)
-        lanes, arrival = state.lanes.append(jnp.broadcast_to(mask, no.shape), no, no, no, no)
+        offered = jnp.broadcast_to(mask, no.shape)
+        lanes, arrival = state.lanes.append(state.lanes.edges(1), offered, no, no, no, no)
         none = arrival.step[:0]
         books = self._follow(state.books, state.lanes, lanes, none, state.books.read(none))
         return dataclasses.replace(state, books=books, lanes=lanes, cuts=state.cuts + arrival.cuts)
@@ -231,8 +238,9 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
 
         oldest = old.turns(2 * len(slot) + reach.before)
         newest = old.size[None] - 1 - old.turns(reach.after or 0)
+        newest = jnp.where(newest < len(oldest), -1, newest)  # Each step once.
         parts = (slot, entries), revise(books, jnp.concatenate([oldest, newest]))
-        books = write(books, *jax.tree.map(lambda *each: jnp.concatenate(each), *parts))
+        books = write(books, *_joined(*parts))
         if reach.after is not None:
             return books
         # Read from the new arrays: after their writes, a read of the old ones would copy them.
@@ -255,17 +263,17 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
         version: ArrayLike | None = None,
     ) -> tuple[Rows, tuple[int, ...]]:
         """The checked arguments, and their leading shape if it has a time axis."""
-        envs = state.lanes.head.size  # Of all shards, if sharded.
-        alone = state.lanes.head.shape == (1,)
+        envs = state.lanes.extent.size // 2  # Of all shards, if sharded.
+        alone = state.lanes.extent.shape == (2, 1)
         leads: list[_checks.Lead] = [(envs,), ("time", envs), *[()] * alone]
         steps, lead = _checks.item_rows(steps, state.like, "steps", leads=leads)
         return self._per_row(steps, lead, mask, priority, version), lead if len(lead) == 2 else ()
 
     def _check(self, state: TrajectoryState, stack: tuple[int, ...] = ()) -> None:
         _checks.state(state, TrajectoryState, stack)
-        capacity = state.lanes.marks.shape[-2]
+        capacity = state.lanes.capacity
         if (
-            (capacity, state.lanes.head.shape[-1]) != (self.capacity, self.num_envs)
+            (capacity, state.lanes.count) != (self.capacity, self.num_envs)
             or state.lanes.reach != self.view._reach
             or not self._table.keeps(state.books)
         ):
@@ -274,6 +282,10 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
                 f"capacity, num_envs, sampler or the sizes of its view from {self}."
             )
         self.sampler._check(state.books)
+
+
+def _joined(*parts: PyTree) -> PyTree:
+    return jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
 
 
 def _rest(step: Step) -> Step:

@@ -1,13 +1,13 @@
 """Segment trees, with an array for each level.
 
-A level is cut into rows of `FAN` siblings, and row i holds the children of node i in the level
+A level is read in rows of `FAN` siblings, and row i holds the children of node i in the level
 above. A parent is always recomputed from its children, in a fixed order: a tree depends on its
 leaves alone, and cannot drift.
 """
 
 import abc
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,11 +17,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay import _random
-from jaxreplay._jax import count, iota, peek, put, ranks, settle, vary
+from jaxreplay._backend.cpu import pin, settle
+from jaxreplay._backend.indexing import iota, peek, put
+from jaxreplay._backend.tiling import Tiling
+from jaxreplay._jax import count, flush, largest_of_all, ranks, vary
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
 _FAN_BITS = 4  # Each level is a sequential step, and those cost more than wider rows.
 FAN = 1 << _FAN_BITS
+_NO_WORD = np.uint32(0xFFFFFFFF)
 
 
 class Draw(NamedTuple):
@@ -43,16 +47,26 @@ class Draw(NamedTuple):
 class Nodes(NamedTuple):
     """The state of a tree.
 
-    The root stands apart so that reading it is no read of an array: XLA copies an array if it
-    cannot prove that all reads come before the next write.
+    The root stands apart from the large levels, so that reading it is no read of them: XLA copies
+    an array if it cannot prove that all reads come before the next write. It lies beside its
+    children, so that one kernel writes both.
     """
 
-    levels: tuple[Array, ...]  # each [rows, FAN, *node]; from the leaves to the root's children
-    root: Array  # [*node]
+    lower: tuple[Array, ...]  # the levels from the leaves up, each tiled
+    crown: Array  # [FAN + 1, *node]: the root's children, and then the root
+    temperature: Array | None = None  # float32[]; see `SoftmaxTree`
+
+    @classmethod
+    def of(cls, levels: Sequence[Array], root: Array) -> "Nodes":
+        return cls(tuple(levels[:-1]), jnp.concatenate([levels[-1], root[None]]))
 
     @property
-    def leaves(self) -> Array:
-        return self.levels[0].reshape(-1, *self.levels[0].shape[2:])
+    def levels(self) -> tuple[Array, ...]:
+        return *self.lower, self.crown[:FAN]
+
+    @property
+    def root(self) -> Array:
+        return self.crown[FAN]
 
 
 @dataclass(frozen=True)
@@ -70,70 +84,84 @@ class Tree(abc.ABC):
     def parents(self, rows: Array) -> Array:
         """For each row of nodes, the one that stands for them all."""
 
+    @property
+    def tilings(self) -> list[Tiling]:
+        """How the nodes of each level lie. Blank ones complete the last row of siblings."""
+        sizes = [-(-self.capacity // FAN)]
+        while sizes[-1] > 1:
+            sizes.append(-(-sizes[-1] // FAN))
+        # The small upper levels are cheap to copy, and quicker to trace as they are.
+        kinds = [Tiling.of if i == 0 or rows > FAN**2 else Tiling for i, rows in enumerate(sizes)]
+        return [kind(rows * FAN, self.blank.shape) for kind, rows in zip(kinds, sizes, strict=True)]
+
     def empty(self) -> Nodes:
-        levels = [self._rows(self._blanks(self.capacity))]
-        while len(levels[-1]) > 1:
-            levels.append(self._rows(self._blanks(len(levels[-1]))))
-        return Nodes(tuple(levels), jnp.asarray(self.blank))
+        levels = (tiling.tile(self._blanks(tiling.rows)) for tiling in self.tilings)
+        return Nodes.of(list(levels), jnp.asarray(self.blank))
 
     def build(self, leaves: Array) -> Nodes:
         """The tree over all `capacity` leaves."""
-        levels = [self._rows(leaves)]
-        while len(levels[-1]) > 1:
-            levels.append(self._rows(self.parents(levels[-1])))
-        return Nodes(tuple(levels), self.parents(levels[-1])[0])
+        levels, nodes = [], self._kept(leaves)
+        for tiling in self.tilings:
+            levels.append(self._level(tiling, nodes))
+            nodes = self._all_parents(tiling, levels[-1])
+        return Nodes.of(levels, nodes[0])
 
-    def write(self, nodes: Nodes, index: Array, leaves: Array) -> Nodes:
+    def leaves(self, nodes: Nodes) -> Array:
+        return self.tilings[0].untile(nodes.levels[0])[: self.capacity]
+
+    def write(self, nodes: Nodes, index: Array, leaves: Array, *, unique: bool = False) -> Nodes:
         """Sets the leaves whose index is in range, and recomputes all that lies above them."""
         if not len(index):
             return nodes
-        kept = (index < self.capacity) & _after(nodes.root)
+        tilings, leaves = self.tilings, self._kept(leaves)
+        target = jnp.where((index < self.capacity) & _after(nodes.root), index, -1)
         if len(index) == 1:
-            return self._write_one(nodes, jnp.where(kept, index, -1), leaves)
-        levels = [_put_nodes(nodes.levels[0], jnp.where(kept, index, -1), leaves)]
+            return self._write_one(nodes, target, leaves)
+        levels = [tilings[0].put(nodes.levels[0], target, leaves, unique=unique)]
         # A dropped write goes on to recompute the nearest leaf's path, which does no harm.
         index = jnp.clip(index, 0, self.capacity - 1)
-        for level in nodes.levels[1:]:
-            below, index = levels[-1], index >> _FAN_BITS
-            if len(below) <= len(index):  # It is less work to recompute the whole level.
-                levels.append(self._rows(self.parents(below)))
+        for below, tiling, level in zip(tilings, tilings[1:], nodes.levels[1:], strict=False):
+            index = index >> _FAN_BITS
+            if below.rows // FAN <= len(index):  # It is less work to recompute the whole level.
+                levels.append(self._level(tiling, self._all_parents(below, levels[-1])))
             else:
-                levels.append(_put_nodes(level, index, self.parents(peek(below, index))))
-        return Nodes(tuple(levels), settle(self.parents(levels[-1])[0]))
+                parents = self.parents(_siblings(below, levels[-1], index))
+                levels.append(tiling.put(level, index, parents))
+        return Nodes.of(levels, settle(self._all_parents(tilings[-1], levels[-1])[0]))
 
     def _write_one(self, nodes: Nodes, index: Array, node: Array) -> Nodes:
         """Reads each row first, since XLA would repeat a one-row write inside a later read."""
         levels = []
-        for level in nodes.levels:
-            child, index = index & (FAN - 1), index >> _FAN_BITS
+        for tiling, level in zip(self.tilings, nodes.levels, strict=True):
+            child, parent = index & (FAN - 1), index >> _FAN_BITS
             here = (iota(FAN) == child) & (index >= 0)
-            row = jax.vmap(jnp.where, (0, None, 1), 1)(here, node, _fetch(level, index))
-            levels.append(put(level, (index, child), peek(row[0], child)))
-            node = self.parents(row)
-        return Nodes(tuple(levels), settle(node[0]))
+            row = jax.vmap(jnp.where, (0, None, 1), 1)(here, node, _siblings(tiling, level, parent))
+            levels.append(tiling.put(level, index, peek(row[0], child), unique=True))
+            index, node = parent, self.parents(row)
+        return Nodes.of(levels, settle(node[0]))
+
+    def _downwards(self, nodes: Nodes) -> list[tuple[Tiling, Array]]:
+        return list(zip(self.tilings, nodes.levels, strict=True))[::-1]
+
+    def _kept(self, leaves: Array) -> Array:
+        """Leaves as the tree keeps them."""
+        return leaves
 
     def _blanks(self, n: int) -> Array:
         return jnp.broadcast_to(self.blank, (n, *self.blank.shape))
 
-    def _rows(self, nodes: Array) -> Array:
-        padded = jnp.concatenate([nodes, self._blanks(-len(nodes) % FAN)])
-        return padded.reshape(-1, FAN, *self.blank.shape)
+    def _level(self, tiling: Tiling, nodes: Array) -> Array:
+        return tiling.tile(jnp.concatenate([nodes, self._blanks(tiling.rows - len(nodes))]))
+
+    def _all_parents(self, tiling: Tiling, level: Array) -> Array:
+        return self.parents(tiling.untile(level).reshape(-1, FAN, *self.blank.shape))
 
 
-def _put_nodes(level: Array, index: Array, values: Array) -> Array:
-    def by_row() -> Array:
-        return put(level, (index >> _FAN_BITS, index & (FAN - 1)), values)
-
-    def flat() -> Array:
-        return put(level.reshape(-1, *level.shape[2:]), index, values).reshape(level.shape)
-
-    # One index is quicker than two, but on other devices a reshape may move the data.
-    return lax.platform_dependent(cpu=flat, default=by_row)
-
-
-def _fetch(level: Array, index: Array) -> Array:
+def _siblings(tiling: Tiling, level: Array, parent: Array) -> Array:
+    """[n, FAN, *node]: the children of some nodes of the level above."""
+    rows = tiling.runs(FAN).peek(level, parent)
     # XLA would read a single row anew for each use, also after a write, and so copy the level.
-    return settle(peek(level, index)) if len(index) == 1 else peek(level, index)
+    return pin(rows) if len(parent) == 1 else rows
 
 
 def _pairwise(merge: Callable[[Array, Array], Array], rows: Array) -> Array:
@@ -183,20 +211,21 @@ class WeightTree(Tree):
             leaves: Array
 
         def unfinished(carry: Carry) -> Array:
-            return (carry.drawn < n) & self.can_draw(carry.nodes)
+            return largest_of_all((carry.drawn < n) & self.can_draw(carry.nodes))
 
         def one_round(carry: Carry) -> Carry:
             key, now = jax.random.split(carry.key)
             index, leaves = self._descend(carry.nodes, now, width)
-            new = ~jnp.any(earlier & (index[:, None] == index[None, :]), axis=1)
+            repeat = jnp.any(earlier & (index[:, None] == index[None, :]), axis=1)
+            new = ~repeat & self.can_draw(carry.nodes)
             row = jnp.where(new, carry.drawn + ranks(new), n)
             cleared = jnp.where(row < n, index, -1)
             return Carry(
-                self.write(carry.nodes, cleared, self._blanks(width)),
+                self.write(carry.nodes, cleared, self._blanks(width), unique=True),
                 key,
                 carry.drawn + count(new),
-                put(carry.indices, row, index),
-                put(carry.leaves, row, leaves),
+                put(carry.indices, row, index, unique=True),
+                put(carry.leaves, row, leaves, unique=True),
             )
 
         start = Carry(nodes, key, jnp.int32(0), iota(n), self._blanks(n))
@@ -210,8 +239,8 @@ class WeightTree(Tree):
         # Each level gets its own fraction: one float32 cannot tell 2^20 leaves apart fairly.
         fractions = _random.fractions(_random.words(key, len(nodes.levels), n))
         index = jnp.zeros(n, jnp.int32)
-        for level, fraction in zip(reversed(nodes.levels), fractions, strict=True):
-            rows = _fetch(level, index)
+        for (tiling, level), fraction in zip(self._downwards(nodes), fractions, strict=True):
+            rows = _siblings(tiling, level, index)
             sums = running_sums(self.weights(rows))
             index = settle(index * FAN + choose(sums, fraction * sums[-1]))
         return index, jax.vmap(peek)(rows, index & (FAN - 1))
@@ -231,10 +260,13 @@ def running_sums(weights: Array) -> list[Array]:
 
 
 def choose(sums: list[Array], target: Array) -> Array:
-    """The first child whose running sum passes `target`, which is from 0 to below the last sum.
+    """The first child whose running sum passes `target`, which is at least 0.
 
-    However the sums were rounded, this is never a child of weight 0, unless all are.
+    However the sums and the target were rounded, this is never a child of weight 0, unless all are.
     """
+    # The float before the total. A product could round back up to it, where subnormals are kept.
+    below = lax.bitcast_convert_type(lax.bitcast_convert_type(sums[-1], jnp.int32) - 1, jnp.float32)
+    target = jnp.where(target < below, target, below)
     passed = [(upto <= target).astype(jnp.int32) for upto in sums[:-1]]
     return sum(passed[1:], passed[0])
 
@@ -250,11 +282,16 @@ class SumTree(WeightTree):
     def parents(self, rows: Array) -> Array:
         return _pairwise(lax.add, rows)
 
+    def _kept(self, leaves: Array) -> Array:
+        return flush(leaves)
+
     def weights(self, rows: Array) -> Array:
         return rows
 
     def share(self, leaves: Array, root: Array) -> Array:
-        return leaves / root
+        # A compiler may multiply by 1 / root instead, which must not be subnormal.
+        scale = jnp.where(root > 2.0**100, jnp.float32(2.0**-8), 1)
+        return leaves * scale / (root * scale)
 
     def can_draw(self, nodes: Nodes) -> Array:
         return nodes.root > 0
@@ -274,9 +311,8 @@ class SumTree(WeightTree):
     def search(self, nodes: Nodes, targets: Array) -> Array:
         """For each target >= 0, the leaf in whose stretch of the cumulative sum it falls."""
         index = jnp.zeros(targets.shape, jnp.int32)
-        for level in reversed(nodes.levels):
-            sums = running_sums(peek(level, index))
-            targets = jnp.minimum(targets, sums[-1] * (1 - 2.0**-24))
+        for tiling, level in self._downwards(nodes):
+            sums = running_sums(_siblings(tiling, level, index))
             chosen = choose(sums, targets)
             targets -= lax.select_n(chosen, jnp.zeros_like(targets), *sums[:-1])
             index = index * FAN + chosen
@@ -287,8 +323,8 @@ class SumTree(WeightTree):
 class SoftmaxTree(WeightTree):
     """A node is (top score below it, sum of `exp((score - top) / temperature)` below it).
 
-    Scores are subtracted before they are divided, so large ones lose no precision. The root has a
-    third value: the temperature of the sums, or NaN if they mix several. A draw at any other would
+    Scores are subtracted before they are divided, so large ones lose no precision. The state also
+    has the temperature of the sums, or NaN if they mix several. A draw at any other would
     have wrong odds, so it finds nothing.
     """
 
@@ -309,7 +345,7 @@ class SoftmaxTree(WeightTree):
         return self._mass(leaves, root[0]) / root[1]
 
     def can_draw(self, nodes: Nodes) -> Array:
-        return (nodes.root[1] > 0) & (nodes.root[2] == self.temperature)
+        return (nodes.root[1] > 0) & (nodes.temperature == self.temperature)
 
     def empty(self) -> Nodes:
         return self._stamp(super().empty(), True)
@@ -317,13 +353,12 @@ class SoftmaxTree(WeightTree):
     def build(self, leaves: Array) -> Nodes:
         return self._stamp(super().build(leaves), True)
 
-    def write(self, nodes: Nodes, index: Array, leaves: Array) -> Nodes:
-        written = super().write(nodes._replace(root=nodes.root[:2]), index, leaves)
-        return self._stamp(written, (nodes.root[1] == 0) | (nodes.root[2] == self.temperature))
+    def write(self, nodes: Nodes, index: Array, leaves: Array, *, unique: bool = False) -> Nodes:
+        written = super().write(nodes, index, leaves, unique=unique)
+        return self._stamp(written, (nodes.root[1] == 0) | (nodes.temperature == self.temperature))
 
     def _stamp(self, nodes: Nodes, pure: Array | bool) -> Nodes:
-        stamp = jnp.where(pure, self.temperature, jnp.nan)
-        return nodes._replace(root=jnp.append(nodes.root, stamp))
+        return nodes._replace(temperature=jnp.where(pure, self.temperature, jnp.nan))
 
     def _mass(self, nodes: Array, top: Array) -> Array:
         # Every program must round alike, so that a rebuilt tree has the same bits. XLA turns only a
@@ -339,7 +374,7 @@ class LeastTree(Tree):
 
     @property
     def blank(self) -> np.ndarray:
-        return np.full(4, 0xFFFFFFFF, np.uint32)
+        return np.full(4, _NO_WORD)
 
     def parents(self, rows: Array) -> Array:
         def least(left: tuple[Array, ...], right: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -350,3 +385,19 @@ class LeastTree(Tree):
 
         words = tuple(rows[..., i] for i in range(4))
         return jnp.stack(lax.reduce(words, tuple(self.blank), least, (1,)), axis=-1)
+
+    def least(self, nodes: Nodes, n: int) -> Array:
+        """uint32[n, 4]: the `n` least leaves, in order. A leaf's last word must be its index.
+
+        They all lie below the `n` least nodes of each level.
+        """
+        best = nodes.root[None]
+        if n == 1:
+            return best
+        for depth, (tiling, level) in enumerate(self._downwards(nodes)):
+            parent = best[:, 3] >> min(_FAN_BITS * (len(nodes.levels) - depth), 31)
+            children = _siblings(tiling, level, parent.astype(jnp.int32))
+            children = jnp.where((best[:, 3] < self.capacity)[:, None, None], children, _NO_WORD)
+            words = lax.sort(tuple(children.reshape(-1, 4).T), num_keys=3, is_stable=False)
+            best = jnp.stack([word[:n] for word in words], axis=-1)
+        return jnp.concatenate([best, self._blanks(n - len(best))])

@@ -11,8 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks, _random
+from jaxreplay._backend.indexing import iota, peek
 from jaxreplay._cursor import Cursor
-from jaxreplay._jax import PyTree, count, description, iota, ranks
+from jaxreplay._jax import PyTree, description
 from jaxreplay._lanes import Reach
 from jaxreplay._records import Step, Transition, Window
 
@@ -76,19 +77,20 @@ class NStep(View):
 
     def _read(self, at: Cursor, key: Array | None) -> Transition:
         offset = iota(self.n)
-        taken = ranks(at.marks(offset).ended) == 0 if self.n > 1 else jnp.array([True])
+        last = jnp.where(at.marks(offset).ended, offset, self.n - 1).min() if self.n > 1 else 0
+        taken = offset <= last
         steps = at.steps(offset, taken)
-        weights = jnp.cumprod(jnp.append(1, jnp.where(taken, jnp.float32(self.gamma), 1)))
+        weights = jnp.cumprod(jnp.append(1, jnp.full(self.n, self.gamma, jnp.float32)))
 
-        last, back = jnp.append(0, count(taken)), iota(self.history) - (self.history - 1)
-        frames, start = last[:, None] + back[None], -at.marks().clock
+        ends, back = iota(2) * (last + 1), iota(self.history) - (self.history - 1)
+        frames, start = ends[:, None] + back[None], -at.marks().clock
         both = at.obs(jnp.maximum(frames, start), self.padding == "repeat" or frames >= start)
         history = slice(None) if self.history > 1 else 0
         return Transition(
             obs=_pick(both, 0, history),
             action=_pick(steps.action, 0),
             reward=jax.tree.map(lambda rewards: _weighted_sum(weights[:-1], rewards), steps.reward),
-            discount=jnp.where(at.valid & ~steps.terminated.any(), weights[-1], 0),
+            discount=jnp.where(at.valid & ~steps.terminated.any(), peek(weights, last + 1), 0),
             next_obs=_pick(both, 1, history),
             extras=_pick(steps.extras, 0),
         )
@@ -138,7 +140,9 @@ class Sequences(View):
         offset = iota(self.burn_in + self.length) - self.burn_in
         real = at.valid & (offset >= -at.marks().clock)
         if not self.across_episodes:
-            real &= ranks(at.marks(offset, offset >= 0).ended) == 0
+            real &= (
+                offset <= jnp.where(at.marks(offset, offset >= 0).ended, offset, self.length).min()
+            )
         first = at.marks(offset, real).first
         return Window(*at.steps(offset, real), mask=real, burn_in=real & (offset < 0), first=first)
 

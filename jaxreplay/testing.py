@@ -2,52 +2,118 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
 
-from jaxreplay._checks import field_names
-from jaxreplay._hlo import Program
+from jaxreplay import _checks
+from jaxreplay._backend import targets
+from jaxreplay._backend.copies import find_copies
+from jaxreplay._backend.hlo import Program
 from jaxreplay._jax import PyTree
 from jaxreplay._store import Store
+from jaxreplay._tree import Nodes
 
-__all__ = ["assert_in_place"]
+__all__ = ["CompileReport", "assert_in_place", "compile_report"]
+
+Target = Literal["tpu-v5e", "h100"] | None
 
 _ADVICE = """\
 The usual causes:
 - lax.cond, lax.select or jnp.where over a state. Pass mask= to the verb instead.
 - A sample or pop before an add in the same step. Add first.
-- The old state is used after a verb has returned a new one."""
+- The old state is used after a verb has returned a new one.
+- For a tree: a weighted sample with replace=False, or one whose ids the step does not update."""
 
 
-def assert_in_place(fn: Callable[..., Any], state: PyTree, *args: PyTree) -> None:
-    """Fails if `fn(state, *args)`, compiled with `state` donated, copies the stored items.
+@dataclass(frozen=True)
+class CompileReport:
+    """What a compiled function needs of a device. It fits if the two sizes do together."""
 
-    `state` is a buffer's state, or any pytree with such states in it; if it has none, its largest
-    arrays are watched. Nothing runs and nothing is donated, so `jax.eval_shape` results will do.
-    Use realistic sizes: a batch of exactly `capacity` rows looks like a copy, and is as dear.
+    held_bytes: int  # its arguments, and the results that do not take their place, with any padding
+    temporary_bytes: int
+    copies: dict[str, str]  # each watched array that is copied, and the operation that does it
+
+
+def compile_report(
+    fn: Callable[..., Any], state: PyTree, *args: PyTree, target: Target = "tpu-v5e"
+) -> CompileReport:
+    """Compiles `fn(state, *args)` for a chip, with `state` donated, and reports on its memory.
+
+    Nothing runs and nothing is donated, so `jax.eval_shape` results will do. `state` is a buffer's
+    state, or any pytree with such states in it. Their items and the leaves of their trees are
+    watched; if it has none, its largest arrays are.
+
+    Args:
+        target: "tpu-v5e" or "h100" for one such chip, which this machine need not have. They need
+            the `accelerators` extra. None for the devices that the arguments are on.
+
+    Raises:
+        jax.errors.JaxRuntimeError: The TPU's compiler finds that the program does not fit.
+        RuntimeError: The compiled program cannot be read.
+
+    >>> buffer = jxr.uniform(1000)
+    >>> state, items = buffer.init(jnp.zeros(4)), jnp.ones((8, 4))
+    >>> jxr.testing.compile_report(buffer.add, state, items, target=None).copies
+    {}
+    """
+    watched = _watched(state)
+    if target is not None:
+        _checks.choice("target", target, *targets.TARGETS)
+        state, args = _placed((state, args), target)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        program = jax.jit(fn, donate_argnums=0, keep_unused=True).lower(state, *args).compile()
+    copies = find_copies(Program(program.as_text() or ""), watched)
+    memory: Any = program.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return CompileReport(held, memory.temp_size_in_bytes, copies)
+
+
+def assert_in_place(
+    fn: Callable[..., Any], state: PyTree, *args: PyTree, target: Target = None
+) -> None:
+    """Fails if `fn(state, *args)`, compiled with `state` donated, copies the items or a tree.
+
+    The arguments are those of `compile_report`, but by default it compiles for the local device.
+    Use realistic sizes: XLA may copy a small array where it would not copy a large one.
 
     >>> buffer = jxr.uniform(1000)
     >>> jxr.testing.assert_in_place(buffer.add, buffer.init(jnp.zeros(4)), jnp.ones((8, 4)))
     """
-    names = field_names(state, "state")
-    sizes = [getattr(leaf, "size", 0) for leaf in jax.tree.leaves(state)]
-    if not any(sizes):
-        raise ValueError(f"state must hold arrays, but is {state!r}.")
-    store = {i for i, stored in enumerate(_in_store(state)) if stored and sizes[i]}
-    store = store or {i for i, size in enumerate(sizes) if size == max(sizes)}
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        program = jax.jit(fn, donate_argnums=0, keep_unused=True).lower(state, *args).compile()
-    copies = Program(program.as_text() or "").find_copies({i: names[i] for i in store})
-    faults = [f"{name} is copied by {how}" for name, how in copies.items()]
-    if faults:
+    copies = compile_report(fn, state, *args, target=target).copies
+    if faults := [f"{name} is copied by {how}" for name, how in copies.items()]:
         name = getattr(fn, "__name__", "The function")
         raise AssertionError("\n".join([f"{name} copies the store:", *faults, _ADVICE]))
 
 
-def _in_store(state: PyTree) -> list[bool]:
-    """For each leaf, whether it holds a buffer's items."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Store))
-    return [isinstance(node, Store) for node in nodes for _ in jax.tree.leaves(node)]
+def _watched(state: PyTree) -> dict[int, str]:
+    """The name of each array to watch, by its number among the leaves."""
+    sizes = [getattr(leaf, "size", 0) for leaf in jax.tree.leaves(state)]
+    if not any(sizes):
+        raise ValueError(f"state must hold arrays, but is {state!r}.")
+    flags = [
+        isinstance(node, Store) or (isinstance(node, Nodes) and i == 0 and bool(node.lower))
+        for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Store | Nodes))
+        for i in range(len(jax.tree.leaves(node)))
+    ]
+    numbers = [i for i, flag in enumerate(flags) if flag and sizes[i]]
+    numbers = numbers or [i for i, size in enumerate(sizes) if size == max(sizes)]
+    names = _checks.field_names(state, "state")
+    return {i: names[i] for i in numbers}
+
+
+def _placed(values: PyTree, target: str) -> PyTree:
+    """The shapes and dtypes of `values`, on the target."""
+    for leaf in jax.tree.leaves(values):
+        if (sharding := getattr(leaf, "sharding", None)) and sharding.num_devices > 1:
+            raise ValueError(
+                f"A target is one chip, but an argument lies on {sharding.num_devices} devices. "
+                "Check one shard's buffer, or pass target=None."
+            )
+    sharding = jax.sharding.SingleDeviceSharding(targets.devices(target)[0])
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type),
+        jax.eval_shape(lambda given: given, values),
+    )

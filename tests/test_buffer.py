@@ -187,7 +187,7 @@ def test_nbytes_is_what_init_allocates(buffer):
 
 @pytest.mark.parametrize("capacity", [16**5 + 1, 10**9])
 def test_the_books_take_under_32_bytes_a_slot_and_nbytes_allocates_nothing(capacity):
-    frame = np.zeros((84, 84), np.uint8)
+    frame = np.zeros((64, 64), np.uint8)  # Whole tiles, so it has no padding.
     assert 0 < jxr.prioritized(capacity).nbytes(frame) / capacity - frame.nbytes < 32
 
 

@@ -39,7 +39,7 @@ def path(tmp_path, quick_compile):
 
 
 def loaded(path):
-    return jxr.load(path, BUFFER, EXAMPLE).store.unpack()["obs"][0, 0]
+    return BUFFER.contents(jxr.load(path, BUFFER, EXAMPLE)).data["obs"][0, 0]
 
 
 @quickly
@@ -113,8 +113,10 @@ def test_orbax_itself_reads_the_arrays_and_no_file_is_a_pickle(path):
             assert json.loads(file.read_bytes())
 
 
-def test_an_array_that_is_read_in_pieces_comes_back_whole(path, monkeypatch):
-    monkeypatch.setattr(saving._arrays, "_PIECE", 7)
+def test_an_array_that_is_written_in_pieces_comes_back_whole(path, monkeypatch):
+    monkeypatch.setattr(saving._arrays, "_PIECE", 33)
+    jxr.save(path, BUFFER, state_of(1))
+    assert len(list(path.glob("*/table0_store_0/c/*/*"))) == 3
     assert bits(jxr.load(path, BUFFER, EXAMPLE)) == bits(state_of(1))
 
 
@@ -210,8 +212,7 @@ def test_a_failed_write_leaves_the_last_checkpoint(path, room):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caught.value.errno == errno.EFBIG
     assert loaded(path) == 1
-    # Orbax's other writes may land after the cleanup, and then stay until a later save.
-    assert room == 100 or len(list(path.glob("arrays-*"))) == 1
+    assert len(list(path.glob("arrays-*"))) == 1
     jxr.save(path, BUFFER, state)
     assert loaded(path) == 2
 
@@ -293,3 +294,73 @@ def test_format_1_stacks_of_buckets_open(format_1):
     assert [held(buffer, second, bucket=bucket) for bucket in (0, 1)] == [[10], [12, 13]]
     (about,) = saving.summary(format_1 / "buckets")["buffers"]
     assert (about["stack"], about["size"], about["counts"]["refused_invalid"]) == ([2], 6, 2)
+
+
+def tiled_cases():
+    """Sizes at which arrays are tiled, and the rows that each was given."""
+    number = np.arange(140)
+    rows = {
+        "frame": (number[:, None, None] + np.arange(33 * 30).reshape(33, 30)).astype(np.uint8),
+        "obs": np.float32(number[:, None] + np.arange(5) / 8),
+        "done": number % 3 == 0,
+        "wave": np.complex64(number[:, None] + 1j * np.arange(3)),
+    }
+    frames = rows["frame"]
+    steps = jxr.Step(
+        frames[:-1], number[1:], number[1:] / 2, frames[1:], number[1:] % 50 == 0, False
+    )
+    steps = steps._replace(truncated=number[1:] < 0)
+    return {
+        "items": (jxr.prioritized(127, unique=True), rows),
+        "steps": (
+            jxr.TrajectoryBuffer(127, view=jxr.NStep(2, history=2), sampler=jxr.Prioritized()),
+            jax.tree.map(lambda field: field[:, None], steps),
+        ),
+    }
+
+
+def tiled_state(buffer, rows):
+    lead = 1 if isinstance(buffer, jxr.Buffer) else 2
+    example = jax.tree.map(lambda field: field[(0,) * lead], rows)
+    return buffer.add(buffer.init(example), rows, priority=2.0), example
+
+
+@quickly
+@pytest.mark.parametrize("name", tiled_cases())
+def test_rows_that_the_first_release_saved_untiled_open_and_are_saved_alike(name, tmp_path):
+    with zipfile.ZipFile(Path(__file__).with_name("format_1_wide.zip")) as archive:
+        archive.extractall(tmp_path)
+    buffer, rows = tiled_cases()[name]
+    state, example = tiled_state(buffer, rows)
+    then = dict(np.load(tmp_path / f"{name}.npz"))
+    now = saving.to_arrays(buffer, state)
+    assert json.loads(now.pop("about")) == json.loads(str(then["about"]))
+    assert bits(now) == bits({name: then[name] for name in now})
+
+    jxr.save(tmp_path / "again", buffer, state)
+    loads = [jxr.load(tmp_path / folder, buffer, example) for folder in (name, "again")]
+    loads.append(saving.from_arrays(then, buffer, example))
+    if name == "items":
+        with jxr.Journal(tmp_path / "journal") as journal:
+            loads.append(journal.restore(buffer, example))
+    for back in loads:
+        assert bits(buffer.contents(back)) == bits(buffer.contents(state))
+
+
+@quickly
+def test_to_arrays_makes_no_second_store_on_the_device_and_outlasts_a_donation():
+    buffer, frame = jxr.uniform(200), np.ones((84, 84), np.uint8)
+    state = buffer.add(buffer.init(frame), frame)
+    before = sum(array.nbytes for array in jax.live_arrays())
+    arrays = saving.to_arrays(buffer, state)
+    assert sum(array.nbytes for array in jax.live_arrays()) - before < buffer.nbytes(frame) / 100
+    jax.jit(buffer.add, donate_argnums=0)(state, 2 * frame).version.block_until_ready()
+    assert arrays["table0_store_0"].sum(axis=(1, 2)).tolist() == [84 * 84] + [0] * 200
+
+
+@quickly
+def test_an_array_of_the_wrong_shape_is_named_and_not_broadcast():
+    buffer, row = jxr.uniform(127), np.ones(9)
+    arrays = saving.to_arrays(buffer, buffer.init(row))
+    with pytest.raises(ValueError, match=r"store_0 must be float32\[128, 9\]"):
+        saving.from_arrays(arrays | {"table0_store_0": np.float32([row])}, buffer, row)

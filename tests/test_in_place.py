@@ -178,14 +178,27 @@ def test_the_cycle_has_no_loop_and_touches_large_arrays_only_by_index(name):
     on_large_arrays = {
         eq.primitive.name
         for eq, calls in steps
-        if not calls and any(var.aval.size > 1000 for var in (*eq.invars, *eq.outvars))
+        # The lines that a TPU fetches for these batches have 4,096 elements, as has the next level.
+        if not calls and any(var.aval.size > 4096 for var in (*eq.invars, *eq.outvars))
     }
     assert on_large_arrays <= {"gather", "scatter", "scatter-max", "reshape"}
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_only_a_cpu_gets_the_leaves_reshaped(platform):
+def test_a_tpu_never_gets_the_leaves_reshaped(platform):
     buffer = PRESETS["prioritized"]
     export = jax.export.export(jax.jit(lambda *args: learn(buffer, *args)), platforms=[platform])
     program = export(empty(buffer), KEY, ITEMS, MASK).mlir_module()
-    assert (f"tensor<{CAPACITY}xf32>" in program) == (platform == "cpu")
+    assert (f"tensor<{CAPACITY // 16}x16xf32>" in program) == (platform != "tpu")
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_an_accelerator_gets_no_barrier_or_branch_and_is_told_which_writes_are_unique(platform):
+    buffer = PRESETS["uniform"]
+    export = jax.export.export(jax.jit(lambda *args: drain(buffer, *args)[1]), platforms=[platform])
+    add = jax.export.export(jax.jit(buffer.add), platforms=[platform])(empty(buffer), ITEMS)
+    program = export(empty(buffer), KEY, ITEMS, MASK).mlir_module()
+    assert "optimization_barrier" not in program
+    assert "reduce_window" not in add.mlir_module()
+    assert "unique_indices = true" in add.mlir_module()
+    assert "unique_indices = false" not in add.mlir_module() or platform == "tpu"

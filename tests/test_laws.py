@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import as_if_on
 from helpers import check_machine
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -279,3 +280,11 @@ class Laws(RuleBasedStateMachine):
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_sequence_of_verbs_keeps_the_laws(kind):
     check_machine(lambda: Laws(*KINDS[kind]))
+
+
+@pytest.mark.parametrize(
+    "kind", ["prioritized", "shuffle", "top_k", "reservoir", "one-slot", "bucketed"]
+)
+def test_so_it_does_with_the_code_and_the_scatters_of_a_gpu(kind):
+    with as_if_on("cuda"):
+        check_machine(lambda: Laws(*KINDS[kind]))

@@ -44,6 +44,14 @@ def work(folder, resumed):
         jxr.save(folder / "shared", buffer, state, extras={"step": 1})
         again = jxr.saving.from_arrays(jxr.saving.to_arrays(buffer, state), buffer, 0)
         assert buffer.total_weight(again) == 72
+        wide, item = jxr.Sharded(jxr.uniform(7), buffer.mesh, "data"), np.ones(250)
+        tiled = wide.add(wide.init(item), mine(1)[:, None] * item[None])
+        jxr.save(folder / "tiled", wide, tiled)
+        for back in (
+            jxr.load(folder / "tiled", wide, item),
+            jxr.saving.from_arrays(jxr.saving.to_arrays(wide, tiled), wide, item),
+        ):
+            assert jax.jit(lambda state: wide.contents(state).data.sum())(back) == 36 * 250
         jxr.save(folder / f"own{me}", jxr.fifo(2 + me), jxr.fifo(2 + me).init(0))
         with pytest.raises((FileExistsError, RuntimeError), match="not a jaxreplay checkpoint"):
             jxr.save(folder, buffer, state)  # Both hear of it, and neither waits for ever.

@@ -23,6 +23,7 @@ PRIORITY = np.zeros(24)
 PRIORITY[[0, 1, 2, 3, 4, 5, 12, 18, 19]] = 50, 10, 20, 30, 7, 30, 1, 0.5, 1.5
 STORED = np.where(ITEMS == 0, 0, PRIORITY)
 STEP = jxr.Step(0, 0, 0.0, 0, False, False)
+COLLECTIVE = re.compile(r"= (.*) (?:all-\w+|all-to-all|reduce-scatter|collective-\w+)\(")
 
 
 @pytest.fixture
@@ -46,6 +47,37 @@ def test_every_part_of_a_batch_has_the_global_odds(state, by):
     assert_odds(drawn[::2] * 24 + drawn[1::2], np.outer(weights, weights))
     np.testing.assert_allclose(batch.probability, (weights / weights.sum())[drawn], rtol=1e-6)
     np.testing.assert_allclose(batch.importance_weights(1), weights[18] / weights[drawn], rtol=1e-5)
+
+
+@pytest.mark.parametrize("by", [None, jxr.Uniform()], ids=["prioritized", "uniform"])
+def test_local_draws_have_each_shards_own_odds_and_report_those_of_the_whole_batch(state, by):
+    batch = WEIGHTED.sample(state, KEY, 80_000, by=by, local=True)
+    weights = (STORED if by is None else STORED > 0).reshape(4, 6)
+    assert batch.data.sharding.spec == P("data")
+    drawn, valid = np.reshape(jax.device_get((batch.data, batch.valid)), (2, 4, -1))
+    assert valid.mean(axis=1).tolist() == [1, 0, 1, 1]
+    assert set(drawn[2]) == {12}
+    assert_odds((drawn[0] % 6) * 6 + drawn[3] - 18, np.outer(weights[0], weights[3]))
+    chance = (weights / np.maximum(weights.sum(1, keepdims=True), 1) / 4).ravel()
+    np.testing.assert_allclose(batch.probability, (chance[drawn] * valid).ravel(), rtol=1e-6)
+    updated = priorities(WEIGHTED, WEIGHTED.update_priorities(state, batch.ids, batch.data + 0.5))
+    assert updated == {item: item + 0.5 for item in np.flatnonzero(STORED)}
+
+
+def test_an_update_may_have_any_number_of_ids(state):
+    ids = jax.device_get(WEIGHTED.contents(state).ids)[:3]
+    updated = priorities(WEIGHTED, WEIGHTED.update_priorities(state, ids, [7, 8, 9]))
+    assert [updated[item] for item in (1, 2, 3, 4)] == [7, 8, 9, 7]
+
+
+def test_gradients_flow_back_to_the_shard_that_gave_a_row():
+    buffer = jxr.Sharded(jxr.uniform(1), TWO, "data")
+
+    def loss(rows):
+        state = buffer.add(buffer.init(0.0), rows, mask=np.array([False, True]))
+        return (buffer.sample(state, KEY, 2).data ** 2).sum()
+
+    assert jax.jit(jax.grad(loss))(jnp.array([3.0, 5.0])).tolist() == [0, 20]
 
 
 def test_an_empty_buffer_gives_invalid_rows_of_zeros():
@@ -80,6 +112,7 @@ def test_counts_add_up_past_2_to_the_32():
 def test_rows_arrive_with_every_bit():
     buffer = jxr.Sharded(jxr.uniform(1), TWO, "data")
     item = {"x": np.array([-0.0, np.nan, 1e-40], jnp.bfloat16), "flag": np.True_}
+    item |= {"z": np.complex64([1 - 2j]), "few": np.array([-3], jnp.int4), "no": np.int32([])}
     pair = jax.tree.map(lambda x: np.stack([x, x]), item)
     state = buffer.add(buffer.init(item), pair, mask=np.array([False, True]))
     assert bits(buffer.sample(state, KEY, 2).data) == bits(pair)
@@ -153,12 +186,12 @@ def test_each_shard_is_resized_in_place(state):
     assert sorted(priorities(smaller, jxr.resize(WEIGHTED, state, smaller))) == [4, 5, 12, 18, 19]
 
 
-def cycle(capacity, n):
+def cycle(capacity, n, **options):
     buffer = jxr.Sharded(jxr.prioritized(capacity), FOUR, "data")
 
     def step(state, key):
         state = buffer.add(state, jnp.ones((8, 7), out_sharding=P("data")))
-        batch = buffer.sample(state, key, n)
+        batch = buffer.sample(state, key, n, **options)
         return buffer.update_priorities(state, batch.ids, batch.data[:, 0]), batch
 
     loop = jax.jit(lambda state: jax.lax.scan(step, state, keys(3)), donate_argnums=0)
@@ -169,9 +202,7 @@ def cycle(capacity, n):
 def traffic(program):
     """The bytes that one device gets from each kind of collective, read from the program."""
     total = 0
-    for shapes in re.findall(
-        r"= (.*) (?:all-\w+|all-to-all|reduce-scatter|collective-\w+)\(", program
-    ):
+    for shapes in COLLECTIVE.findall(program):
         for kind, dims in re.findall(r"(\w+)\[([\d,]*)\]", shapes):
             width = 1 if kind == "pred" else int(kind[1:]) // 8
             total += width * np.prod([int(size) for size in dims.split(",") if size], dtype=int)
@@ -183,6 +214,11 @@ def test_traffic_follows_the_batch_and_not_the_capacity_and_nothing_is_copied():
         program = cycle(capacity, n)
         assert traffic(program.as_text()) == n * (28 + 41) + 4 * 4 + 4  # As in docs/scale.md.
     assert program.memory_analysis().temp_size_in_bytes < capacity
+
+
+def test_a_step_has_four_collectives_and_local_draws_move_no_item():
+    assert len(COLLECTIVE.findall(cycle(2**8, 64).as_text())) == 4
+    assert traffic(cycle(2**8, 64, local=True).as_text()) == 64 * 16 + 4
 
 
 def goal():

@@ -57,7 +57,8 @@ def test_a_gradient_through_a_narrow_float_is_refused_and_not_zero():
 
 def test_a_flag_among_floats_takes_four_bytes_and_other_fields_their_own():
     def slot(example):
-        return (jxr.uniform(2000).nbytes(example) - jxr.uniform(1000).nbytes(example)) / 1000 - 20
+        # With the spare row, both capacities are whole tiles.
+        return (jxr.uniform(2047).nbytes(example) - jxr.uniform(1023).nbytes(example)) / 1024 - 20
 
     assert slot({"obs": np.zeros(5, np.float32), "action": np.int8(0), "done": False}) == 25
     assert slot({"obs": np.zeros(5, np.uint8), "done": False, "legal": np.zeros(9, bool)}) == 15
@@ -103,3 +104,12 @@ def test_observations_of_several_fields_stay_together_in_a_trajectory():
     assert data.obs["place"].tolist() == [[0, 0], [1, -1], [2, -2]]
     assert data.next_obs["speed"].tolist() == [0.5, 1, 1.5]
     assert data.next_obs["lit"].tolist() == [True, False, True]
+
+
+@quickly
+def test_a_predicate_sees_a_large_store_in_blocks(monkeypatch):
+    monkeypatch.setattr("jaxreplay._buffer._BLOCK", 4000)
+    buffer, rows = jxr.Bucketed(jxr.fifo(127), 2), np.arange(254 * 40).reshape(254, 40)
+    state = buffer.add(buffer.init(rows[0]), rows, bucket=np.arange(254) % 2)
+    kept = buffer.contents(buffer.evict(state, lambda row: row[0] % 3 > 0), bucket=1).trim().data
+    assert kept.tolist() == [row for row in rows[1::2].tolist() if row[0] % 3 == 0]

@@ -6,6 +6,7 @@ import math
 import jax
 import numpy as np
 import pytest
+from devices import as_if_on
 from episode_model import Episodes, Moment
 from helpers import check_machine
 from hypothesis import strategies as st
@@ -165,8 +166,13 @@ class Windows(RuleBasedStateMachine):
         return steps
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_draw_is_a_true_window_and_each_true_window_can_be_drawn(kind):
+@pytest.mark.parametrize(
+    ("kind", "platform"),
+    [(kind, "cpu") for kind in KINDS]
+    + [("n-step-zeros-prioritized", "cuda"), ("final-prioritized", "cuda")],
+)
+def test_each_draw_is_a_true_window_and_each_true_window_can_be_drawn(kind, platform):
     length, view, sampler = KINDS[kind]
     buffer = jxr.TrajectoryBuffer(ENVS * length, num_envs=ENVS, view=view, sampler=sampler)
-    check_machine(lambda: Windows(buffer))
+    with as_if_on(platform):
+        check_machine(lambda: Windows(buffer))

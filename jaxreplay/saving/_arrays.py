@@ -1,102 +1,168 @@
-"""Arrays on disk, as Orbax lays them out: a Zarr folder for each, with a file for each shard.
+"""Arrays on disk, each a Zarr folder, and their way between the device and host memory.
 
-Orbax and TensorStore, its storage library, are imported on first use, since that takes a second.
+TensorStore is imported on first use, since that takes a moment.
 """
 
 import json
+import math
 import os
 import re
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxreplay._backend.tiling import Tiling
 from jaxreplay.saving._team import Team
 
 _ALIGNMENT = 64  # JAX takes such host memory over on a CPU, and copies any other.
-_PIECE = 2**26
+_PIECE = 2**26  # Bytes in a file, and so about the most that a write holds twice.
+
+
+@dataclass(frozen=True)
+class Untiled:
+    """The rows of a tiled array, which is what is stored. They are only ever made on the host."""
+
+    array: Any
+    tiling: Tiling
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._spec.dtype
+
+    @property
+    def size(self) -> int:
+        return self._spec.size
+
+    @property
+    def sharding(self) -> Any:
+        """Only the axes of a stack are ever split, and the rows have those too."""
+        return getattr(self.array, "sharding", None)
+
+    def parts(self) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+        """Where each part that this process must write lies, and its rows."""
+        lead = self.array.ndim - len(self.tiling.array_shape)
+        for at, part in _parts(self.array):
+            yield at[:lead], self.tiling.untile(part)
+
+    def whole(self) -> Any:
+        """A NumPy array, or one in the host memory of each process if it spans several."""
+        if not self.tiling.stride:
+            return self.array
+        if not Team.is_shared(self.array):
+            return self.tiling.untile(np.asarray(self.array))
+        sharding = self.sharding.with_memory_kind("pinned_host")
+        parts = [
+            jax.device_put(
+                self.tiling.untile(np.asarray(part.data)),
+                part.data.sharding.with_memory_kind("pinned_host"),
+            )
+            for part in self.array.addressable_shards
+        ]
+        return jax.make_array_from_single_device_arrays(self.shape, sharding, parts)
+
+    @property
+    def _spec(self) -> Any:
+        spec = jax.ShapeDtypeStruct(self.array.shape, self.array.dtype)
+        return jax.eval_shape(self.tiling.untile, spec)
 
 
 def write(folder: Path, arrays: dict[str, Any], team: Team) -> None:
-    # Orbax refuses empty arrays, and `read` needs nothing of them.
+    """Each process writes its own parts, and the first those that all have."""
     arrays = {name: array for name, array in arrays.items() if array.size}
-    if jax.process_count() > 1:  # Orbax then takes no JAX array that one process holds alone.
-        arrays = {name: x if Team.is_shared(x) else np.asarray(x) for name, x in arrays.items()}
+    if not team.rank:
+        (folder / "_METADATA").write_text(json.dumps(_for_orbax(arrays)))
     try:
-        (_write_together if team.size == jax.process_count() else _write_alone)(folder, arrays)
+        for name, array in arrays.items():
+            if Team.is_shared(array) or not team.rank:
+                for at, part in array.parts() if isinstance(array, Untiled) else _parts(array):
+                    _write_part(folder / name, array.shape, at, part)
     except ValueError as error:  # As which TensorStore reports a full disk.
         if code := re.search(r"os_error_code='(\d+)'", str(error)):
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder.parent)) from error
         raise
 
 
-def read(folder: Path, shape: list[int], dtype: str, at: Any) -> np.ndarray:
-    """Fills memory that JAX takes over. Orbax's own restore would copy each byte twice more."""
-    like = np.broadcast_to(np.zeros((), dtype), shape)[at]
-    memory = np.empty(like.nbytes + _ALIGNMENT, np.uint8)
-    memory = memory[-memory.ctypes.data % _ALIGNMENT :][: like.nbytes]
-    array = memory.view(like.dtype).reshape(like.shape)
-    if like.size and at is ... and _is_one_plain_chunk(folder, shape):
-        _read_bytes(folder.joinpath("c", *"0" * len(shape)), memory)
-    elif like.size:
-        import tensorstore as ts
+def opened(folder: Path, shape: list[int], dtype: str, at: Any) -> Any:
+    """Part of an array, with its `shape` and `dtype`, for `load` to read."""
+    if 0 in shape:
+        return np.zeros(shape, dtype)[at]
+    import tensorstore as ts
 
-        spec = _spec(folder) | {"context": {"file_io_mode": {"mode": "memmap"}}}
-        stored = ts.open(spec, read=True, dtype=like.dtype).result()[at]
-        target = ts.array(array, copy=False, write=True)
-        target.write(stored.translate_to[0] if stored.rank else stored).result()
+    spec = _spec(folder) | {"context": {"file_io_mode": {"mode": "memmap"}}}
+    return ts.open(spec, read=True, dtype=np.dtype(dtype), shape=shape).result()[at]
+
+
+def load(source: Any, tiling: Tiling | None = None) -> np.ndarray:
+    """Copies an opened or a NumPy array, once, into memory that JAX can take over."""
+    import tensorstore as ts
+
+    shape, dtype = source.shape, np.dtype(dtype_of(source))
+    if tiling is not None:
+        shape = (*shape[: len(shape) - 1 - len(tiling.shape)], *tiling.array_shape)
+        dtype = tiling.array_dtype(dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+    array = memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes].view(dtype).reshape(shape)
+    rows = array if tiling is None else tiling.untile(array)
+    if isinstance(source, ts.TensorStore):
+        source = source.translate_to[0] if source.rank else source
+        ts.array(rows, copy=False, write=True).write(source).result()
+    else:
+        rows[...] = source
     return array
 
 
-def _is_one_plain_chunk(folder: Path, shape: list[int]) -> bool:
-    """Whether the array's one file starts with its bytes, which are quickest read directly."""
-    about = json.loads((folder / "zarr.json").read_bytes())
-    plain = [{"name": "bytes"}], [{"name": "bytes", "configuration": {"endian": sys.byteorder}}]
-    inner = about["codecs"][0].get("configuration", {})
-    return (
-        about["chunk_grid"]["configuration"]["chunk_shape"] == inner.get("chunk_shape") == shape
-        and len(about["codecs"]) == 1
-        and inner.get("codecs") in plain
-        and inner.get("index_location", "end") == "end"
-    )
+def dtype_of(source: Any) -> np.dtype:
+    return getattr(source.dtype, "numpy_dtype", source.dtype)
 
 
-def _read_bytes(path: Path, memory: np.ndarray) -> None:
-    def piece(start: int) -> None:
-        with open(path, "rb") as file:
-            file.seek(start)
-            if file.readinto(part := memory[start : start + _PIECE].data) != len(part):
-                raise ValueError(f"{path} is truncated.")
-
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(piece, range(0, len(memory), _PIECE)))
+def _parts(array: Any) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+    if not isinstance(array, jax.Array):
+        yield (), np.asarray(array)
+        return
+    for part in array.addressable_shards:
+        if part.replica_id == 0:
+            yield part.index, np.asarray(part.data)
 
 
-def _write_together(folder: Path, arrays: dict[str, Any]) -> None:
-    import orbax.checkpoint as ocp
-    from etils import epath
-
-    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, use_compression=False)
-    try:
-        handler.save(epath.Path(folder), args=ocp.args.PyTreeSave(arrays))
-    finally:
-        handler.close()
-
-
-def _write_alone(folder: Path, arrays: dict[str, np.ndarray]) -> None:
-    """For one process of several. Orbax would write nothing, unless that is the first."""
+def _write_part(folder: Path, shape: tuple[int, ...], at: tuple[slice, ...], part: Any) -> None:
+    """No file spans two parts, so processes never write the same one."""
     import tensorstore as ts
 
-    for name, array in arrays.items():
-        spec = _spec(folder / name) | {"store_data_equal_to_fill_value": True}
-        layout = ts.ChunkLayout(chunk_shape=array.shape)
-        stored = ts.open(
-            spec, create=True, dtype=array.dtype, shape=array.shape, chunk_layout=layout
-        )
-        stored.result().write(array).result()
+    chunk = list(part.shape)
+    pieces: list[Any] = [...]
+    if whole := [axis for axis, size in enumerate(part.shape) if size == shape[axis]]:
+        axis = next((axis for axis in whole if part.nbytes <= _PIECE * shape[axis]), whole[0])
+        chunk[axis] = size = -(-shape[axis] // -(-part.nbytes // _PIECE))
+        starts = range(0, shape[axis], size)
+        pieces = [(*[slice(None)] * axis, slice(i, min(i + size, shape[axis]))) for i in starts]
+    spec = _spec(folder) | {"store_data_equal_to_fill_value": True}
+    spec["context"] = {"file_io_sync": False}  # The caller syncs all files at the end.
+    layout = ts.ChunkLayout(chunk_shape=chunk)
+    stored = ts.open(
+        spec, open=True, create=True, dtype=part.dtype, shape=shape, chunk_layout=layout
+    ).result()[at]
+    stored = stored.translate_to[0] if stored.rank else stored
+    for piece in pieces:
+        stored[piece].write(part[piece], can_reference_source_data_indefinitely=True).result()
+
+
+def _for_orbax(names: Iterable[str]) -> dict[str, Any]:
+    """What Orbax needs to restore the folder as a dict of arrays."""
+    value = {"value_type": "np.ndarray", "skip_deserialize": False}
+    tree = {
+        str((name,)): {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": value}
+        for name in names
+    }
+    return {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": True}
 
 
 def _spec(folder: Path) -> dict[str, Any]:

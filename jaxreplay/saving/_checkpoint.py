@@ -11,6 +11,7 @@ from jaxreplay._jax import PyTree
 from jaxreplay._mixed import Mixed
 from jaxreplay.saving import _about, _extras, _folder
 from jaxreplay.saving._about import About
+from jaxreplay.saving._arrays import Untiled
 from jaxreplay.saving._disk import PathLike, local_path
 from jaxreplay.saving._tables import Read, Table
 from jaxreplay.saving._team import Team
@@ -45,7 +46,7 @@ def load(path: PathLike, buffer: Any, example: PyTree) -> PyTree:
     with _folder.opened(local_path(path)) as folder:
         team = _match(folder.about, buffer, example, folder.path)
         folder.verify(team)
-        return _unpack(folder.about, buffer, example, folder.read, folder.path)
+        return _unpack(folder.about, buffer, example, folder.open, folder.path)
 
 
 def load_extras(path: PathLike, like: PyTree) -> PyTree:
@@ -58,12 +59,17 @@ def load_extras(path: PathLike, like: PyTree) -> PyTree:
 def to_arrays(buffer: Any, state: PyTree) -> dict[str, Any]:
     """A state in the checkpoint format, to be saved by other means: arrays and one string.
 
-    Unlike the state's own fields, these stay readable in later releases. The items are shared with
-    the state and not copied, so do not donate it until they are written.
+    Unlike the state's own fields, these stay readable in later releases. The items take no more of
+    the device's memory: they are shared with the state or copied to the host. So do not donate the
+    state until they are written.
     """
     about, arrays = _pack(buffer, state)
     text = _about.encode(about | _about.shapes(arrays)).decode()
-    return {"about": text, **{name: array for name, array in arrays.items() if array.size}}
+    return {"about": text} | {
+        name: array.whole() if isinstance(array, Untiled) else array
+        for name, array in arrays.items()
+        if array.size
+    }
 
 
 def from_arrays(arrays: Mapping[str, Any], buffer: Any, example: PyTree) -> PyTree:
@@ -75,10 +81,10 @@ def from_arrays(arrays: Mapping[str, Any], buffer: Any, example: PyTree) -> PyTr
             raise ValueError(f'arrays["{name}"] is missing.')
         array: Any = np.zeros(shape, dtype) if 0 in shape else arrays[name]
         if not Team.is_shared(array):
-            return np.array(np.asarray(array)[at])
+            return np.asarray(array)[at]
         for part in array.addressable_shards:
-            if part.index == at:
-                return np.array(part.data)
+            if at is not ... and part.index[: len(at)] == at:
+                return np.asarray(part.data)
         raise ValueError(f'arrays["{name}"] spans processes, so it must be split as buffer is.')
 
     about = json.loads(str(arrays.get("about", "null")))

@@ -1,6 +1,6 @@
 """A folder that holds one set of arrays, which is replaced atomically and checked when read.
 
-Orbax writes the arrays to a new subfolder. Once they are on the disk, a rename of the manifest
+The arrays are written to a new subfolder. Once they are on the disk, a rename of the manifest
 switches to them, and only then do the old ones go.
 """
 
@@ -89,10 +89,13 @@ class Folder:
                 continue
             raise ValueError(f"{self.path} is damaged: {self.about['arrays']}/{name} {problem}.")
 
-    def read(self, name: str, at: Any = ...) -> np.ndarray:
-        """An array, or the part of it at an index of integers and slices."""
+    def open(self, name: str, at: Any = ...) -> Any:
+        """An array, or the part of it at an index of integers and slices, for `_arrays.load`."""
         shape, dtype = self.about["shapes"][name]
-        return _arrays.read(self._arrays / name, shape, dtype, at)
+        return _arrays.opened(self._arrays / name, shape, dtype, at)
+
+    def read(self, name: str) -> np.ndarray:
+        return _arrays.load(self.open(name))
 
 
 def _survey(folder: Path, team: Team, *, prefix: str = "", sync: bool = False) -> dict[str, Any]:

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._backend.indexing import iota
 from jaxreplay._buffer import Buffer
-from jaxreplay._jax import PyTree, compiled, iota
+from jaxreplay._jax import PyTree, compiled
 from jaxreplay._ledger import state_of
 from jaxreplay._state import BufferState
 from jaxreplay._stats import NAMES, words
+from jaxreplay._store import Store
 from jaxreplay.saving import _about, _disk, _frames
 from jaxreplay.saving._about import About
 from jaxreplay.saving._history import TALLY, History
@@ -122,8 +124,8 @@ class Journal:
             "default_priority": jnp.asarray(tally["default_priority"]),
         }
         stores = {
-            "store": blank.store.pack(rows("items", blank.like)),
-            "keys": blank.keys and blank.keys.pack(rows("keys", blank.keys.like)),
+            "store": Store.of(rows("items", blank.like)),
+            "keys": blank.keys and Store.of(rows("keys", blank.keys.like)),
         }
         state = state_of(buffer, ledger, stores)
         if buffer.unique or buffer.max_staleness is not None:

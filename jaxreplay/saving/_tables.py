@@ -21,12 +21,13 @@ from jaxreplay._ledger import Plain
 from jaxreplay._sharded import Sharded
 from jaxreplay._state import ShardedState
 from jaxreplay._stats import Count
-from jaxreplay.saving import _about
+from jaxreplay.saving import _about, _arrays
 from jaxreplay.saving._about import About
+from jaxreplay.saving._arrays import Untiled
 from jaxreplay.saving._redeal import Redeal
 from jaxreplay.saving._team import Team
 
-Read = Callable[[str, Any], Any]  # The saved array of a name, at an index.
+Read = Callable[[str, Any], Any]  # The saved array of a name at an index, for `_arrays.load`.
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Table:
         arrays |= _stacked(_ledger.ledger_of, lead, _split(inner.version), self.buffer, inner)
         about = {"buffer": self.settings, "stack": list(stack)}
         about |= _about.fields(inner) | {"packing": _packing(inner)}
-        return about, arrays | _arrays(inner)
+        return about, arrays | _stored(inner)
 
     def check(self, about: About, example: PyTree, source: Any) -> None:
         saved = about["buffer"]
@@ -83,32 +84,44 @@ class Table:
     def unpack(self, about: About, example: PyTree, read: Read, source: Any) -> PyTree:
         blank, lead = self._blank(example), (*about["stack"], *self.copies.values())
         ledger = jax.eval_shape(_ledger.ledger_of, self._any_one, blank)
-        specs, sharding = ledger | _arrays(blank), None
+        specs, sharding, parts = ledger | _stored(blank), None, read
         if isinstance(self.whole, Sharded):
             spec = P(*[None] * len(about["stack"]), self.whole.axis)
             sharding = jax.NamedSharding(self.whole.mesh, spec)
             specs["deal"] = ShapeDtypeStruct((), jnp.uint32)
         if self._is_redealt(about):
-            read = _redealt(Redeal(about["buffer"], self.settings, read, source), specs)
+            redeal = Redeal(
+                about["buffer"], self.settings, lambda *at: _arrays.load(read(*at)), source
+            )
+            parts = _redealt(redeal, specs)
 
         def place(name: str) -> jax.Array:
-            shape, dtype = (*lead, *specs[name].shape), specs[name].dtype
+            spec = specs[name]
+            tiling = spec.tiling if isinstance(spec, Untiled) else None
+            shape, held = (*lead, *spec.shape), (*lead, *(spec.array if tiling else spec).shape)
+
+            def load(index: Any) -> np.ndarray:
+                at = index[: len(lead)]
+                part = parts(name, at)
+                expected = np.broadcast_to(0, shape)[at].shape
+                if (part.shape, _arrays.dtype_of(part)) != (expected, spec.dtype):
+                    raise ValueError(f"In {source}, {name} must be {spec.dtype}{list(shape)}.")
+                return _arrays.load(part, tiling)
+
             if sharding is None:
-                array = jax.device_put(read(name, ...))
-            else:
-                array = jax.make_array_from_callback(shape, sharding, lambda at: read(name, at))
-            if (array.shape, array.dtype) != (shape, dtype):
-                raise ValueError(f"In {source}, {name} must be {dtype}{list(shape)}.")
-            return array
+                return jax.device_put(load(()))
+            return jax.make_array_from_callback(held, sharding, load)
 
         arrays = {name: place(name) for name in specs}
-        stored = map(arrays.get, _arrays(blank))
+        stored = map(arrays.get, _stored(blank))
         stores = jax.tree.unflatten(jax.tree.structure(blank.stores), stored)
         given = {name: arrays[name] for name in ledger}, stores
         indexes = _stacked(_ledger.indexes_of, lead, sharding, self.buffer, *given)
         state = _ledger.assemble(indexes, stores)
         if isinstance(self.whole, Bucketed):
-            return BucketedState(state, Count.of_words(jnp.asarray(read("strays", ...))))
+            return BucketedState(
+                state, Count.of_words(jnp.asarray(_arrays.load(read("strays", ...))))
+            )
         return state if sharding is None else ShardedState(state, arrays["deal"])
 
     def _is_redealt(self, about: About) -> bool:
@@ -128,10 +141,10 @@ def _init(buffer: Plain, example: PyTree) -> PyTree:
     return buffer.init(example)
 
 
-def _arrays(state: PyTree) -> dict[str, Any]:
+def _stored(state: PyTree) -> dict[str, Untiled]:
     """The arrays of the stores, in the order of their leaves."""
     return {
-        f"{role}_{i}": array
+        f"{role}_{i}": Untiled(array, store.layout.tilings[i])
         for role, store in sorted(state.stores.items())
         for i, array in enumerate(jax.tree.leaves(store))
     }

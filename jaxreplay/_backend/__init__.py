@@ -1,0 +1,1 @@
+"""All that depends on the compiler: barriers, array layouts, and reading compiled programs."""

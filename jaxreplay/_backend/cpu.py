@@ -1,0 +1,97 @@
+"""Tuning that only XLA's CPU backend gets. On an accelerator, each of these costs a kernel launch.
+
+No result depends on which branch is taken.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay._backend.indexing import iota, peek
+
+T = TypeVar("T")
+PyTree = Any
+
+BLOCK = 512  # Rows. The work on a block grows with the square of this.
+
+
+def on_cpu(tuned: Callable[[], T], plain: Callable[[], T]) -> T:
+    """`tuned()` in a program that is compiled for a CPU, and `plain()` in any other."""
+    return lax.platform_dependent(cpu=tuned, default=plain)
+
+
+@jax.jit  # So that each shape is traced once.
+def settle(values: Array) -> Array:
+    """Leaves numbers as they are, but has XLA compute them only once, and in a loop of their own.
+
+    It would fuse their computation into each use, and so repeat an index's for every element of a
+    gathered row.
+    """
+
+    def windowed_sum() -> Array:
+        # JAX 0.10 drops barriers, but fuses nothing through this sum of a value and a zero.
+        flat, zero = values.reshape(-1, 1), np.zeros((), values.dtype)
+        sums = lax.reduce_window(flat, zero, lax.add, (1, 2), (1, 1), ((0, 0), (0, 1)))
+        return sums.reshape(values.shape)
+
+    if jax.__version_info__ >= (0, 12):
+        return fence(values)
+    return on_cpu(windowed_sum, lambda: values)
+
+
+def pin(values: Array) -> Array:
+    """`settle` on every device, for what is read from an array that is then written.
+
+    Otherwise XLA may repeat the read after the write, and have to copy the array.
+    """
+    return on_cpu(lambda: settle(values), lambda: lax.optimization_barrier(values))
+
+
+@jax.jit
+def fence(values: Array) -> Array:
+    """An optimization barrier, which also keeps XLA from splitting a gather among its users."""
+    return on_cpu(lambda: lax.optimization_barrier(values), lambda: values)
+
+
+def skip_unless(needed: Array, work: Callable[[], Array], result: Array) -> Array:
+    """`work()`, which gives `result` when it is not `needed`. A CPU then branches around it."""
+    return on_cpu(lambda: lax.cond(needed, work, lambda: result), work)
+
+
+def chase(links: Array, longest: int) -> Array:
+    """Where each index ends up when it follows `links` to one that links to itself.
+
+    Each step doubles the distance covered, so paths of up to `longest` links take few steps.
+    """
+
+    def steps(unroll: bool) -> Array:
+        count = max(longest - 1, 0).bit_length()
+        return lax.fori_loop(0, count, lambda _, ends: peek(ends, ends), links, unroll=unroll)
+
+    # Outside a loop, a CPU would compute each gather anew for both uses in the next.
+    return on_cpu(lambda: steps(False), lambda: steps(True)) if longest > 1 else links
+
+
+def in_blocks(step: Callable[[T, PyTree], tuple[T, PyTree]], carry: T, rows: PyTree) -> Any:
+    """`lax.scan` over blocks of rows, for a step whose result does not depend on their size.
+
+    Such a step sorts and compares all pairs of rows, so a CPU is quickest with single ones. The
+    last block is completed with copies of the last row: `step` also gets a flag for each real row.
+    """
+    n = len(jax.tree.leaves(rows)[0])
+
+    def scan(size: int) -> tuple[T, PyTree]:
+        def split(field: Array) -> Array:
+            extra = jnp.repeat(field[-1:], -n % size, axis=0)
+            return jnp.concatenate([field, extra]).reshape(blocks, size, *field.shape[1:])
+
+        blocks = -(-n // size)
+        real = (iota(blocks * size) < n).reshape(blocks, size)
+        end, results = lax.scan(step, carry, (jax.tree.map(split, rows), real))
+        return end, jax.tree.map(lambda field: jnp.reshape(field, -1)[:n], results)
+
+    return on_cpu(lambda: scan(1), lambda: scan(min(max(n, 1), BLOCK)))

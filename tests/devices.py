@@ -1,0 +1,69 @@
+"""Runs on a CPU what another device would, with the habits of that device that a CPU lacks."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax._src.lax import slicing
+
+# JAX keeps traces apart by this, so none leaks into another test.
+_PLATFORM = jax.make_user_context(None)
+_scatter = slicing.scatter
+
+
+@contextlib.contextmanager
+def as_if_on(platform):
+    """Takes that platform's branches. Scatters go backwards, and a false `unique_indices` hurts."""
+    if platform == "cpu":
+        yield
+        return
+
+    def choose(*args, default=None, **branches):
+        return branches.get(platform, default)(*args)
+
+    with (
+        _PLATFORM(platform),
+        mock.patch.object(lax, "platform_dependent", choose),
+        mock.patch.object(slicing, "scatter", _hostile_scatter),
+    ):
+        yield
+
+
+def _hostile_scatter(array, index, rows, numbers, **options):
+    if options.get("unique_indices") and index.size:
+        flat = index.reshape(-1, index.shape[-1])
+        ordered = jnp.stack(lax.sort(tuple(flat.T), num_keys=flat.shape[1]), axis=1)
+        repeats = (ordered[1:] == ordered[:-1]).all(axis=1).any()
+        array = jnp.where(repeats, jnp.ones_like(array), array)
+    batch = [axis for axis in range(rows.ndim) if axis not in numbers.update_window_dims]
+    index, rows = jnp.flip(index, range(index.ndim - 1)), jnp.flip(rows, batch)
+    return _scatter(array, index, rows, numbers, **options)
+
+
+@contextlib.contextmanager
+def keeping_subnormals():
+    """Does the arithmetic in NumPy, which like a GPU does not flush them. It is slow."""
+    names = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "pow": "power"}
+    names |= {"max": "maximum", "min": "minimum", "exp": "exp", "eq": "equal", "ne": "not_equal"}
+    names |= {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
+
+    def in_numpy(usual, operation):
+        def run(*values, **params):
+            if any(np.asarray(value).dtype != np.float32 for value in values):
+                return usual(*values, **params)
+            with np.errstate(all="ignore"):
+                return jax.device_put(np.asarray(operation(*map(np.asarray, values))))
+
+        return run
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(as_if_on("cuda"))
+        stack.enter_context(jax.disable_jit())
+        for ours, numpys in names.items():
+            primitive = getattr(lax, f"{ours}_p")
+            run = in_numpy(primitive.impl, getattr(np, numpys))
+            stack.enter_context(mock.patch.object(primitive, "impl", run))
+        yield
