@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # PINS adds to every install, as in PINS=jax==0.10.2 or PINS='jax[cuda12]'.
 INSTALL := $(BIN)/pip install -q $(PINS) -e
+# JAX 0.12 needs this Python.
+NEW_PYTHON ?= python3.12
+COMPILED_JAXES ?= 0.10.2 0.12.1
 
-.PHONY: demo test lint docs bench notebooks refresh-notebooks
+.PHONY: demo test lint docs bench accelerators compilers gpu notebooks refresh-notebooks
 
 demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
@@ -24,6 +27,27 @@ docs: $(VENV)/.dev
 bench:
 	$(MAKE) VENV=$(VENV)-bench $(VENV)-bench/.bench
 	$(VENV)-bench/bin/python benchmarks/run.py
+
+# What the TPU and H100 compilers make of the buffers. It needs neither chip, but 3 GB for each JAX.
+accelerators:
+	for jax in $(COMPILED_JAXES); do \
+		$(MAKE) compilers PYTHON=$(NEW_PYTHON) VENV=$(VENV)-compilers-$$jax PINS=jax==$$jax || exit; \
+	done
+
+compilers: export JAX_PLATFORMS := cpu
+compilers: $(VENV)/.compilers
+	$(BIN)/pytest -q $$(find tests -name test_compile_report.py)
+	$(BIN)/python benchmarks/accelerators.py
+
+# On a machine with an NVIDIA GPU: the laws, the benchmarks and a training run. JAX fails if it
+# finds none.
+gpu: export JAX_PLATFORMS := cuda,cpu
+gpu:
+	$(MAKE) VENV=$(VENV)-gpu PINS='jax[cuda12] pytest hypothesis scipy' $(VENV)-gpu/.bench
+	$(VENV)-gpu/bin/python -c 'import jax; print(jax.devices("gpu"))'
+	$(VENV)-gpu/bin/pytest -q -m "" $$(find tests -name 'test_*laws.py' -o -name test_odds.py)
+	$(VENV)-gpu/bin/python benchmarks/run.py
+	$(VENV)-gpu/bin/jaxreplay train --replay prioritized
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python notebooks/execute.py
@@ -47,6 +71,10 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 # The peers must not change the JAX that is measured.
 $(VENV)/.bench: $(VENV)/.plain
 	$(INSTALL) ".[bench]" $$($(BIN)/pip freeze | grep '^jax==')
+	@touch $@
+
+$(VENV)/.compilers: pyproject.toml | $(BIN)/python
+	$(INSTALL) ".[accelerators,dev]" "flashbax>=0.1.3"
 	@touch $@
 
 $(VENV)/.notebooks: pyproject.toml | $(BIN)/python

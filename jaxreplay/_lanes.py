@@ -195,6 +195,8 @@ class Lanes:
         rank = running_sum(good)
         size = self.size + jnp.sum(stays, 0, jnp.int32) - jnp.sum(gone, 0, jnp.int32)
         head = (self.head + self.size + rank[-1] - size) % length
+        # Pinned, or a GPU would compute these anew for each later use.
+        head, size = extent = pin(jnp.stack([head, size]))
         # From the new head, so that the write depends on the read of the oldest marks.
         slot = self.slot((head + size - rank[-1])[None] + rank[:-1], stays)
 
@@ -216,7 +218,7 @@ class Lanes:
             next_obs=self.slot(row + 1, good & (later < length)),
             cuts=jnp.sum(breaks, dtype=jnp.int32),
         )
-        return dataclasses.replace(self, marks=packed, extent=jnp.stack([head, size])), arrival
+        return dataclasses.replace(self, marks=packed, extent=extent), arrival
 
     def _on_beat(self, clock: Array) -> Array:
         return clock % self.reach.period == 0

@@ -39,7 +39,7 @@ def ledger_of(buffer: Plain, state: BufferState | TrajectoryState) -> Ledger:
         "version": entries.version,
         "default_priority": books.largest,
         "current_version": state.version,
-        "counts": books.counts.words(),
+        "counts": books.counts[:-1].words(),
     }
     # Not derived: a weight has the rates of the call that set it, and their rounding.
     if isinstance(buffer.sampler, Prioritized) and (nodes := books.tree(buffer.sampler)):
@@ -48,7 +48,9 @@ def ledger_of(buffer: Plain, state: BufferState | TrajectoryState) -> Ledger:
         return ledger | {"order": state.ring.at(iota(buffer.capacity))}
     lanes = state.lanes
     marks = dict(zip(_MARKS, lanes.read(), strict=True))
-    return ledger | marks | {"head": lanes.head, "size": lanes.size, "cuts": state.cuts.words()}
+    return (
+        ledger | marks | {"head": lanes.head, "size": lanes.size, "cuts": books.counts[-1].words()}
+    )
 
 
 @compiled()
@@ -67,9 +69,13 @@ def indexes_of(buffer: Plain, ledger: Ledger, stores: Stores) -> dict[str, PyTre
         lanes = Lanes.of(marks, ledger["head"], ledger["size"], buffer.view._reach)
         drawable = lanes.drawable(iota(buffer.capacity).reshape(buffer.num_envs, -1).T).T.ravel()
         entries = entries._replace(hidden=entries.stored & ~drawable)
-        fields = {"lanes": lanes, "cuts": Count.of_words(ledger["cuts"])}
+        fields = {"lanes": lanes}
 
-    largest, counts = ledger["default_priority"], Count.of_words(ledger["counts"])
+    cuts = ledger.get("cuts", jnp.zeros(2, jnp.uint32))
+    largest, counts = (
+        ledger["default_priority"],
+        Count.of_words(jnp.vstack([ledger["counts"], cuts])),
+    )
     books = dataclasses.replace(buffer._table.init(), largest=largest, counts=counts)
     books = buffer._table.rebuild(books, entries.pack())
     if isinstance(buffer.sampler, Prioritized) and "weight" in ledger:

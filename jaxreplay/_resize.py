@@ -104,7 +104,7 @@ def _resize(old: Plain, state: Any, new: Any, key: Any) -> tuple[PyTree, Array]:
     )
     evicted = bad + duplicate + stale
     displaced = count(entries.stored) - moved.size - evicted
-    ledger["counts"] = tally(state.books.counts, displaced=displaced, evicted=evicted).words()
+    ledger["counts"] = tally(state.books.counts, displaced=displaced, evicted=evicted)[:-1].words()
     ledger |= {name: before[name] for name in {"default_priority", "cuts"} & ledger.keys()}
     return state_of(new, ledger, moved.stores), bad
 

@@ -13,7 +13,6 @@ from jaxreplay._lanes import Lanes
 from jaxreplay._records import Step
 from jaxreplay._ring import Ring
 from jaxreplay._slots import Books
-from jaxreplay._stats import Count
 from jaxreplay._store import Store
 from jaxreplay._unique import Chains
 
@@ -57,7 +56,6 @@ class TrajectoryState:
     books: Books
     lanes: Lanes
     version: Array  # int32[], the current one
-    cuts: Count
 
     @property
     def size(self) -> Array:

@@ -146,7 +146,8 @@ class TrajectoryStats(Stats):
     cuts: Count  # open episodes that were cut as truncated
 
 
-NAMES = tuple(field.name for field in dataclasses.fields(Stats))
+NAMES = tuple(field.name for field in dataclasses.fields(Stats))  # In files, in this order.
+_KEPT = tuple(field.name for field in dataclasses.fields(TrajectoryStats))
 
 
 def whole(pairs: Any) -> np.ndarray:
@@ -160,13 +161,13 @@ def words(values: np.ndarray) -> np.ndarray:
 
 
 def zero_counts() -> Count:
-    """A state keeps its counts in one vector, in the order of `NAMES`, to update them at once."""
-    return Count(jnp.zeros(len(NAMES), jnp.uint32), jnp.zeros(len(NAMES), jnp.uint32))
+    """A state keeps its counts in one vector, to update them at once: `NAMES`, and then `cuts`."""
+    return Count(jnp.zeros(len(_KEPT), jnp.uint32), jnp.zeros(len(_KEPT), jnp.uint32))
 
 
 def tally(counts: Count, **amounts: ArrayLike) -> Count:
-    place = np.arange(len(NAMES))
-    return counts + sum(jnp.where(place == NAMES.index(k), n, 0) for k, n in amounts.items())
+    place = np.arange(len(_KEPT))
+    return counts + sum(jnp.where(place == _KEPT.index(k), n, 0) for k, n in amounts.items())
 
 
 def as_stats(counts: Count) -> Stats:

@@ -22,7 +22,7 @@ from jaxreplay._replay import Replay, Rows
 from jaxreplay._samplers import Evenly, Order, Sampler, Uniform
 from jaxreplay._slots import Books, Entries, SlotTable
 from jaxreplay._state import TrajectoryState
-from jaxreplay._stats import Count, TrajectoryStats, as_stats
+from jaxreplay._stats import TrajectoryStats
 from jaxreplay._store import Store
 from jaxreplay._tree import Draw
 from jaxreplay._views import NStep, View
@@ -85,7 +85,6 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
             books=self._table.init(),
             lanes=Lanes.empty(self.capacity, self.num_envs, self.view._reach),
             version=jnp.zeros((), jnp.int32),
-            cuts=Count.of(0),
         )
 
     def add(
@@ -201,8 +200,9 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
             added=count(accepted),
             displaced=count(accepted) - count(lanes.size - state.lanes.size),
             refused_invalid=count(rows.mask & ~good),
+            cuts=arrival.cuts,
         )
-        state = TrajectoryState(store, obs, books, lanes, state.version, state.cuts + arrival.cuts)
+        state = TrajectoryState(store, obs, books, lanes, state.version)
         return state, receipt_of(accepted[:n], Ids(slot, serial)[:n])
 
     @compiled()
@@ -213,7 +213,7 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
         lanes, arrival = state.lanes.append(state.lanes.edges(1), offered, no, no, no, no)
         none = arrival.step[:0]
         books = self._follow(state.books, state.lanes, lanes, none, state.books.read(none))
-        return dataclasses.replace(state, books=books, lanes=lanes, cuts=state.cuts + arrival.cuts)
+        return dataclasses.replace(state, books=books.tally(cuts=arrival.cuts), lanes=lanes)
 
     def _follow(self, books: Books, old: Lanes, new: Lanes, slot: Array, entries: Entries) -> Books:
         """Enters new steps, and revises the old ones that have left, been orphaned, or ripened."""
@@ -251,7 +251,7 @@ class TrajectoryBuffer(Replay[TrajectoryState]):
 
     @compiled()
     def _stats(self, state: TrajectoryState) -> TrajectoryStats:
-        return TrajectoryStats(**vars(as_stats(state.books.counts)), cuts=state.cuts)
+        return TrajectoryStats(*state.books.counts)
 
     def _rows(
         self,

@@ -78,7 +78,7 @@ class Journal:
             serial, added = np.asarray(_serials(state)), int(books.added)
             self._check_lineage(state, serial, added)
             new = np.flatnonzero(serial > before)
-            tally = np.array((np.asarray(books.counts), state.version, books.largest), TALLY)
+            tally = np.array((np.asarray(books.counts)[:-1], state.version, books.largest), TALLY)
             if tally != history.tally:
                 records = self._records(state, new[np.argsort(serial[new])])
                 payload = tally.tobytes() + records.tobytes()

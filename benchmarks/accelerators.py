@@ -1,0 +1,256 @@
+"""Checks what XLA's TPU and H100 compilers make of our steps and flashbax's. Nothing is timed.
+
+It keeps the figures for this JAX, rewrites their table in docs/performance.md, and fails if one
+misses its limit. Name some groups of checks to run only those, and keep nothing.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import steps
+from compiled import Compiled, Step, placed, tpu_mesh
+from jax import ShapeDtypeStruct as Spec
+from steps import ADDED, VECTOR_STEP, VECTORS, ours, theirs
+
+import jaxreplay as jxr
+from jaxreplay import _core
+from jaxreplay._backend import cpu
+
+TPU, GPU, CAPACITY = "tpu-v5e", "h100", 2**20
+RESULTS = Path(__file__).with_name("results") / "compilers"
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+ITEMS = {
+    "100,000 of uint8[84, 84, 4]": (100_000, Spec((84, 84, 4), jnp.uint8)),
+    "40,000 of uint8[224, 224, 3]": (40_000, Spec((224, 224, 3), jnp.uint8)),
+    "2^20 of float32[376]": (CAPACITY, Spec((376,), jnp.float32)),
+    "2^20 of float32[111]": (CAPACITY, Spec((111,), jnp.float32)),
+    "2^20 of int32[200]": (CAPACITY, Spec((200,), jnp.int32)),
+    "2^20 of bfloat16[300]": (CAPACITY, Spec((300,), jnp.bfloat16)),
+    "2^20 of uint8[9]": (CAPACITY, Spec((9,), jnp.uint8)),
+    "2^20 of vectors": (CAPACITY, VECTORS),
+}
+
+
+class Figure(NamedTuple):
+    table: str
+    case: str
+    ours: float
+    limit: float | None
+    flashbax: float | str | None = None
+
+    @property
+    def missed(self) -> bool:
+        return self.limit is not None and self.ours > self.limit
+
+
+def memory() -> Iterator[Figure]:
+    def need(step: Step) -> tuple[float, list[Compiled]]:
+        both = [Compiled(each, TPU) for each in (step, step.scanned())]
+        return round(max(each.held + each.temporary for each in both) / step.nbytes, 3), both
+
+    def peer(step: Step) -> float | str:
+        try:
+            return need(step)[0]
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return "does not fit"
+
+    atari = theirs(10**6, steps.ATARI_STEP, tree="tpu", window=7)
+    cases = {"The Atari buffer": (ours(steps.ATARI, steps.ATARI_STEP), atari, 10**6)}
+    for name, (size, item) in ITEMS.items():
+        cases[name] = ours(jxr.prioritized(size), item), theirs(size, item, tree="tpu"), size
+    small = ours(jxr.prioritized(2**16), VECTORS), theirs(2**16, VECTORS, tree="tpu")
+    cases["16 buffers of 2^16 vectors"] = *(step.mapped(16) for step in small), CAPACITY
+
+    table, copies = "TPU v5e: held and temporary bytes, over the state's own", 0
+    for name, (step, other, slots) in cases.items():
+        ratio, programs = need(step)
+        copies += sum(program.copies(slots) for program in programs)
+        yield Figure(table, name, ratio, 1.2, peer(other))
+    yield Figure(
+        "TPU v5e: copies", "Of any array with an element a slot, in all of those", copies, 0
+    )
+
+
+def growth() -> Iterator[Figure]:
+    def trajectories(size: int) -> Any:
+        return jxr.TrajectoryBuffer(
+            size, num_envs=ADDED, view=jxr.NStep(3), sampler=jxr.Prioritized()
+        )
+
+    cases: dict[str, Callable[[int], Step]] = {
+        "Vectors": lambda size: ours(jxr.prioritized(size), VECTORS),
+        "uint8[9]": lambda size: ours(jxr.prioritized(size), Spec((9,), jnp.uint8)),
+        "Vectors in `top_k`": lambda size: ours(jxr.top_k(size), VECTORS),
+        "Vectors in a `roulette` with a temperature": lambda size: ours(
+            jxr.roulette(size, 1.0), VECTORS
+        ),
+        "16 buffers of vectors": lambda size: ours(jxr.prioritized(size // 16), VECTORS).mapped(16),
+        "16 trajectory buffers": lambda size: ours(trajectories(size // 16), VECTOR_STEP).mapped(
+            16
+        ),
+    }
+    # The compiler moves some of a batch's temporaries into and out of fast memory as sizes change.
+    # A copy of the narrowest array would be 4 bytes a slot.
+    table = "TPU v5e: more temporary bytes for each further slot, from 2^21 to 2^25 slots"
+    for name, make in cases.items():
+        small, large = (Compiled(make(size).scanned(), TPU).temporary for size in (2**21, 2**25))
+        yield Figure(table, name, round((large - small) / (2**25 - 2**21), 2), 0.5)
+
+
+def launches() -> Iterator[Figure]:
+    def count(step: Step) -> int:
+        return Compiled(step.looped(), GPU).launches
+
+    table, weighted = "H100: kernel launches in a step", jxr.Prioritized()
+    step = ours(jxr.uniform(CAPACITY), VECTORS, update=False)
+    yield Figure(table, "Uniform", count(step), 11, count(theirs(CAPACITY, VECTORS, tree=None)))
+    step, other = ours(jxr.prioritized(CAPACITY), VECTORS), theirs(CAPACITY, VECTORS, tree="gpu")
+    yield Figure(table, "Prioritized", count(step), 30, count(other))
+    for name, n, tree, limit in (
+        ("Trajectories, uniform", 1, None, 20),
+        ("Trajectories, prioritized", 1, "gpu", 38),
+        ("Trajectories, prioritized, 3 steps", 3, "gpu", 38),
+    ):
+        sampler = weighted if tree else jxr.Uniform()
+        buffer = jxr.TrajectoryBuffer(CAPACITY, num_envs=ADDED, view=jxr.NStep(n), sampler=sampler)
+        other = theirs(CAPACITY, VECTOR_STEP, tree=tree, window=n + 1)
+        yield Figure(
+            table, name, count(ours(buffer, VECTOR_STEP, update=bool(tree))), limit, count(other)
+        )
+    for name, buffer in {
+        "`DropLowest`": jxr.roulette(CAPACITY),
+        "`unique`": jxr.uniform(CAPACITY, unique=True),
+        "Both, as `top_k`": jxr.top_k(CAPACITY),
+    }.items():
+        few, many = (count(ours(buffer, VECTORS, update=False, added=n)) for n in (32, 512))
+        yield Figure(table, f"{name}, adding 32 rows", few, None)
+        yield Figure(table, f"{name}, adding 512 rows", many, 2 * few)
+
+
+def rounds() -> Iterator[Figure]:
+    """Runs the accelerators' code here, and counts the passes over a batch of 512 rows."""
+    passes, rng, turn = [], np.random.default_rng(0), np.arange(512)
+    newcomers = _core.newcomers
+
+    def counting(*args: Any) -> Any:
+        def place(wanted: jax.Array) -> Any:
+            jax.debug.callback(lambda _: passes.append(None), wanted)
+            return args[-1](wanted)
+
+        return newcomers(*args[:-1], place)
+
+    def most(capacity: int, batches: list[tuple[np.ndarray, np.ndarray]]) -> int:
+        buffer, counts = jxr.top_k(capacity), []
+        state = buffer.init(0)
+        for items, scores in batches:
+            passes.clear()
+            state = buffer.add(state, items, priority=np.float32(scores))
+            jax.block_until_ready(state), jax.effects_barrier()
+            counts.append(len(passes))
+        return max(counts)
+
+    def random(keys: int, *, fixed: bool) -> list[Any]:
+        score, items = rng.random(keys), rng.integers(0, keys, (50, 512))
+        return [(each, score[each] if fixed else rng.random(512)) for each in items]
+
+    cases = {
+        "Random among 10^6 items, each with its own score; capacity 1,000": (
+            1000,
+            random(10**6, fixed=True),
+        ),
+        "Random among 2,000 items, each with its own score": (1000, random(2000, fixed=True)),
+        "Random among 2,000 items, with new scores each time": (1000, random(2000, fixed=False)),
+        "Worst found: 3 items in turn with rising scores; capacity 2": (2, [(turn % 3, turn)]),
+    }
+    with (
+        mock.patch.object(cpu, "on_cpu", lambda _, plain: plain()),
+        mock.patch.object(_core, "newcomers", counting),
+    ):
+        jax.clear_caches()
+        counts = {name: most(*case) for name, case in cases.items()}
+    jax.clear_caches()
+    for name, count in counts.items():
+        yield Figure("`top_k`: the most passes over a batch of 512 rows", name, count, 513)
+
+
+def sharded() -> Iterator[Figure]:
+    mesh, table = tpu_mesh(), "16 TPU v5e chips, with a prioritized `Sharded`"
+    split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("data"), jax.P()))
+    atari = jxr.TrajectoryBuffer(
+        62_500, num_envs=2, view=steps.ATARI.view, sampler=jxr.Prioritized()
+    )
+    for name, inner, example, how in (
+        ("vectors", jxr.prioritized(CAPACITY), VECTORS, {}),
+        ("vectors, with `local=True`", jxr.prioritized(CAPACITY), VECTORS, {"local": True}),
+        ("Atari", atari, steps.ATARI_STEP, {}),
+    ):
+        fn, state, (keys, items) = ours(jxr.Sharded(inner, mesh, "data"), example, **how).scanned()
+        inputs = placed(keys, whole), placed(items, jax.NamedSharding(mesh, jax.P(None, "data")))
+        program = Compiled(Step(fn, placed(state, split), inputs), None)
+        yield Figure(table, f"Collectives in a step: {name}", program.collectives, 5)
+        yield Figure(
+            table, f"Copies of a shard's arrays: {name}", program.copies(16 * inner.capacity), 0
+        )
+
+
+def training() -> Iterator[Figure]:
+    for name, step in steps.trainers().items():
+        for target in TPU, GPU:
+            report = jxr.testing.compile_report(*step, target=target)
+            table = "Whole training steps: copies of the store or the tree"
+            yield Figure(table, f"{name}, {target}", len(report.copies), 0)
+
+
+GROUPS = [memory, growth, launches, rounds, sharded, training]
+
+
+def page(runs: dict[str, list[Figure]]) -> str:
+    def cell(figure: Figure) -> str:
+        ours = f"**{figure.ours:g}, missed**" if figure.missed else f"{figure.ours:g}"
+        return ours if figure.flashbax is None else f"{ours} (flashbax: {figure.flashbax})"
+
+    lines, table = [], None
+    for row in zip(*runs.values(), strict=True):
+        if row[0].table != table:
+            table = row[0].table
+            lines += [
+                "",
+                f"| {' | '.join([table, 'Limit', *runs])} |",
+                "|---" * (2 + len(runs)) + "|",
+            ]
+        limits = " / ".join(dict.fromkeys(f"{f.limit:g}" for f in row if f.limit is not None))
+        lines.append(f"| {' | '.join([row[0].case, limits, *map(cell, row)])} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    figures = []
+    for group in GROUPS:
+        for figure in group() if group.__name__ in sys.argv[1:] or not sys.argv[1:] else ():
+            print(*figure[1:], "MISSED" * figure.missed, sep=" | ", flush=True)
+            figures.append(figure)
+    if not sys.argv[1:]:
+        RESULTS.mkdir(exist_ok=True)
+        rows = ",\n".join(map(json.dumps, figures))
+        file = RESULTS / "jax-{}.{}.json".format(*jax.__version_info__)
+        file.write_text(f'{{"jax": "{jax.__version__}", "figures": [\n{rows}\n]}}\n')
+        kept = [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob("*.json"))]
+        runs = {f"JAX {run['jax']}": list(map(Figure._make, run["figures"])) for run in kept}
+        between = r"(?s)(?<=<!-- compilers -->\n).*(?=<!-- end of compilers -->)"
+        text = re.sub(between, lambda _: f"{page(runs)}\n\n", PAGE.read_text(encoding="utf-8"))
+        PAGE.write_text(text, encoding="utf-8")
+    sys.exit(any(figure.missed for figure in figures))
+
+
+if __name__ == "__main__":
+    main()
