@@ -5,15 +5,17 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install -q $(PINS) -e
 # JAX 0.12 needs this Python.
 NEW_PYTHON ?= python3.12
-COMPILED_JAXES ?= 0.10.2 0.12.1
 
-.PHONY: demo test lint docs bench accelerators compilers gpu notebooks refresh-notebooks
+.PHONY: demo test test-slow lint docs bench accelerators compilers gpu notebooks refresh-notebooks
 
 demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10 -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,13 +32,12 @@ bench:
 
 # What the TPU and H100 compilers make of the buffers. It needs neither chip, but 3 GB for each JAX.
 accelerators:
-	for jax in $(COMPILED_JAXES); do \
-		$(MAKE) compilers PYTHON=$(NEW_PYTHON) VENV=$(VENV)-compilers-$$jax PINS=jax==$$jax || exit; \
-	done
+	$(MAKE) compilers VENV=$(VENV)-compilers-0.10 PINS=jax==0.10.2
+	$(MAKE) compilers VENV=$(VENV)-compilers-0.12 PINS=jax==0.12.1 PYTHON=$(NEW_PYTHON)
 
 compilers: export JAX_PLATFORMS := cpu
 compilers: $(VENV)/.compilers
-	$(BIN)/pytest -q $$(find tests -name test_compile_report.py)
+	$(BIN)/pytest -q -m "" tests/backend/test_compile_report.py
 	$(BIN)/python benchmarks/accelerators.py
 
 # On a machine with an NVIDIA GPU: the laws, the benchmarks and a training run. JAX fails if it
@@ -45,7 +46,7 @@ gpu: export JAX_PLATFORMS := cuda,cpu
 gpu:
 	$(MAKE) VENV=$(VENV)-gpu PINS='jax[cuda12] pytest hypothesis scipy' $(VENV)-gpu/.bench
 	$(VENV)-gpu/bin/python -c 'import jax; print(jax.devices("gpu"))'
-	$(VENV)-gpu/bin/pytest -q -m "" $$(find tests -name 'test_*laws.py' -o -name test_odds.py)
+	$(VENV)-gpu/bin/pytest -q -m "" $$(find tests -name 'test_*laws.py' -o -name test_probabilities.py)
 	$(VENV)-gpu/bin/python benchmarks/run.py
 	$(VENV)-gpu/bin/jaxreplay train --replay prioritized
 

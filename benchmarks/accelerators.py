@@ -21,8 +21,8 @@ from jax import ShapeDtypeStruct as Spec
 from steps import ADDED, VECTOR_STEP, VECTORS, ours, theirs
 
 import jaxreplay as jxr
-from jaxreplay import _core
 from jaxreplay._backend import cpu
+from jaxreplay._buffers import buffer_core
 
 TPU, GPU, CAPACITY = "tpu-v5e", "h100", 2**20
 RESULTS = Path(__file__).with_name("results") / "compilers"
@@ -140,7 +140,7 @@ def launches() -> Iterator[Figure]:
 def rounds() -> Iterator[Figure]:
     """Runs the accelerators' code here, and counts the passes over a batch of 512 rows."""
     passes, rng, turn = [], np.random.default_rng(0), np.arange(512)
-    newcomers = _core.newcomers
+    newcomers = buffer_core.newcomers
 
     def counting(*args: Any) -> Any:
         def place(wanted: jax.Array) -> Any:
@@ -174,7 +174,7 @@ def rounds() -> Iterator[Figure]:
     }
     with (
         mock.patch.object(cpu, "on_cpu", lambda _, plain: plain()),
-        mock.patch.object(_core, "newcomers", counting),
+        mock.patch.object(buffer_core, "newcomers", counting),
     ):
         jax.clear_caches()
         counts = {name: most(*case) for name, case in cases.items()}

@@ -67,10 +67,10 @@ def simulate(
         fatigue = 0.0
         for visit in range(VISITS):
             ad = policy(history)
-            odds = APPEAL[ad] * 0.7**fatigue
-            history.append((ad, float(rng.random() < odds)))
+            chance = APPEAL[ad] * 0.7**fatigue
+            history.append((ad, float(rng.random() < chance)))
             rows.append({"user": user, "item": ad, "time": visit, "click": history[-1][1]})
-            returns[user] += odds
+            returns[user] += chance
             fatigue = 0.8 * fatigue + WEAR[ad]
     return pa.Table.from_pylist(rows), returns
 

@@ -1,13 +1,11 @@
-"""Experience replay for JAX: buffers as immutable pytrees, with pure, compiled verbs."""
+"""Experience replay for JAX: buffers as immutable pytrees, with pure, compiled methods."""
 
 from jaxreplay import datasets, plots, saving, testing
-from jaxreplay._batch import Batch, Ids, Receipt
-from jaxreplay._bucketed import Bucketed, BucketedState
-from jaxreplay._buffer import Buffer
-from jaxreplay._mixed import Mixed, MixedBatch
-from jaxreplay._overflow import DropLowest, DropOldest, Reject, Reservoir
-from jaxreplay._padding import stack_pad
-from jaxreplay._presets import (
+from jaxreplay._base.batch import Batch, Ids, Receipt
+from jaxreplay._base.records import Step, Transition, Window
+from jaxreplay._base.stats import Stats
+from jaxreplay._buffers.buffer import Buffer
+from jaxreplay._buffers.presets import (
     fifo,
     prioritized,
     reservoir,
@@ -17,10 +15,14 @@ from jaxreplay._presets import (
     uniform,
     versioned,
 )
-from jaxreplay._records import Step, Transition, Window
-from jaxreplay._resize import resize
-from jaxreplay._rollout import Rollout
-from jaxreplay._samplers import (
+from jaxreplay._buffers.state import BufferState, TrajectoryState
+from jaxreplay._buffers.trajectory import TrajectoryBuffer
+from jaxreplay._host.padding import stack_pad
+from jaxreplay._host.rollout import Rollout
+from jaxreplay._host.stateful import Stateful
+from jaxreplay._index.segment_tree import SegmentTree
+from jaxreplay._parts.overflow import DropLowest, DropOldest, Reject, Reservoir
+from jaxreplay._parts.samplers import (
     Highest,
     Lowest,
     Newest,
@@ -30,13 +32,13 @@ from jaxreplay._samplers import (
     Uniform,
     Weighted,
 )
-from jaxreplay._segment_tree import SegmentTree
-from jaxreplay._sharded import Sharded
-from jaxreplay._state import BufferState, ShardedState, TrajectoryState
-from jaxreplay._stateful import Stateful
-from jaxreplay._stats import Stats
-from jaxreplay._trajectory import TrajectoryBuffer
-from jaxreplay._views import Hindsight, NStep, Sequences
+from jaxreplay._parts.views import Hindsight, NStep, Sequences
+from jaxreplay._wrappers.bucketed import Bucketed
+from jaxreplay._wrappers.buckets import BucketedState
+from jaxreplay._wrappers.mesh import ShardedState
+from jaxreplay._wrappers.mixed import Mixed, MixedBatch
+from jaxreplay._wrappers.resize import resize
+from jaxreplay._wrappers.sharded import Sharded
 from jaxreplay.saving._checkpoint import load, save
 from jaxreplay.saving._journal import Journal
 

@@ -6,13 +6,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxreplay._bucketed import Bucketed
-from jaxreplay._buffer import Buffer
-from jaxreplay._jax import PyTree
-from jaxreplay._sharded import Sharded
-from jaxreplay._slots import Books
-from jaxreplay._stats import Count
-from jaxreplay._trajectory import TrajectoryBuffer
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.stats import Count
+from jaxreplay._buffers.buffer import Buffer
+from jaxreplay._buffers.changes import engine_of
+from jaxreplay._buffers.trajectory import TrajectoryBuffer
+from jaxreplay._index.table import SlotTable
+from jaxreplay._wrappers.bucketed import Bucketed
+from jaxreplay._wrappers.sharded import Sharded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,20 +84,18 @@ def _slots(buffer: _AnyBuffer, state: PyTree) -> tuple[np.ndarray, ...]:
             "buffer must be a Buffer, TrajectoryBuffer, Bucketed or Sharded, but is of type "
             f"{type(buffer).__name__}. Of a Stateful, pass .buffer and .state."
         )
-    buffer._check(state)
-    if isinstance(buffer, Bucketed | Sharded):
-        books = (state.buckets if isinstance(buffer, Bucketed) else state.shards).books
-        books = jax.device_get(books)
-    else:
-        books = jax.tree.map(lambda leaf: np.asarray(leaf)[None], state.books)
-    return tuple(np.asarray(column) for column in _read(books))
+    engine = engine_of(buffer)
+    engine.check(state)
+    table = jax.device_get(engine.members(state).index.table)
+    table = table if engine.member_axis else jax.tree.map(lambda leaf: leaf[None], table)
+    return tuple(np.asarray(column) for column in _read(table))
 
 
 @jax.jit
 @jax.vmap
-def _read(books: Books) -> tuple[Array, Array, Count]:
-    entries = books.read()
-    return entries.stored, entries.priority, books.added - entries.serial
+def _read(table: SlotTable) -> tuple[Array, Array, Count]:
+    entries = table.read()
+    return entries.stored, entries.priority, table.added - entries.serial
 
 
 def _histogram(ax: "Axes | None", values: np.ndarray, name: str, style: dict[str, Any]) -> "Axes":

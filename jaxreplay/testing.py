@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import jax
 
-from jaxreplay import _checks
 from jaxreplay._backend import targets
 from jaxreplay._backend.copies import find_copies
 from jaxreplay._backend.hlo import Program
-from jaxreplay._jax import PyTree
-from jaxreplay._store import Store
-from jaxreplay._tree import Nodes
+from jaxreplay._base import checks
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay._index.tree import Nodes
+from jaxreplay._storage.device import DeviceStorage
 
 __all__ = ["CompileReport", "assert_in_place", "compile_report"]
 
@@ -21,9 +21,9 @@ Target = Literal["tpu-v5e", "h100"] | None
 
 _ADVICE = """\
 The usual causes:
-- lax.cond, lax.select or jnp.where over a state. Pass mask= to the verb instead.
+- lax.cond, lax.select or jnp.where over a state. Pass mask= to the method instead.
 - A sample or pop before an add in the same step. Add first.
-- The old state is used after a verb has returned a new one.
+- The old state is used after a method has returned a new one.
 - For a tree: a weighted sample with replace=False, or one whose ids the step does not update."""
 
 
@@ -60,7 +60,7 @@ def compile_report(
     """
     watched = _watched(state)
     if target is not None:
-        _checks.choice("target", target, *targets.TARGETS)
+        checks.choice("target", target, *targets.TARGETS)
         state, args = _placed((state, args), target)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
@@ -94,13 +94,15 @@ def _watched(state: PyTree) -> dict[int, str]:
     if not any(sizes):
         raise ValueError(f"state must hold arrays, but is {state!r}.")
     flags = [
-        isinstance(node, Store) or (isinstance(node, Nodes) and i == 0 and bool(node.lower))
-        for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Store | Nodes))
+        isinstance(node, DeviceStorage) or (isinstance(node, Nodes) and i == 0 and bool(node.lower))
+        for node in jax.tree.leaves(
+            state, is_leaf=lambda node: isinstance(node, DeviceStorage | Nodes)
+        )
         for i in range(len(jax.tree.leaves(node)))
     ]
     numbers = [i for i, flag in enumerate(flags) if flag and sizes[i]]
     numbers = numbers or [i for i, size in enumerate(sizes) if size == max(sizes)]
-    names = _checks.field_names(state, "state")
+    names = checks.field_names(state, "state")
     return {i: names[i] for i in numbers}
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 from pathlib import Path
@@ -6,21 +7,33 @@ import jax
 import pytest
 from quick import quick
 
+ROOT = Path(__file__).resolve().parents[1]
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000)  # Tracing makes many objects that live long.
 
+# In the environment, so that child processes have them too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(ROOT / "tests" / "support"), *filter(None, [os.environ.get("PYTHONPATH")])]
+)
+for name, value in {
+    "jax_compilation_cache_dir": str(ROOT / ".cache" / "jax"),
+    "jax_persistent_cache_min_compile_time_secs": 0.05,
+}.items():
+    jax.config.update(name, type(value)(os.environ.setdefault(name.upper(), str(value))))
+
 
 @pytest.fixture
-def quick_compile():
-    with quick():
+def quick_compile(request):
+    with contextlib.nullcontext() if request.node.get_closest_marker("optimized") else quick():
         yield
 
 
 @pytest.fixture
 def public_data():
     """Public data sets, which are no part of the project."""
-    beside = Path(__file__).resolve().parents[2] / "shared" / "data"
-    if not (folder := Path(os.environ.get("JAXREPLAY_DATA", beside))).is_dir():
+    folder = Path(os.environ.get("JAXREPLAY_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
         pytest.skip("JAXREPLAY_DATA names no folder of public data sets")
     return folder

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import slow_but
 
 import jaxreplay as jxr
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 ROOT = Path(__file__).parent.parent
-MODULES = [f"jaxreplay.{module.name}" for module in pkgutil.iter_modules(jxr.__path__)]
+MODULES = [module.name for module in pkgutil.walk_packages(jxr.__path__, "jaxreplay.")]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -33,7 +34,9 @@ def test_docstring_examples_print_what_they_show(name):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    slow_but([page for page in PAGES if "```python" in page.read_text()], ROOT / "README.md"),
+    ids=lambda page: page.name,
 )
 def test_page_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_odds, filled, held, keys
+from helpers import KEY, assert_distributed, filled, held, keys
 
 import jaxreplay as jxr
 
@@ -43,6 +43,7 @@ def test_a_drained_pool_gives_every_item_once_with_its_fields_aligned():
     np.testing.assert_array_equal(twins, np.stack([out, -out], axis=1))
 
 
+@pytest.mark.slow
 def test_top_k_is_the_best_distinct_items_of_a_long_stream():
     rng = np.random.default_rng(0)
     score = rng.permutation(3000) - 2990.0
@@ -81,18 +82,18 @@ def test_a_wheel_draws_by_weight_and_says_what_it_holds():
     state, receipt = wheel.offer(wheel.init(0), [0, 1, 2, 1], priority=[1, 9, 0, 5])
     assert receipt.accepted.tolist() == [True, True, True, False]
     assert wheel.total_weight(state) == 10
-    assert_odds(wheel.sample(state, KEY, 100_000).data, [1, 9, 0])
+    assert_distributed(wheel.sample(state, KEY, 100_000).data, [1, 9, 0])
     found = wheel.find(state, [1, 2, 7])
     assert (found.valid.tolist(), found.priority.tolist()) == ([True, True, False], [9, 0, 0])
 
 
 @pytest.mark.parametrize("score", [1000.0, 1e6, -1e6])
-def test_softmax_odds_hold_for_large_scores(score):
+def test_softmax_probabilities_hold_for_large_scores(score):
     wheel = jxr.roulette(100, temperature=0.1)
     state = filled(wheel, [0, 1], priority=[score, score + 0.125])
     batch = wheel.sample(state, KEY, 100_000)
     odds = np.array([1, math.exp(1.25)]) / (1 + math.exp(1.25))
-    assert_odds(batch.data, odds)
+    assert_distributed(batch.data, odds)
     np.testing.assert_allclose(batch.probability, odds[batch.data], rtol=1e-6)
     with pytest.raises(ValueError, match="has no total weight"):
         wheel.total_weight(state)
@@ -107,6 +108,7 @@ def test_a_wheel_never_draws_from_sums_made_at_another_temperature():
     assert not jax.jit(lambda state: warm.can_sample(cold.add(state, 2, priority=0)))(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [1, 4, 24])
 def test_a_reservoir_keeps_each_item_equally_often_however_the_stream_is_cut(cut):
     buffer = jxr.reservoir(2)
@@ -119,7 +121,7 @@ def test_a_reservoir_keeps_each_item_equally_often_however_the_stream_is_cut(cut
         return buffer.contents(state).data
 
     older, newer = np.asarray(jax.jit(jax.vmap(kept))(keys(60_000))).T
-    assert_odds(older * 24 + newer, np.triu(np.ones((24, 24)), 1))
+    assert_distributed(older * 24 + newer, np.triu(np.ones((24, 24)), 1))
 
 
 def test_a_presets_parts_can_be_overridden():

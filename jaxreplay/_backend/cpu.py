@@ -76,22 +76,31 @@ def chase(links: Array, longest: int) -> Array:
     return on_cpu(lambda: steps(False), lambda: steps(True)) if longest > 1 else links
 
 
-def in_blocks(step: Callable[[T, PyTree], tuple[T, PyTree]], carry: T, rows: PyTree) -> Any:
+def in_blocks(
+    step: Callable[..., tuple[T, PyTree]],
+    carry: T,
+    rows: PyTree,
+    scan: Callable[..., Any] | None = None,
+) -> Any:
     """`lax.scan` over blocks of rows, for a step whose result does not depend on their size.
 
     Such a step sorts and compares all pairs of rows, so a CPU is quickest with single ones. The
     last block is completed with copies of the last row: `step` also gets a flag for each real row.
+    Another `scan` gets the large blocks on any device.
     """
     n = len(jax.tree.leaves(rows)[0])
 
-    def scan(size: int) -> tuple[T, PyTree]:
+    def run(size: int) -> tuple[T, PyTree]:
         def split(field: Array) -> Array:
             extra = jnp.repeat(field[-1:], -n % size, axis=0)
             return jnp.concatenate([field, extra]).reshape(blocks, size, *field.shape[1:])
 
         blocks = -(-n // size)
         real = (iota(blocks * size) < n).reshape(blocks, size)
-        end, results = lax.scan(step, carry, (jax.tree.map(split, rows), real))
+        end, results = (scan or lax.scan)(
+            lambda c, xs: step(c, *xs), carry, (jax.tree.map(split, rows), real)
+        )
         return end, jax.tree.map(lambda field: jnp.reshape(field, -1)[:n], results)
 
-    return on_cpu(lambda: scan(1), lambda: scan(min(max(n, 1), BLOCK)))
+    size = min(max(n, 1), BLOCK)
+    return run(size) if scan else on_cpu(lambda: run(1), lambda: run(size))

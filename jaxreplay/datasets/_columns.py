@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxreplay._checks import field_names
-from jaxreplay._jax import PyTree
+from jaxreplay._base.checks import field_names
+from jaxreplay._base.pytrees import PyTree
 
 
 def fields(name: str, columns: PyTree, rows: int) -> PyTree:

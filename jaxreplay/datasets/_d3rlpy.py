@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._jax import PyTree
-from jaxreplay._records import Step
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.records import Step
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._episodes import Episodes, gather, split
 from jaxreplay.datasets._hdf5 import read_tree

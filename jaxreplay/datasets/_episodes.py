@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay._checks import field_names
-from jaxreplay._jax import PyTree
-from jaxreplay._records import Step
+from jaxreplay._base.checks import field_names
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.records import Step
 from jaxreplay.datasets import _columns, _fill
 
 

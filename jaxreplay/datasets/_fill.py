@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay._buffer import Buffer
-from jaxreplay._records import Step
-from jaxreplay._stats import NAMES
-from jaxreplay._trajectory import TrajectoryBuffer
+from jaxreplay._base.records import Step
+from jaxreplay._base.stats import NAMES
+from jaxreplay._buffers.buffer import Buffer
+from jaxreplay._buffers.changes import engine_of
+from jaxreplay._buffers.trajectory import TrajectoryBuffer
 
 # An add takes little more than this, so that the device never holds the data twice.
 _MOST_ROWS, _MOST_BYTES = 2**17, 2**26
@@ -30,7 +31,9 @@ def fill(
             f"{buffer.capacity:,}. Make it larger, or pass allow_loss=True."
         )
     if priority is not None:
-        priority = buffer._priorities(np.asarray(priority), "priority", (count,), np.array(True))
+        priority = engine_of(buffer).priorities(
+            np.asarray(priority), "priority", (count,), np.array(True)
+        )
         priority = np.broadcast_to(np.asarray(priority), count)
 
     state = buffer.init(jax.tree.map(lambda column: column[0], steps))

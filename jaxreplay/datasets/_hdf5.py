@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._jax import PyTree
+from jaxreplay._base.pytrees import PyTree
 
 
 def read_tree(node: Any) -> PyTree:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxreplay import _checks
+from jaxreplay._base import checks
 from jaxreplay.datasets import _d3rlpy, _minari, _table
 from jaxreplay.datasets._episodes import Episodes, join, with_steps
 
@@ -32,7 +32,7 @@ def load(paths: AnyPath | Iterable[AnyPath], *, time_limit: int | None = None) -
         ValueError: If a file cannot be read or holds a bad value. The message names both.
     """
     if time_limit is not None:
-        time_limit = _checks.whole_number("time_limit", time_limit)
+        time_limit = checks.whole_number("time_limit", time_limit)
     parts = {}
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if str(path) in parts:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._jax import PyTree
-from jaxreplay._records import Step
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.records import Step
 from jaxreplay.datasets import _columns, _d3rlpy
 from jaxreplay.datasets._episodes import Episodes, split
 from jaxreplay.datasets._hdf5 import read_tree

@@ -1,15 +1,12 @@
 """What a checkpoint or journal says about its buffer and items, as JSON; and checks against it."""
 
-import dataclasses
 import json
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxreplay._buffer import Buffer
-from jaxreplay._jax import PyTree, paths
-from jaxreplay._ledger import Plain
+from jaxreplay._base.pytrees import PyTree, paths
 
 VERSION = 1
 
@@ -24,19 +21,6 @@ def check_version(about: About, kind: str, source: Any) -> None:
             f"{source} has format version {about.get('version')}, but this release reads version "
             f"{VERSION}. It was written by a newer jaxreplay: upgrade to read it."
         )
-
-
-def settings(buffer: Plain) -> About:
-    """All that gives a state its meaning, but for functions, which cannot be compared."""
-    about = {"kind": type(buffer).__name__, "capacity": buffer.capacity}
-    about |= {"sampler": type(buffer.sampler).__name__, **_rates(buffer.sampler)}
-    if not isinstance(buffer, Buffer):
-        return about | {"num_envs": buffer.num_envs, "view": dataclasses.asdict(buffer.view._reach)}
-    return about | {
-        "overflow": type(buffer.overflow).__name__,
-        "unique": "function" if callable(buffer.unique) else buffer.unique,
-        "max_staleness": np.asarray(buffer.max_staleness).tolist(),
-    }
 
 
 def check_settings(saved: About, given: About, source: Any) -> None:
@@ -102,11 +86,3 @@ def spell(field: About) -> str:
 
 def encode(about: About) -> bytes:
     return json.dumps(about, sort_keys=True, separators=(",", ":")).encode()
-
-
-def _rates(part: Any) -> About:
-    # Through float32, as the buffer uses them, and in their shortest spelling.
-    return {
-        name: np.asarray(rate, np.float32).astype(str).astype(float).tolist()
-        for name, rate in named(part)
-    }

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._jax import PyTree
-from jaxreplay._mixed import Mixed
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay._wrappers.mixed import Mixed
 from jaxreplay.saving import _about, _extras, _folder
 from jaxreplay.saving._about import About
 from jaxreplay.saving._arrays import Untiled

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay import _checks
-from jaxreplay._jax import PyTree
+from jaxreplay._base import checks
+from jaxreplay._base.pytrees import PyTree
 from jaxreplay.saving import _about
 from jaxreplay.saving._about import About
 from jaxreplay.saving._folder import Folder
@@ -23,7 +23,7 @@ def pack(extras: PyTree) -> tuple[dict[str, About], dict[str, Any]]:
         if isinstance(leaf, str):
             notes[name] = {"text": leaf}
             continue
-        array = _checks.as_array(leaf, f"extras/{name}")
+        array = checks.as_array(leaf, f"extras/{name}")
         array = jax.random.key_data(array) if _is_key(array) else array
         notes[name] = {"array": number}
         arrays[f"extra_{number}"] = array
@@ -61,7 +61,7 @@ def _leaf(folder: Folder, name: str, like: Any) -> Any:
         return array.item()
     if isinstance(like, np.ndarray | np.generic):
         return array if isinstance(like, np.ndarray) else array[()]
-    array = array if shape else np.asarray(_checks.typed(array, like.dtype, f"Extra {name!r}"))
+    array = array if shape else np.asarray(checks.typed(array, like.dtype, f"Extra {name!r}"))
     if isinstance(like.sharding, jax.NamedSharding):
         return jax.make_array_from_callback(shape, like.sharding, array.__getitem__)
     return jax.device_put(array)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._stats import NAMES
+from jaxreplay._base.stats import NAMES
 from jaxreplay.saving import _about, _frames
 from jaxreplay.saving._about import About
 from jaxreplay.saving._frames import Frame

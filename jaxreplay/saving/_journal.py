@@ -1,5 +1,6 @@
 """`Journal`: a buffer's items, written once each as they come."""
 
+import dataclasses
 import os
 import threading
 from typing import Any, NamedTuple, Self
@@ -9,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._backend.indexing import iota
-from jaxreplay._buffer import Buffer
-from jaxreplay._jax import PyTree, compiled
-from jaxreplay._ledger import state_of
-from jaxreplay._state import BufferState
-from jaxreplay._stats import NAMES, words
-from jaxreplay._store import Store
+from jaxreplay._backend.jit import compiled
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.stats import NAMES, words
+from jaxreplay._buffers.buffer import Buffer
+from jaxreplay._buffers.buffer_core import BufferCore, lookup, stored_keys
+from jaxreplay._buffers.changes import engine_of
+from jaxreplay._buffers.snapshot import state_of
+from jaxreplay._buffers.state import BufferState
+from jaxreplay._storage.device import DeviceStorage
 from jaxreplay.saving import _about, _disk, _frames
 from jaxreplay.saving._about import About
 from jaxreplay.saving._history import TALLY, History
@@ -71,14 +75,18 @@ class Journal:
         before they could be written. `state` must go on from the last one appended or restored.
         """
         with self._lock:
+            self._check_buffer(buffer)
+            engine_of(buffer).check(state)
             about, history = self._describe(buffer, state), self._history
             if history.about is None:
                 history.take(_frames.append(self._file, 0, _about.encode(about)))
-            books, before = state.books, history.added
-            serial, added = np.asarray(_serials(state)), int(books.added)
+            table, before = state.index.table, history.added
+            serial, added = np.asarray(_serials(state)), int(table.added)
             self._check_lineage(state, serial, added)
             new = np.flatnonzero(serial > before)
-            tally = np.array((np.asarray(books.counts)[:-1], state.version, books.largest), TALLY)
+            tally = np.array(
+                (np.asarray(table.counts)[:-1], state.index.version, table.largest), TALLY
+            )
             if tally != history.tally:
                 records = self._records(state, new[np.argsort(serial[new])])
                 payload = tally.tobytes() + records.tobytes()
@@ -114,7 +122,7 @@ class Journal:
 
         by_age = records["slot"][np.argsort(records["serial"])]
         free = np.setdiff1d(np.arange(buffer.capacity), by_age)
-        ledger = {
+        snapshot = {
             "serial": by_slot(words(records["serial"])),
             "priority": by_slot(records["priority"]),
             "version": by_slot(records["version"]),
@@ -124,12 +132,12 @@ class Journal:
             "default_priority": jnp.asarray(tally["default_priority"]),
         }
         stores = {
-            "store": Store.of(rows("items", blank.like)),
-            "keys": blank.keys and Store.of(rows("keys", blank.keys.like)),
+            "store": DeviceStorage.of(rows("items", blank.like)),
+            "keys": blank.keys and DeviceStorage.of(rows("keys", blank.keys.like)),
         }
-        state = state_of(buffer, ledger, stores)
+        state = state_of(engine_of(buffer), snapshot, stores)
         if buffer.unique or buffer.max_staleness is not None:
-            return _lawful(buffer, state)
+            return _lawful(engine_of(buffer), state)
         return state
 
     def _check_buffer(self, buffer: Buffer) -> None:
@@ -140,11 +148,8 @@ class Journal:
 
     def _describe(self, buffer: Buffer, state: BufferState) -> About:
         """What the first frame must say, checked against what it says."""
-        self._check_buffer(buffer)
-        if not isinstance(getattr(state, "version", None), jax.ShapeDtypeStruct):
-            buffer._check(state)
         about: About = {"format": "jaxreplay-journal", "version": _about.VERSION}
-        about |= {"buffer": _about.settings(buffer)} | _about.fields(state)
+        about |= {"buffer": engine_of(buffer).settings()} | _about.fields(state)
         if saved := self._history.about:
             _about.check_settings(saved["buffer"], about["buffer"], self._path)
             _about.check_fields(saved, state, self._path)
@@ -182,27 +187,31 @@ class Journal:
 
 @compiled()
 def _serials(state: BufferState) -> PyTree:
-    return state.books.read().serial
+    return state.index.table.read().serial
 
 
 @compiled()
 def _gather(state: BufferState, slot: Any) -> PyTree:
-    return state.books.read(slot), state.store.read(slot), state.keys and state.keys.read(slot)
+    return (
+        state.index.table.read(slot),
+        state.store.read(slot),
+        state.keys and state.keys.read(slot),
+    )
 
 
 @compiled()
-def _lawful(buffer: Buffer, state: BufferState) -> BufferState:
+def _lawful(core: BufferCore, state: BufferState) -> BufferState:
     """Evicts the items that came back, but are stale or have a newer duplicate."""
-    entries = state.books.read()
-    leaving = buffer._is_stale(entries.version, state.version)
-    if state.chains is not None:
-        keys = buffer._stored_keys(state).read(iota(buffer.capacity))
+    entries = state.index.table.read()
+    leaving = core.is_stale(entries.version, state.index.version)
+    if core.unique:
+        keys = stored_keys(state).read(iota(core.capacity))
         # Equal keys all find the same slot, which so names their group.
-        group = jnp.where(entries.stored, buffer._lookup(state, keys, state.chains.heads(keys)), -1)
-        by_age = (group, entries.serial.high, entries.serial.low, iota(buffer.capacity))
+        group = jnp.where(entries.stored, lookup(state, keys), -1)
+        by_age = (group, entries.serial.high, entries.serial.low, iota(core.capacity))
         group, _, _, slot = jax.lax.sort(by_age, num_keys=3)
         leaving = leaving.at[slot[:-1]].max(group[:-1] == group[1:])
-    return buffer._evict(state, leaving, True)
+    return dataclasses.replace(state, index=core.evict(state.index, leaving, True))
 
 
 def _with_size(counts: np.ndarray, size: int) -> np.ndarray:

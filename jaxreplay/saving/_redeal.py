@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreplay._stats import NAMES, whole, words
+from jaxreplay._base.stats import NAMES, whole, words
 from jaxreplay.saving._about import About
 
 Fetch = Callable[[str, Any], np.ndarray]  # An old array of a name, at an index of shards.
@@ -52,7 +52,7 @@ class Redeal:
     def shard(self, number: int, blank: dict[str, Any]) -> dict[str, np.ndarray]:
         """A new shard's arrays, given their specs."""
         arrays = {name: np.zeros(like.shape, like.dtype) for name, like in blank.items()}
-        parts = (self._lanes if "num_envs" in self.new else self._items)(number, arrays)
+        parts = (self._rings if "num_envs" in self.new else self._items)(number, arrays)
         for part in parts:
             for name, array in arrays.items():
                 if name in _BY_SLOT or name.startswith("store_"):
@@ -95,23 +95,23 @@ class Redeal:
             Part(s, of, to, of, to) for (s, of), to in zip(taken.items(), targets, strict=False)
         ]
 
-    def _lanes(self, number: int, arrays: dict[str, np.ndarray]) -> list[Part]:
-        """Whole environments, with their steps and observations moved to the start of each lane."""
+    def _rings(self, number: int, arrays: dict[str, np.ndarray]) -> list[Part]:
+        """Whole environments, with their steps and observations moved to the start of each ring."""
         old, new = (about["capacity"] // about["num_envs"] for about in (self.old, self.new))
         arrays["size"][:] = self.sizes[number]
         first, parts = number * self.new["num_envs"], []
-        shards, lanes = np.divmod(first + np.arange(self.new["num_envs"]), self.old["num_envs"])
+        shards, envs = np.divmod(first + np.arange(self.new["num_envs"]), self.old["num_envs"])
         for shard in np.unique(shards).tolist():
             head, rows, pieces = self.fetch("head", shard), self.fetch("obs_row", shard), []
-            for lane in np.flatnonzero(shards == shard):
-                turn, start = np.arange(self.sizes[number, lane]), lanes[lane] * old
-                of = start + (head[lanes[lane]] + turn) % old
+            for env in np.flatnonzero(shards == shard):
+                turn, start = np.arange(self.sizes[number, env]), envs[env] * old
+                of = start + (head[envs[env]] + turn) % old
                 row = (rows[of] - rows[of[:1]]) % old
                 seen = np.arange(row[-1] + 2 if len(row) else 0)
                 self._require_room("observations of one environment", len(seen), new)
-                arrays["obs_row"][lane * new + turn] = row
+                arrays["obs_row"][env * new + turn] = row
                 obs_of = start + (rows[of[:1]] + seen) % old
-                pieces.append((of, lane * new + turn, obs_of, lane * new + seen))
+                pieces.append((of, env * new + turn, obs_of, env * new + seen))
             parts.append(Part(shard, *map(np.concatenate, zip(*pieces, strict=True))))
         return parts
 

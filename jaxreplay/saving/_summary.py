@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxreplay._stats import NAMES, whole
+from jaxreplay._base.stats import NAMES, whole
 from jaxreplay.saving import _about, _folder
 from jaxreplay.saving._about import About
 from jaxreplay.saving._disk import PathLike, local_path

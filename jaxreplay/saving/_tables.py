@@ -6,7 +6,6 @@ those of the user's `vmap`, and then one of buckets or shards, if there are any.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,13 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import P, ShapeDtypeStruct
 
-from jaxreplay import _checks, _ledger, _mesh
-from jaxreplay._bucketed import Bucketed, BucketedState
-from jaxreplay._jax import PyTree, compiled, paths
-from jaxreplay._ledger import Plain
-from jaxreplay._sharded import Sharded
-from jaxreplay._state import ShardedState
-from jaxreplay._stats import Count
+from jaxreplay._backend.jit import compiled
+from jaxreplay._base import checks
+from jaxreplay._base.pytrees import PyTree, paths
+from jaxreplay._base.stats import Count
+from jaxreplay._buffers.changes import engine_of
+from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.engine import Engine
+from jaxreplay._buffers.snapshot import index_of, snapshot_of
+from jaxreplay._buffers.state import State
+from jaxreplay._storage.device import DeviceStorage
+from jaxreplay._wrappers.buckets import BucketedState, Buckets
+from jaxreplay._wrappers.mesh import ShardedState, mapped
+from jaxreplay._wrappers.shards import Shards
 from jaxreplay.saving import _about, _arrays
 from jaxreplay.saving._about import About
 from jaxreplay.saving._arrays import Untiled
@@ -30,33 +35,15 @@ from jaxreplay.saving._team import Team
 Read = Callable[[str, Any], Any]  # The saved array of a name at an index, for `_arrays.load`.
 
 
-@dataclass(frozen=True)
 class Table:
-    whole: Plain | Bucketed | Sharded
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.whole, Plain | Bucketed | Sharded):
-            raise ValueError(
-                f"buffer must be a buffer such as jxr.fifo(1000), but is {self.whole!r}."
-            )
-
-    @property
-    def buffer(self) -> Plain:
-        return self.whole if isinstance(self.whole, Plain) else self.whole.buffer
-
-    @property
-    def copies(self) -> dict[str, int]:
-        names = [name for name in ("num_buckets", "num_shards") if hasattr(self.whole, name)]
-        return {name: getattr(self.whole, name) for name in names}
-
-    @property
-    def settings(self) -> About:
-        return _about.settings(self.buffer) | self.copies
-
-    @property
-    def team(self) -> Team:
-        shared = isinstance(self.whole, Sharded) and self.whole.mesh.is_multi_process
-        return Team.of_all() if shared else Team()
+    def __init__(self, buffer: Any) -> None:
+        self.engine: Engine = engine_of(buffer)
+        if not isinstance(self.engine, Engine):
+            raise ValueError(f"buffer must be a buffer such as jxr.fifo(1000), but is {buffer!r}.")
+        self.core, self.member_axis = self.engine.core, self.engine.member_axis
+        self.settings = self.core.settings() | self.member_axis
+        shared = isinstance(self.engine, Shards) and self.engine.mesh.is_multi_process
+        self.team = Team.of_all() if shared else Team()
 
     def pack(self, state: PyTree) -> tuple[About, dict[str, Any]]:
         """What there is to say of a state, and its arrays. The items are not copied."""
@@ -65,10 +52,10 @@ class Table:
             inner, arrays = state.buckets, {"strays": state.strays.words()}
         elif isinstance(state, ShardedState):
             inner, arrays = state.shards, {"deal": state.deal}
-        lead = np.shape(getattr(inner, "version", 0))
-        stack = lead[: len(lead) - len(self.copies)]
-        self.whole._check(state, stack)
-        arrays |= _stacked(_ledger.ledger_of, lead, _split(inner.version), self.buffer, inner)
+        lead = inner.index.version.shape if isinstance(inner, State) else ()
+        stack = lead[: len(lead) - len(self.member_axis)]
+        self.engine.check(state, stack)
+        arrays |= _stacked(snapshot_of, lead, _split(inner.index.version), self.core, inner.index)
         about = {"buffer": self.settings, "stack": list(stack)}
         about |= _about.fields(inner) | {"packing": _packing(inner)}
         return about, arrays | _stored(inner)
@@ -82,12 +69,12 @@ class Table:
         _about.check_fields(about, self._blank(example), source)
 
     def unpack(self, about: About, example: PyTree, read: Read, source: Any) -> PyTree:
-        blank, lead = self._blank(example), (*about["stack"], *self.copies.values())
-        ledger = jax.eval_shape(_ledger.ledger_of, self._any_one, blank)
-        specs, sharding, parts = ledger | _stored(blank), None, read
-        if isinstance(self.whole, Sharded):
-            spec = P(*[None] * len(about["stack"]), self.whole.axis)
-            sharding = jax.NamedSharding(self.whole.mesh, spec)
+        blank, lead = self._blank(example), (*about["stack"], *self.member_axis.values())
+        snapshot = jax.eval_shape(snapshot_of, self._any_one, blank.index)
+        specs, sharding, parts = snapshot | _stored(blank), None, read
+        if isinstance(self.engine, Shards):
+            spec = P(*[None] * len(about["stack"]), self.engine.axis)
+            sharding = jax.NamedSharding(self.engine.mesh, spec)
             specs["deal"] = ShapeDtypeStruct((), jnp.uint32)
         if self._is_redealt(about):
             redeal = Redeal(
@@ -115,30 +102,30 @@ class Table:
         arrays = {name: place(name) for name in specs}
         stored = map(arrays.get, _stored(blank))
         stores = jax.tree.unflatten(jax.tree.structure(blank.stores), stored)
-        given = {name: arrays[name] for name in ledger}, stores
-        indexes = _stacked(_ledger.indexes_of, lead, sharding, self.buffer, *given)
-        state = _ledger.assemble(indexes, stores)
-        if isinstance(self.whole, Bucketed):
+        given = {name: arrays[name] for name in snapshot}, stores
+        index = _stacked(index_of, lead, sharding, self.core, *given)
+        state = self.core.state_type(index=index, **stores)
+        if isinstance(self.engine, Buckets):
             return BucketedState(
                 state, Count.of_words(jnp.asarray(_arrays.load(read("strays", ...))))
             )
         return state if sharding is None else ShardedState(state, arrays["deal"])
 
     def _is_redealt(self, about: About) -> bool:
-        return about["buffer"].get("num_shards") != self.copies.get("num_shards")
+        return about["buffer"].get("num_shards") != self.member_axis.get("num_shards")
 
     @property
-    def _any_one(self) -> Plain:
-        """One buffer of a sweep over rates. All have states of the same shapes."""
-        return jax.tree.map(lambda rate: np.ravel(rate)[0], self.buffer)
+    def _any_one(self) -> Core:
+        """One buffer of a sweep. All have states of the same shapes."""
+        return jax.tree.map(lambda value: np.ravel(value)[0], self.core)
 
     def _blank(self, example: PyTree) -> PyTree:
-        return jax.eval_shape(_init, self._any_one, _checks.item_spec(example))
+        return jax.eval_shape(_init, self._any_one, checks.item_spec(example))
 
 
 @compiled()
-def _init(buffer: Plain, example: PyTree) -> PyTree:
-    return buffer.init(example)
+def _init(buffer: Core, example: PyTree) -> PyTree:
+    return buffer.init(checks.item_spec(example), DeviceStorage)
 
 
 def _stored(state: PyTree) -> dict[str, Untiled]:
@@ -172,19 +159,19 @@ def _split(version: Any) -> Any:
 
 @compiled("fn", "lead", "sharding")
 def _stacked(
-    fn: Callable[..., Any], lead: tuple[int, ...], sharding: Any, buffer: Plain, *args: PyTree
+    fn: Callable[..., Any], lead: tuple[int, ...], sharding: Any, buffer: Core, *args: PyTree
 ) -> PyTree:
-    """`fn(buffer, *args)`, mapped over leading axes. A rate has the first of those, or none."""
+    """`fn(buffer, *args)`, mapped over leading axes. A hyperparameter may have the first."""
 
-    def spread(rate: jax.Array) -> jax.Array:
-        if rate.shape != lead[: rate.ndim]:
+    def spread(value: jax.Array) -> jax.Array:
+        if value.shape != lead[: value.ndim]:
             raise ValueError(
-                f"buffer has rates of shape {rate.shape}, but state is a stack of {lead} states."
+                f"buffer is a sweep of shape {value.shape}, but state is a stack of {lead} states."
             )
-        return jax.lax.broadcast_in_dim(rate, lead, range(rate.ndim))
+        return jax.lax.broadcast_in_dim(value, lead, range(value.ndim))
 
     for _ in lead:
         fn = jax.vmap(fn)
     if sharding is not None:
-        fn = _mesh.mapped(fn, sharding.mesh, (sharding.spec,) * (1 + len(args)), sharding.spec)
+        fn = mapped(fn, sharding.mesh, (sharding.spec,) * (1 + len(args)), sharding.spec)
     return fn(jax.tree.map(spread, buffer), *args)

@@ -13,8 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
-from jaxreplay_agents._run import anneal, as_transitions
-from jaxreplay_agents._weights import Weights
+from jaxreplay_agents._learners.updates import TrainState, anneal, as_transitions
 from jaxreplay_agents.recommend._vocabulary import EMPTY, Vocabulary
 
 Params = Mapping[str, Any]
@@ -127,21 +126,21 @@ class ItemDQN:
     learning_rate: ArrayLike
     decays: Mapping[str, ArrayLike]
 
-    def init(self, key: jax.Array, obs: Any) -> Weights:
-        return Weights.of(self.params)
+    def init(self, key: jax.Array, obs: Any) -> TrainState:
+        return TrainState.of(self.params)
 
     def act(self, params: Params, obs: Any) -> jax.Array:
         return jnp.argmax(values(params, self.scale, obs), axis=1).astype(jnp.int32)
 
     def learn(
-        self, state: Weights, key: jax.Array, data: jxr.Step, weights: jax.Array, progress: Any
-    ) -> tuple[Weights, jax.Array, jax.Array]:
-        def rate(item: jax.Array) -> jax.Array:
+        self, state: TrainState, key: jax.Array, data: jxr.Step, weights: jax.Array, progress: Any
+    ) -> tuple[TrainState, jax.Array, jax.Array]:
+        def next_value(item: jax.Array) -> jax.Array:
             items = jnp.full_like(data.action, item)
             return value_of(state.params, self.scale, data.next_obs, items)
 
         candidates = data.action[:_CANDIDATES]
-        best = candidates[jax.vmap(rate)(candidates).argmax(axis=0)]
+        best = candidates[jax.vmap(next_value)(candidates).argmax(axis=0)]
         ahead = jnp.clip(value_of(state.target_params, self.scale, data.next_obs, best), *self.span)
         target = data.reward + as_transitions(data, self.gamma).discount * ahead
 

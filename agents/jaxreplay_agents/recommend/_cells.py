@@ -1,15 +1,15 @@
 """One column's cells as ids, numbers or times, however they are spelled."""
 
+import contextlib
 import datetime
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxreplay_agents._errors import InputError
+from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents.recommend._tables import Table
 from jaxreplay_agents.recommend._vocabulary import EMPTY, Labels
 
@@ -20,9 +20,9 @@ _NUMBER = {
     for mark, groups in _GROUPING.items()
 }
 _MOMENT = (
-    r"(?i)^(?P<date>.+?)(?:[T, ]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
-    r"(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d+))?)?\s*(?P<half>[AP]M)?"
-    r"\s*(?P<zone>Z|UTC|GMT|[-+]\d\d(?::?[0-5]\d)?)?)?$"
+    r"(?i)^(?P<date>.+?)(?:[T, ]+(?P<hour>[01]?\d|2[0-3])"
+    r"(?P<rest>:[0-5]\d(?::[0-5]\d(?:[.,]\d+)?)?)\s*(?P<half>[AP]M)?"
+    r"\s*(?P<zone>Z|UTC|GMT|[-+](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?)?$"
 )
 _DATES = ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y"]
 _DATES += ["%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"]
@@ -30,7 +30,7 @@ _ORDERED_DATES = {
     "dmy": ["%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y"],
     "mdy": ["%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y"],
 }
-_SECOND = 10**6
+HOUR = 3600 * 10**6  # In microseconds.
 _UTC = pa.timestamp("us", "UTC")
 
 
@@ -176,51 +176,41 @@ def _epoch(cells: Cells) -> np.ndarray:
 
 
 def _spelled_times(cells: Cells, date_order: str | None) -> np.ndarray:
+    """`strptime` reads each distinct date, and PyArrow the time of day, respelled as ISO 8601."""
     parts = pc.extract_regex(cells.values, _MOMENT)
     cells.require(parts.is_valid(), "but it must be a time")
+    date, hour, rest, half, zone = (part.cast(pa.string()) for part in parts.flatten())
 
-    def each(field: str, convert: Callable[[str], float]) -> np.ndarray:
-        encoded = parts.field(field).dictionary_encode()
-        return np.array(list(map(convert, encoded.dictionary.to_pylist())))[_numpy(encoded.indices)]
-
-    def count(field: str, width: int) -> np.ndarray:
-        digits = pc.utf8_slice_codeunits(parts.field(field), 0, 6)
-        return _numpy(pc.utf8_rpad(digits, width, "0").cast(pa.int64()))
-
-    readings = [
-        each("date", functools.partial(_day, formats=[*_DATES, *formats]))
-        for name, formats in _ORDERED_DATES.items()
-        if date_order in (None, name)
-    ]
-    days = min(readings, key=lambda days: np.isnan(days).sum())
-    cells.require(~np.isnan(days), "but it must be a time, such as 2024-01-31 13:05:00")
+    orders = [date_order] if date_order else _ORDERED_DATES
+    readings = [_midnights(date, [*_DATES, *_ORDERED_DATES[order]]) for order in orders]
+    midnight = min(readings, key=lambda reading: reading.null_count)
+    cells.require(midnight.is_valid(), "but it must be a time, such as 2024-01-31 13:05:00")
+    rule = "where the day or the month may come first. Set date_order to 'dmy' or 'mdy'"
     for other in readings:
-        if not np.isnan(other).any():
-            rule = "where the day or the month may come first. Set date_order to 'dmy' or 'mdy'"
-            cells.require(other == days, rule)
-    zoned = each("zone", bool)
+        if not other.null_count:
+            cells.require(pc.equal(other, midnight), rule)
+    zoned = _numpy(pc.not_equal(zone, ""))
     cells.require(zoned == zoned[0], "but some times have a zone and others do not")
 
-    hour, afternoon = count("hour", 1), each("half", lambda text: text.lower() == "pm")
-    hour = np.where(each("half", bool), hour % 12 + 12 * afternoon, hour)
-    minutes = (days.astype(np.int64) * 24 + hour) * 60 + count("minute", 1) - each("zone", _offset)
-    return (minutes * 60 + count("second", 1)) * _SECOND + count("fraction", 6)
+    hour, half = _numpy(pc.utf8_lpad(hour, 1, "0").cast(pa.int64())), pc.utf8_upper(half)
+    hour = np.where(pc.equal(half, ""), hour, hour % 12 + 12 * _numpy(pc.equal(half, "PM")))
+    rest = pc.utf8_slice_codeunits(pc.replace_substring(rest, ",", "."), 0, len(":00:00.000000"))
+    offset = pc.if_else(pc.match_substring_regex(zone, "^[-+]"), zone, "Z")
+    past_hour = pc.binary_join_element_wise("1970-01-01T00", rest, offset, "").cast(_UTC)
+    return _numpy(midnight.cast(pa.int64())) + hour * HOUR + _numpy(past_hour.cast(pa.int64()))
 
 
-def _day(text: str, formats: Sequence[str]) -> float:
-    for spelling in formats:
-        try:
-            return (datetime.datetime.strptime(text, spelling) - datetime.datetime(1970, 1, 1)).days
-        except ValueError:
-            continue
-    return np.nan
+def _midnights(dates: pa.Array, formats: Sequence[str]) -> pa.Array:
+    """The start of each date, or null where no format fits."""
 
+    def parse(text: str) -> datetime.datetime | None:
+        for spelling in formats:
+            with contextlib.suppress(ValueError):
+                return datetime.datetime.strptime(text, spelling)
+        return None
 
-def _offset(zone: str) -> int:
-    """The minutes ahead of UTC."""
-    if not zone.startswith(("+", "-")):
-        return 0
-    return int(zone[:3]) * 60 + int(zone[0] + (zone[3:].lstrip(":") or "0"))
+    encoded = dates.dictionary_encode()
+    return pa.array(map(parse, encoded.dictionary.to_pylist()), _UTC).take(encoded.indices)
 
 
 def _digits(text: pa.Array) -> pa.Array:

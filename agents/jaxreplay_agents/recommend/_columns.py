@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jaxreplay_agents._errors import InputError
+from jaxreplay_agents._base.errors import InputError
 
 CLOCK = ("hour", "weekday")
 DECIMALS = (".", ",")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxreplay_agents._errors import InputError
+from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents.recommend._impressions import Impressions, episode_of
 
 FEWEST = 10
@@ -52,10 +52,10 @@ def off_policy(log: Impressions, probability: ArrayLike) -> tuple[Estimate, Esti
     """
     if log.propensity is None:
         raise InputError("this log was read without a propensity column.")
-    odds = np.asarray(probability, np.float64)
-    if odds.shape not in ((), (len(log),)) or not ((odds >= 0) & (odds <= 1)).all():
+    target = np.asarray(probability, np.float64)
+    if target.shape not in ((), (len(log),)) or not ((target >= 0) & (target <= 1)).all():
         raise InputError(f"probability must be from 0 to 1: a scalar, or of shape ({len(log)},).")
-    users, weights = episode_of(log), odds / log.propensity
+    users, weights = episode_of(log), target / log.propensity
     return (
         mean(weights * log.reward, np.ones(len(log)), users).estimate(users),
         mean(log.reward, weights, users).estimate(users),
@@ -71,7 +71,7 @@ def mean(values: np.ndarray, weights: np.ndarray, users: np.ndarray) -> Sample:
 
 
 def auc(scores: np.ndarray, responded: np.ndarray, users: np.ndarray) -> Sample:
-    """The chance that a row with a response outscores one without (DeLong et al., 1988)."""
+    """The probability that a row with a response outscores one without (DeLong et al., 1988)."""
     if responded.all() or not responded.any():
         return Sample(np.nan, np.zeros(len(scores)), 0)
 

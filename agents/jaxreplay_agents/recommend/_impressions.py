@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
-from jaxreplay_agents._errors import InputError
-from jaxreplay_agents._pytrees import require_at_least
+from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._base.pytrees import require_at_least
 from jaxreplay_agents.recommend._columns import Columns
 from jaxreplay_agents.recommend._vocabulary import EMPTY, Labels, Vocabulary
 

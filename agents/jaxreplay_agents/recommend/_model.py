@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreplay_agents._errors import InputError
-from jaxreplay_agents._files import read_archive, write_archive
+from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._base.files import as_damaged, read_archive, write_archive
 from jaxreplay_agents.recommend._agent import shapes
 from jaxreplay_agents.recommend._columns import Columns
 from jaxreplay_agents.recommend._vocabulary import Vocabulary
 
-_FORMAT = "jaxreplay-recommender"
+MODEL_FORMAT = "jaxreplay-recommender"
 _VERSION = 1
 
 
@@ -27,7 +27,7 @@ class Model(NamedTuple):
 
 def save_model(path: Path, settings: dict[str, Any], losses: list[float], model: Model) -> None:
     header = {
-        "format": _FORMAT,
+        "format": MODEL_FORMAT,
         "version": _VERSION,
         "settings": settings,
         "losses": losses,
@@ -40,21 +40,16 @@ def save_model(path: Path, settings: dict[str, Any], losses: list[float], model:
     write_archive(path, header, arrays | {"popularity": model.popularity})
 
 
-def read_model(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and the arrays of a model in any version of the format."""
+def load_model(path: Path) -> tuple[dict[str, Any], list[float], Model]:
     if not path.is_file():
         raise InputError(f"{path} is not a file. Pass the one that the model was saved to.")
-    return read_archive(path, _FORMAT)
-
-
-def load_model(path: Path) -> tuple[dict[str, Any], list[float], Model]:
-    header, arrays = read_model(path)
+    header, arrays = read_archive(path, MODEL_FORMAT)
     if header.get("version") != _VERSION:
         raise InputError(
             f"{path} is in format {header.get('version')!r}, but this release reads format "
             f"{_VERSION}. Upgrade jaxreplay."
         )
-    try:
+    with as_damaged(path):
         settings, vocabulary = header["settings"], Vocabulary(**header["vocabulary"])
         sizes = (settings[name] for name in ("max_history", "embedding_size", "hidden_size"))
         wanted = shapes(vocabulary, *sizes)
@@ -65,5 +60,3 @@ def load_model(path: Path) -> tuple[dict[str, Any], list[float], Model]:
         scale, until = float(header["scale"]), int(header["trained_until"])
         model = Model(Columns(**header["columns"]), vocabulary, scale, until, params, popularity)
         return settings, list(header["losses"]), model
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged: its arrays do not match its header.") from error

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay_agents._errors import InputError
+from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents.recommend._columns import Columns
 from jaxreplay_agents.recommend._impressions import Impressions
 from jaxreplay_agents.recommend._vocabulary import Labels
@@ -17,7 +17,6 @@ from jaxreplay_agents.recommend._vocabulary import Labels
 File = str | os.PathLike[str]
 
 _LARGEST = float(np.finfo(np.float32).max)
-_HOUR = 3600 * 10**6
 
 
 def read_impressions(
@@ -53,7 +52,7 @@ def read_impressions(
     named = (*columns.user_features, *columns.context_features)
     features = {name: joined(("feature", name)) for name in named}
     if columns.clock:
-        hours, names = fields["time"] // _HOUR, np.arange(24).astype(str).astype(object)
+        hours, names = fields["time"] // _cells.HOUR, np.arange(24).astype(str).astype(object)
         features["hour"] = Labels(hours % 24, names)
         features["weekday"] = Labels((hours // 24 + 3) % 7, names)  # 1970 began on a Thursday.
     log = Impressions(columns, features=features, **fields)
@@ -75,7 +74,8 @@ def _read_file(
     worths[columns.conversion] = worths.get(columns.conversion, 0) + columns.conversion_value
     features = (*columns.user_features, *columns.context_features)
     names = [columns.user, columns.item, columns.time, *worths, columns.propensity, *features]
-    table = _tables.read_table(path, [n for n in dict.fromkeys(names) if n is not None], progress)
+    named = [name for name in dict.fromkeys(names) if name is not None]
+    table = _tables.read_table(path, named, columns.decimal, progress)
     cells = functools.cache(lambda name: _cells.Cells.of(table, name, columns.decimal))
 
     part: dict[Any, Any] = {
@@ -99,9 +99,9 @@ def _read_file(
     part["reward"] = reward.astype(np.float32)
 
     if columns.propensity is not None:
-        part["propensity"] = odds = _cells.numbers(cells(columns.propensity).present())
+        part["propensity"] = values = _cells.numbers(cells(columns.propensity).present())
         rule = "but it must be above 0 and at most 1"
-        cells(columns.propensity).require((odds > 0) & (odds <= 1), rule)
+        cells(columns.propensity).require((values > 0) & (values <= 1), rule)
 
     if first:
         text = [

@@ -1,5 +1,6 @@
 """`Recommender`: trains by epochs, recommends, reports, and is saved."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -13,9 +14,8 @@ import jax
 import numpy as np
 
 import jaxreplay as jxr
-from jaxreplay_agents._errors import InputError
-from jaxreplay_agents._offline import OfflineTrainer
-from jaxreplay_agents._run import Metrics, Run
+from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._training.offline import OfflineTrainer
 from jaxreplay_agents.recommend import _agent
 from jaxreplay_agents.recommend._columns import Columns
 from jaxreplay_agents.recommend._impressions import Impressions, episodes
@@ -26,6 +26,7 @@ from jaxreplay_agents.recommend._vocabulary import EMPTY, Labels, Vocabulary
 Id = str | int
 
 _values = jax.jit(_agent.values)
+_advance = jax.jit(OfflineTrainer.advance, static_argnums=2, donate_argnums=1)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -61,9 +62,9 @@ class Recommender:
 
     def __post_init__(self) -> None:
         for name in ("gamma", "epsilon", "epsilon_decay"):
-            setattr(self, name, _rate(name, getattr(self, name), 1))
+            setattr(self, name, _bounded(name, getattr(self, name), 1))
         for name in ("learning_rate", "weight_decay"):
-            setattr(self, name, _rate(name, getattr(self, name), 1e6))
+            setattr(self, name, _bounded(name, getattr(self, name), 1e6))
         for name in ("max_history", "embedding_size", "hidden_size"):
             setattr(self, name, _whole(name, getattr(self, name)))
         self.seed, self.truncate = _whole("seed", self.seed, least=0), bool(self.truncate)
@@ -123,7 +124,9 @@ class Recommender:
             run, metrics = _advance(trainer, run, steps)
             loss = float(np.mean(np.asarray(metrics.loss)))
             if not math.isfinite(loss):
-                raise InputError(f"the loss overflowed in epoch {epoch}. Lower gamma or the rate.")
+                raise InputError(
+                    f"the loss overflowed in epoch {epoch}. Lower gamma or the learning rate."
+                )
             # A copy, since the next epoch donates them.
             self._model = model._replace(params=jax.tree.map(np.array, run.params))
             self.losses.append(loss)
@@ -150,7 +153,7 @@ class Recommender:
             seed: Repeats those choices. By default they are fresh.
         """
         model, k = self._trained(), _whole("k", k)
-        epsilon = _rate("epsilon", self.epsilon if epsilon is None else epsilon, 1)
+        epsilon = _bounded("epsilon", self.epsilon if epsilon is None else epsilon, 1)
         obs = _state(model.vocabulary, self.max_history, history, features or {})
         values = np.asarray(_values(model.params, model.scale, obs))[0]
         waiting, rng = np.argsort(-values, kind="stable").tolist(), np.random.default_rng(seed)
@@ -207,11 +210,6 @@ class Recommender:
         return Model(log.columns, vocabulary, scale, until, params, popularity)
 
 
-@functools.partial(jax.jit, static_argnames="steps", donate_argnames="run")
-def _advance(trainer: OfflineTrainer, run: Run, steps: int) -> tuple[Run, Metrics]:
-    return trainer.advance(run, steps)
-
-
 def _state(
     vocabulary: Vocabulary, length: int, history: Iterable[Any], features: Mapping[str, Any]
 ) -> dict[str, np.ndarray]:
@@ -247,15 +245,13 @@ def _typed(names: tuple[str, ...]) -> list[Id]:
 
 
 def _number(name: str, value: Any) -> float:
-    try:
+    with contextlib.suppress(TypeError, ValueError):
         if abs(float(value)) <= float(np.finfo(np.float32).max):
             return float(value)
-    except (TypeError, ValueError):
-        pass
     raise InputError(f"{name} is {value!r}, but it must be a finite number.")
 
 
-def _rate(name: str, value: Any, most: float) -> float:
+def _bounded(name: str, value: Any, most: float) -> float:
     if not 0 <= _number(name, value) <= most:
         raise InputError(f"{name} is {value}, but it must be from 0 to {most:g}.")
     return float(value)

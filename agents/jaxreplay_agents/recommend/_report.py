@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay_agents._errors import InputError
+from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents.recommend import _agent
 from jaxreplay_agents.recommend._estimates import FEWEST, Estimate, auc, mean, off_policy
 from jaxreplay_agents.recommend._impressions import Impressions, episode_of, episodes
@@ -83,11 +83,11 @@ def report(
         raise InputError("no row is later than those the model trained on. Use log.earliest(0.8).")
     steps = episodes(log, model.vocabulary, max_history, truncate=False).steps
     batches = np.resize(rows, (-(-len(rows) // _BATCH), _BATCH))
-    params, rated = jax.device_put(model.params), []
+    params, scored = jax.device_put(model.params), []
     for batch in batches:
         obs = {name: values[batch] for name, values in steps.obs.items()}
-        rated.append(_rate(params, model.scale, obs, steps.action[batch]))
-    q, best = (np.concatenate(part)[: len(rows)] for part in zip(*rated, strict=True))
+        scored.append(_score(params, model.scale, obs, steps.action[batch]))
+    q, best = (np.concatenate(part)[: len(rows)] for part in zip(*scored, strict=True))
 
     later, action = log._take(rows), steps.action[rows]
     users, reward, known = episode_of(later), later.reward, action >= 0
@@ -117,7 +117,7 @@ def report(
 
 
 @jax.jit
-def _rate(
+def _score(
     params: _agent.Params, scale: float, obs: _agent.State, item: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     best = jnp.argmax(_agent.values(params, scale, obs), axis=1)

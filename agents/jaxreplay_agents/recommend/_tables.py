@@ -1,10 +1,11 @@
 """The named columns of a CSV, Parquet or JSON Lines file.
 
-PyArrow reads a text file. Python's own parsers are slower, but they count lines and forgive more,
-so they take over where PyArrow gives up, and they find the line that an error names.
+PyArrow reads CSV and Parquet. It cannot read a JSON field that is 7 in one record and "7" in the
+next, so `json` reads those. Nor does it count lines, so `csv` finds the one that an error names.
 """
 
 import codecs
+import contextlib
 import csv
 import functools
 import io
@@ -13,24 +14,20 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.json
 import pyarrow.parquet
 from tqdm import tqdm
 
-from jaxreplay_agents._errors import InputError
+from jaxreplay_agents._base.errors import InputError
 
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
 _COMMENT = re.compile(r"^\s*(#|//).*", re.MULTILINE)
-_BLOCK = 2**24
 _rows = functools.partial(csv.reader, skipinitialspace=True)
-
-Records = Iterator[tuple[int, list[str | None]]]  # A line number, and the named fields.
 
 
 class Table(NamedTuple):
@@ -39,7 +36,7 @@ class Table(NamedTuple):
     decimal: str  # The mark that is usual in such a file.
 
 
-def read_table(path: Path, names: Sequence[str], progress: bool) -> Table:
+def read_table(path: Path, names: Sequence[str], decimal: str | None, progress: bool) -> Table:
     """The format is told by the content, and compression by the name, such as `.gz`."""
     if not path.is_file():
         raise InputError(f"{path} is {'not a file' if path.exists() else 'missing'}.")
@@ -52,136 +49,149 @@ def read_table(path: Path, names: Sequence[str], progress: bool) -> Table:
         utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         encoding = "utf-16" if utf16 else "utf-8-sig"
         text = _COMMENT.sub("", start.decode(encoding, "replace")).lstrip()
-        if "\0" in text or text.startswith("[{") or re.match(r"\[\s+\{", text):
+        if "\0" in text or re.match(r"\[\s*\{", text):
             raise InputError(f"{path} is not CSV, Parquet or JSON Lines (an object on each line).")
-        reader = (_JsonLines if text.startswith("{") else _Csv)(path, encoding, names)
-        try:
-            cells = _gather(path, reader.blocks(), progress)
-        except (pa.ArrowException, _GaveUp, UnicodeError):
-            cells = _gather(path, _slow_blocks(reader.records(), names), progress)
-    except (pa.ArrowException, OSError, csv.Error) as error:
+        lines: Callable[[], Iterator[tuple[int, Any]]]
+        if text.startswith("{"):
+            blocks, usual = _json_blocks(path, encoding, names, decimal or "."), "."
+            lines = functools.partial(_json_lines, path, encoding)
+        else:
+            header = _csv_header(path, encoding, names)
+            blocks = _csv_blocks(path, encoding, header)
+            lines = functools.partial(_csv_lines, path, encoding, header)
+            usual = "," if header.delimiter == ";" else "."
+        cells = _gather(path, blocks, progress)
+    except (pa.ArrowException, OSError, UnicodeError, csv.Error) as error:
         raise InputError(f"{path} cannot be read: {str(error).splitlines()[0]}") from error
 
     def locate(row: int) -> str:
-        return f"{path}, line {next(itertools.islice(reader.records(), row, None))[0]}"
+        return f"{path}, line {next(itertools.islice(lines(), row, None))[0]}"
 
-    return Table(cells, locate, reader.decimal)
-
-
-class _GaveUp(Exception):
-    """PyArrow's reading of this file cannot be trusted."""
+    return Table(cells, locate, usual)
 
 
-class _Csv:
-    def __init__(self, path: Path, encoding: str, names: Sequence[str]) -> None:
-        self.path, self.encoding, self.names = path, encoding, names
-        with _open(path, encoding) as file:
-            lines = list(itertools.islice(file, _HEADER_LINES))
-        wanted = set(map(_plain, names))
-        rows = (
-            (number, delimiter, next(_rows([line], delimiter=delimiter)))
-            for number, line in enumerate(lines or [""], 1)
-            for delimiter in _DELIMITERS
-        )
-        self.skip, self.delimiter, header = max(
-            rows, key=lambda row: (len(wanted & set(map(_plain, row[2]))), len(row[2]) > 1)
-        )
-        self.width, self.places = len(header), _find(str(path), names, header)
-        self.decimal = "," if self.delimiter == ";" else "."
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    width: int
+    places: dict[str, int]  # Of the named columns.
 
-    def blocks(self) -> Iterator[pa.Table]:
-        fields = [str(place) for place in range(self.width)]
-        encoding = self.encoding.removesuffix("-sig")
-        for block in pyarrow.csv.open_csv(
-            self.path,
-            pyarrow.csv.ReadOptions(skip_rows=self.skip, column_names=fields, encoding=encoding),
-            pyarrow.csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(fields, pa.string())),
-        ):
-            # A stray quote swallows the lines after it, and one after a space stays in the value.
+
+def _csv_header(path: Path, encoding: str, names: Sequence[str]) -> _Header:
+    """The line and the delimiter that yield the most of the names."""
+    with _open(path, encoding) as file:
+        lines = list(itertools.islice(file, _HEADER_LINES))
+    wanted = set(map(_plain, names))
+    rows = (
+        (number, delimiter, next(_rows([line], delimiter=delimiter)))
+        for number, line in enumerate(lines or [""], 1)
+        for delimiter in _DELIMITERS
+    )
+    line, delimiter, fields = max(
+        rows, key=lambda row: (len(wanted & set(map(_plain, row[2]))), len(row[2]) > 1)
+    )
+    return _Header(line, delimiter, len(fields), _find(path, names, fields))
+
+
+def _csv_blocks(path: Path, encoding: str, header: _Header) -> Iterator[pa.Table]:
+    def skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
+        return "error" if row.text.replace(header.delimiter, "").strip() else "skip"
+
+    fields, codec = list(map(str, range(header.width))), encoding.removesuffix("-sig")
+    read = pyarrow.csv.ReadOptions(skip_rows=header.line, column_names=fields, encoding=codec)
+    parse = pyarrow.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True)
+    parse.invalid_row_handler = skip_if_blank
+    convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(fields, pa.string()))
+    convert.check_utf8 = False  # Only the named columns need be UTF-8.
+    check_rows = functools.cache(lambda: sum(1 for _ in _csv_lines(path, encoding, header)))
+    try:
+        for block in pyarrow.csv.open_csv(path, read, parse, convert):
             text = b"".join(column.buffers()[2] for column in block.columns)
-            if b"\n" in text or b"\r" in text or b'"' in text:
-                raise _GaveUp
-            filled = (pc.not_equal(pc.utf8_trim_whitespace(cells), "") for cells in block.columns)
+            if b"\n" in text or b"\r" in text:
+                check_rows()  # A quote that is never closed swallows the next lines.
+            filled = (pc.not_equal(pc.ascii_trim_whitespace(cells), "") for cells in block.columns)
             if not pc.all(first := next(filled)).as_py():
                 block = block.filter(functools.reduce(pc.or_, filled, first))
-            yield pa.table(block.select(self.places).columns, names=self.names)
-
-    def records(self) -> Records:
-        with _open(self.path, self.encoding) as file:
-            lines = itertools.islice(file, self.skip, None)
-            rows = _rows(lines, delimiter=self.delimiter, strict=True)
-            line = self.skip + 1
-            try:
-                for row in rows:
-                    if "".join(row).strip():
-                        if len(row) <= max(self.places) or "".join(row[self.width :]).strip():
-                            raise csv.Error(self._misfit(row))
-                        yield line, [row[place] for place in self.places]
-                    line = self.skip + rows.line_num + 1
-            except csv.Error as error:
-                hint = "Check its quotes and separators"
-                raise InputError(f"{self.path}, line {line}: {error}. {hint}.") from error
-
-    def _misfit(self, row: list[str]) -> str:
-        lost = [name for name, at in zip(self.names, self.places, strict=True) if at >= len(row)]
-        counts = f"it has {len(row)} fields, but the header has {self.width}"
-        return f"{counts}, so {lost[0]!r} is missing" if lost else counts
+            named = [block[place] for place in header.places.values()]
+            if b'"' in text:  # PyArrow keeps the quotes of a cell that starts with a space.
+                named = [pc.replace_substring_regex(cells, r'^ +"(.*)"$', r"\1") for cells in named]
+            (table := pa.table(named, list(header.places))).validate(full=True)
+            yield table
+    except pa.ArrowInvalid:
+        if check_rows():  # It names the fault, unless that was a lack of rows.
+            raise
 
 
-class _JsonLines:
-    decimal = "."
+def _csv_lines(path: Path, encoding: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the number of its first line. A faulty one raises."""
+    with _open(path, encoding) as file:
+        lines = itertools.islice(file, header.line, None)
+        rows, line = csv.reader(lines, delimiter=header.delimiter, strict=True), header.line + 1
+        try:
+            for row in rows:
+                if "".join(row).strip():
+                    if len(row) != header.width:
+                        lost = [name for name, place in header.places.items() if place >= len(row)]
+                        counts = f"it has {len(row)} fields, but the header has {header.width}"
+                        raise csv.Error(f"{counts}, so {lost[0]!r} is missing" if lost else counts)
+                    for name, place in header.places.items():
+                        if "\ufffd" in row[place]:
+                            fault = f"{name!r} is {row[place][:60]!r}, which is not UTF-8"
+                            raise InputError(f"{path}, line {line}: {fault}. Save it as UTF-8.")
+                    yield line, row
+                line = header.line + rows.line_num + 1
+        except csv.Error as error:
+            hint = "Check its quotes and separators"
+            raise InputError(f"{path}, line {line}: {error}. {hint}.") from error
 
-    def __init__(self, path: Path, encoding: str, names: Sequence[str]) -> None:
-        self.path, self.encoding, self.names = path, encoding, names
 
-    def blocks(self) -> Iterator[pa.Table]:
-        with _open(self.path, self.encoding) as file:
-            while text := file.read(_BLOCK) + file.readline():
-                block = pyarrow.json.read_json(pa.BufferReader(text.encode()))
-                keys = block.column_names
-                if len(set(map(_plain, keys))) < len(keys) or not all(
-                    _matches(name, keys) for name in self.names
-                ):
-                    raise _GaveUp
-                block = block.select(_find(str(self.path), self.names, keys))
-                for cells in block.columns:
-                    # It reads an integer past int64 as a float, which loses an id's last digits.
-                    if cells.type == pa.float64() and pc.max(pc.abs(cells)).as_py() >= 2**53:
-                        raise _GaveUp
-                yield block.rename_columns(self.names)
+def _json_blocks(path: Path, encoding: str, names: Sequence[str], mark: str) -> Iterator[pa.Table]:
+    # Numbers stay text, as in a CSV with that decimal mark, so that a long id keeps its digits.
+    decoder = json.JSONDecoder(parse_int=str, parse_float=lambda text: text.replace(".", mark))
 
-    def records(self) -> Records:
-        @functools.cache
-        def spelled(keys: tuple[str, ...]) -> list[str | None]:
-            return [next((keys[at] for at in _matches(name, keys)), None) for name in self.names]
+    def objects(*texts: str) -> list[dict[str, Any]]:
+        """An object for each text, or else none. One call for many lines is much the faster."""
+        with contextlib.suppress(RecursionError, ValueError):
+            found = decoder.decode(f"[{','.join(texts)}]")
+            if list(map(type, found)) == [dict] * len(texts):
+                return found
+        return []
 
-        with _open(self.path, self.encoding) as file:
-            for line, text in enumerate(file, 1):
-                if not text.strip() or _COMMENT.match(text):
-                    continue
-                try:
-                    record = json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
-                    values = [record.get(key) for key in spelled(tuple(record.keys()))]
-                except (AttributeError, RecursionError, ValueError) as error:
-                    raise InputError(f"{self.path}, line {line} is not one JSON object.") from error
-                for name, value in zip(self.names, values, strict=True):
-                    if isinstance(value, list | dict):
-                        raise InputError(f"{self.path}, line {line}: {name!r} is not one value.")
-                yield line, [str(v).lower() if isinstance(v, bool) else v for v in values]
+    lines = _json_lines(path, encoding)
+    while block := dict(itertools.islice(lines, 2**12)):
+        if not (found := objects(*block.values())):
+            line = next(line for line, text in block.items() if not objects(text))
+            raise InputError(f"{path}, line {line} is not one JSON object.")
+        records = dict(zip(block, found, strict=True))
+        yield pa.table({name: _json_column(path, records, name) for name in names})
+
+
+def _json_column(path: Path, records: dict[int, dict[str, Any]], name: str) -> pa.Array:
+    values: list[Any] = [None] * len(records)
+    spellings = {key for key in set().union(*records.values()) if _plain(key) == _plain(name)}
+    for key in sorted(spellings, key=name.__eq__):  # The exact one comes last, and so wins.
+        values = list(map(dict.get, records.values(), itertools.repeat(key), values))
+    if set(map(type, values)) - {str, type(None)}:
+        for line, value in zip(records, values, strict=True):
+            if isinstance(value, list | dict):
+                raise InputError(f"{path}, line {line}: {name!r} is not one value.")
+        values = [json.dumps(v) if isinstance(v, bool | float) and v == v else v for v in values]
+    return pa.array(values, pa.string(), from_pandas=True)  # NaN is null.
+
+
+def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    with _open(path, encoding) as file:
+        for line, text in enumerate(file, 1):
+            if text.strip() and not _COMMENT.match(text):
+                yield line, text
 
 
 def _parquet_blocks(path: Path, names: Sequence[str]) -> Iterator[pa.Table]:
     with pyarrow.parquet.ParquetFile(path) as file:
         fields = file.schema_arrow.names
-        fields = [fields[place] for place in _find(str(path), names, fields)]
+        fields = [fields[place] for place in _find(path, names, fields).values()]
         for block in file.iter_batches(2**18, columns=fields):
             yield pa.table([block[field] for field in fields], names=names)
-
-
-def _slow_blocks(records: Records, names: Sequence[str]) -> Iterator[pa.Table]:
-    while rows := [values for _, values in itertools.islice(records, 2**16)]:
-        yield pa.table([pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)], names)
 
 
 def _gather(path: Path, blocks: Iterable[pa.Table], progress: bool) -> pa.Table:
@@ -194,7 +204,7 @@ def _gather(path: Path, blocks: Iterable[pa.Table], progress: bool) -> pa.Table:
             bar.update(len(block))
     if not sum(map(len, parts)):
         raise InputError(f"{path} has no rows.")
-    return pa.concat_tables(parts, promote_options="permissive")
+    return pa.concat_tables(parts)
 
 
 def _open(path: Path, encoding: str) -> TextIO:
@@ -206,18 +216,16 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold() or name
 
 
-def _matches(name: str, fields: Sequence[str]) -> list[int]:
-    exact = [place for place, field in enumerate(fields) if field == name]
-    return exact or [place for place, field in enumerate(fields) if _plain(field) == _plain(name)]
-
-
-def _find(file: str, names: Sequence[str], fields: Sequence[str]) -> list[int]:
+def _find(path: Path, names: Sequence[str], fields: Sequence[str]) -> dict[str, int]:
     """Where each name is, as it is spelled or else without regard to case and punctuation."""
-    places = [_matches(name, fields) for name in names]
-    for name, found in zip(names, places, strict=True):
+    places = {}
+    for name in names:
+        found = [place for place, field in enumerate(fields) if field == name]
+        found = found or [at for at, field in enumerate(fields) if _plain(field) == _plain(name)]
         if len(found) != 1:
             shown = [fields[place] for place in found] or fields
             listing = ", ".join(repr(field[:40]) for field in shown[:40]) or "none"
             count = "more than one" if found else "no"
-            raise InputError(f"{file} has {count} column {name!r}. It has: {listing}.")
-    return [found[0] for found in places]
+            raise InputError(f"{path} has {count} column {name!r}. It has: {listing}.")
+        places[name] = found[0]
+    return places

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreplay_agents._errors import InputError
+from jaxreplay_agents._base.errors import InputError
 
 EMPTY, UNSEEN = -1, -2
 _CLIP = 5.0

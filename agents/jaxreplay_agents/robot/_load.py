@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
-from jaxreplay_agents._actions import Bounds
-from jaxreplay_agents._errors import InputError
-from jaxreplay_agents.robot._commands import HIGH, LOW
+from jaxreplay_agents._base.actions import Bounds
+from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents.robot._defaults import default_reward, default_state
 from jaxreplay_agents.robot._record import (
     MissingField,
@@ -32,6 +32,7 @@ from jaxreplay_agents.robot._runs import read_runs
 AnyPath = str | os.PathLike[str]
 Fields = Mapping[str, Any]
 
+LOW, HIGH = (0.0, -1.0), (1.0, 1.0)
 _ROUNDING = 1e-6  # A command that was logged in float32 may lie just beyond its bound.
 
 
@@ -85,6 +86,16 @@ def load(
                     "which the first is not terminal."
                 )
     return reader.episodes()
+
+
+def to_command(action: Any, *, low: Any = LOW, high: Any = HIGH) -> jax.Array:
+    """A policy's action, or a batch of them, in the robot's units. This undoes `load`'s scaling."""
+    bounds, action = Bounds.of(low, high), jnp.asarray(action)
+    if action.shape[-1:] != (len(bounds.low),):
+        raise ValueError(
+            f"action has shape {action.shape}, but low and high have {len(bounds.low)} numbers."
+        )
+    return bounds.from_unit(action.reshape(-1, len(bounds.low))).reshape(action.shape)
 
 
 @dataclasses.dataclass

@@ -7,15 +7,17 @@ import jax
 
 import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
-from jaxreplay_agents._driver import Progress, drive
-from jaxreplay_agents._iql import IQL
-from jaxreplay_agents._networks import Actor
-from jaxreplay_agents._offline import OfflineTrainer
-from jaxreplay_agents._policy import AGENTS, Policy, name_of
-from jaxreplay_agents._pytrees import require_at_least
-from jaxreplay_agents._run import Run
-from jaxreplay_agents._td3bc import TD3BC
+from jaxreplay_agents._base.pytrees import require_at_least
+from jaxreplay_agents._learners.iql import IQL
+from jaxreplay_agents._learners.networks import Actor, bounds_of
+from jaxreplay_agents._learners.policy import Policy
+from jaxreplay_agents._learners.td3bc import TD3BC
+from jaxreplay_agents._training.driver import Progress, drive
+from jaxreplay_agents._training.offline import OfflineTrainer
+from jaxreplay_agents._training.run import Run
 from jaxreplay_agents.robot._load import AnyPath, load
+
+_AGENTS: dict[str, type[TD3BC | IQL]] = {"td3bc": TD3BC, "iql": IQL}
 
 
 class Pretrained(NamedTuple):
@@ -82,8 +84,9 @@ def pretrain(
     )
     run = jax.tree.map(lambda leaf: leaf[0], runs)
     obs = jax.eval_shape(lambda: trainer.buffer.sample(filled, key, 1).data.obs)
+    name = next(name for name, kind in _AGENTS.items() if isinstance(learner, kind))
     policy = Policy(
-        None, obs.shape[1:], learner.network, runs.params, agent_name=name_of(learner), offline=True
+        None, obs.shape[1:], learner.network, runs.params, agent_name=name, offline=True
     )
     return Pretrained(episodes, buffer, run.buffer_state, trainer, run, policy)
 
@@ -91,10 +94,10 @@ def pretrain(
 def _learner(agent: str | TD3BC | IQL, parts: int) -> TD3BC | IQL:
     unit = Actor([-1] * parts, [1] * parts)
     if isinstance(agent, str):
-        return AGENTS[agent](unit)
-    if agent.network._bounds != unit._bounds:
+        return _AGENTS[agent](unit)
+    if bounds_of(agent.network) != bounds_of(unit):
         raise ValueError(
-            f"the agent has {agent.network._bounds}, but a log is scaled to {unit._bounds}. "
+            f"the agent has {bounds_of(agent.network)}, but a log is scaled to {bounds_of(unit)}. "
             f"Give its Actor those bounds, and pass the robot's own as low= and high=."
         )
     return agent

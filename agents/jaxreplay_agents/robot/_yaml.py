@@ -19,11 +19,8 @@ MAX_DEPTH = 32
 FREE_ALIASED, ALIASED_PER_VALUE = 1_000_000, 100
 
 _CORE = "tag:yaml.org,2002:"
-_TAGS = {
-    None,
-    "!",
-    *(_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map")),
-}
+_TYPES = ("str", "int", "float", "bool", "null", "seq", "map")
+_TAGS = {None, "!", *(_CORE + name for name in _TYPES)}
 _WORDS = {
     **dict.fromkeys(("true", "yes", "on"), True),
     **dict.fromkeys(("false", "no", "off"), False),

@@ -1,0 +1,1 @@
+"""What every layer uses: action spaces, errors, archives and pytree tools."""

@@ -1,0 +1,64 @@
+"""The archives of policies and models: NumPy arrays under a JSON header, with no pickle."""
+
+import contextlib
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxreplay_agents._base.errors import InputError
+
+
+def write_archive(path: Path, header: dict[str, Any], arrays: dict[str, Any]) -> None:
+    with replace_atomically(path) as file:
+        np.savez(file, header=np.array(json.dumps(header)), **arrays)
+
+
+def read_archive(path: Path, form: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The header and the arrays of a file of this format, in any version of it."""
+    unreadable = InputError(f"{path} is not a {form.replace('-', ' ')}, or it is damaged.")
+    try:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as npz:
+            arrays = dict(npz)
+        header = json.loads(str(arrays.pop("header")))
+    except (EOFError, KeyError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise unreadable from error
+    if not isinstance(header, dict) or header.get("format") != form:
+        raise unreadable
+    return header, arrays
+
+
+def is_archive(path: Path, form: str) -> bool:
+    """Whether jaxreplay wrote this file, in any version of the format."""
+    with contextlib.suppress(InputError, OSError):
+        return path.is_file() and bool(read_archive(path, form))
+    return False
+
+
+@contextlib.contextmanager
+def as_damaged(path: Path) -> Iterator[None]:
+    """Around code that interprets an archive's header and arrays."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged: its arrays do not match its header.") from error
+
+
+@contextlib.contextmanager
+def replace_atomically(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block succeeds, and is removed otherwise."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

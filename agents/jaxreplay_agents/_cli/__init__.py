@@ -1,0 +1,1 @@
+"""What the commands do. Their entry point is `jaxreplay_agents.cli`."""

@@ -1,0 +1,168 @@
+"""`jaxreplay recommend train` and `jaxreplay recommend top`."""
+
+import argparse
+import csv
+import dataclasses
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxreplay_agents._base.errors import INTERRUPTED, InputError
+from jaxreplay_agents._base.files import is_archive
+from jaxreplay_agents._cli.outputs import require_writable
+from jaxreplay_agents.recommend import Columns, Estimate, Recommender, read_impressions
+from jaxreplay_agents.recommend._columns import DATE_ORDERS, DECIMALS
+from jaxreplay_agents.recommend._model import MODEL_FORMAT
+from jaxreplay_agents.recommend._vocabulary import Labels
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def train(args: argparse.Namespace) -> int:
+    columns, model = Columns(**_given(args, Columns)), Recommender(**_given(args, Recommender))
+    if not 0 <= args.holdout < 1:
+        raise InputError(f"--holdout is {args.holdout}, but it must be from 0 to below 1.")
+    _check_out(args.out)
+    log = read_impressions(args.logs, columns)
+    _say(f"Read {log}.")
+    if log.user is None:
+        _say("Without --user, each row is its own episode.")
+    for name, values in log.features.items():
+        empty = values.codes < 0 if isinstance(values, Labels) else np.isnan(values)
+        if empty.any():
+            _say(f"Rows where {name!r} is empty, and so counts as unknown: {empty.sum():,}.")
+    earlier = log.earliest(1 - args.holdout)
+    _say(f"Training on the earliest {len(earlier):,}. Compiling...")
+
+    def show(epoch: int, total: int, loss: float, *_: float) -> None:
+        _say(f"Epoch {epoch} of {total}: loss {loss:.4g}")
+
+    try:
+        cap = args.max_steps_per_epoch
+        model.train(earlier, epochs=args.epochs, max_steps_per_epoch=cap, callback=show)
+    except KeyboardInterrupt:
+        if not model.losses:
+            raise
+        model.save(args.out)
+        _say(f"Interrupted. Wrote the model of epoch {len(model.losses)} to {args.out}")
+        return INTERRUPTED
+    model.save(args.out)
+    _say(f"Wrote the model to {args.out}")
+
+    report = model.evaluate(log) if len(earlier) < len(log) else None
+    if args.json:
+        facts = {} if report is None else {**vars(report), "verdict": report.verdict}
+        print(json.dumps({"losses": model.losses, "report": _plain(facts) or None}, indent=2))
+    else:
+        print(report or "No rows were held out, so there is no report.")
+    return 0
+
+
+def top(args: argparse.Namespace) -> int:
+    model = Recommender.load(args.model)
+    if (args.user is None) != (args.log is None):
+        raise InputError("--user and --log go together.")
+    history: list[Any] = []
+    features: dict[str, Any] = {}
+    if args.log:
+        history, features = read_impressions(args.log, model.columns).latest(args.user)
+        if not history:
+            _say(f"The log has no user {args.user!r}, so this is for a new user.")
+    known = set(map(str, model.items))
+    for text in args.history:
+        history.append((text, 0) if text in known or "=" not in text else text.rsplit("=", 1))
+    if unseen := [item for item, _ in history[-model.max_history :] if item not in known]:
+        _say(f"Only the rewards count for items that the model has not seen: {unseen}.")
+    for text in args.features:
+        if "=" not in text:
+            raise InputError(f"--features takes NAME=VALUE, not {text!r}.")
+        features.update([text.split("=", 1)])
+
+    chosen = model.top(history, features, k=args.k, epsilon=args.epsilon, seed=args.seed)
+    # With the default line ending, the writer would not quote a lone carriage return.
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    print("rank,item,value")
+    for rank, (item, value) in enumerate(chosen, 1):
+        writer.writerow([rank, _as_text(item), float(f"{value:.6g}")])
+    return 0
+
+
+def _as_text(item: str | int) -> str | int:
+    """A spreadsheet would run an id that starts like a formula."""
+    return f"'{item}" if isinstance(item, str) and item[:1] in "=+-@" else item
+
+
+def _check_out(path: Path) -> None:
+    """Makes sure, before training, that the model can be saved and will replace no other file."""
+    if is_archive(path, MODEL_FORMAT):
+        _say(f"This run will replace the model in {path}.")
+    elif os.path.lexists(path):
+        raise InputError(f"{path} exists and is not a model. Pass another --out.")
+    require_writable(path.parent, out=path)
+
+
+def _given(args: argparse.Namespace, settings: type) -> dict[str, Any]:
+    values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(settings)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Estimate):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def add_flags(train: argparse.ArgumentParser, top: argparse.ArgumentParser) -> None:
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+
+    train.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="CSV, Parquet or JSONL")
+    add = train.add_argument_group("columns").add_argument
+    for flag, meaning in {
+        "--item": "what was shown",
+        "--time": "when: a date, an epoch time or a counter",
+        "--user": "who saw it (default: each row is its own episode)",
+        "--reward": "what it earned; or else name --click, --conversion or both",
+        "--click": "0, 1 or a count",
+        "--conversion": "0, 1 or a count",
+        "--propensity": "the probability with which the item was chosen",
+    }.items():
+        add(flag, metavar="NAME", required=flag in ("--item", "--time"), help=meaning)
+    add("--click-value", type=float, metavar="X", help="what a click is worth (default: 1)")
+    add("--conversion-value", type=float, metavar="X", help="and a conversion (default: 1)")
+    add("--user-features", **many, metavar="NAME", help="numbers or labels about the user")
+    add("--context-features", **many, metavar="NAME", help="numbers or labels about the occasion")
+    add("--categories", **many, metavar="NAME", help="features that only look like numbers")
+    add("--clock", action="store_true", help="add the hour and the weekday to the context")
+    add("--decimal", choices=DECIMALS, metavar="MARK", help="'.' or ',', if the file is ambiguous")
+    add("--date-order", choices=DATE_ORDERS, help="for dates like 01/02/2024")
+
+    add = train.add_argument_group("training").add_argument
+    add("--gamma", type=float, metavar="X", help="the discount (default: 0.9)")
+    add("--max-history", type=int, metavar="N", help="impressions in a state (default: 10)")
+    add("--truncate", action="store_true", help="a user's last row is cut short, not terminal")
+    add("--epochs", type=int, default=10, metavar="N", help="default: 10")
+    add("--max-steps-per-epoch", type=int, metavar="N", help="default: no cap")
+    add("--weight-decay", type=float, metavar="X", help="against overfitting (default: 0.25)")
+    add("--seed", type=int, metavar="N", help="default: 0")
+    add("--holdout", type=float, default=0.2, metavar="X", help="share to report on (default: 0.2)")
+    add("--out", type=Path, default="recommender.npz", metavar="FILE", help="default: %(default)s")
+    add("--json", action="store_true", help="print the losses and the report as JSON")
+
+    add = top.add_argument
+    add("model", type=Path, metavar="MODEL", help="the --out of 'recommend train'")
+    add("--history", **many, default=[], metavar="ITEM[=REWARD]", help="oldest first")
+    add("--features", **many, default=[], metavar="NAME=VALUE", help="default: unknown")
+    add("--user", metavar="ID", help="start from this user's history and features in --log")
+    add("--log", **many, type=Path, metavar="LOG", help="with the columns of training")
+    add("-k", type=int, default=10, metavar="N", help="how many items (default: 10)")
+    add("--epsilon", type=float, metavar="X", help="the chance that a place goes to a random item")
+    add("--seed", type=int, metavar="N", help="repeats the random choices")

@@ -1,0 +1,1 @@
+"""Environments, and the episodes that are played in them."""

@@ -1,0 +1,146 @@
+"""Environments by name: a built-in CartPole and Pendulum, and gymnax's."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay_agents._base.actions import Bounds
+from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._envs.interface import Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class CartPole:
+    """A pole hinged on a cart, with Gymnasium's constants and Euler steps.
+
+    The state and the observation are both [position, velocity, angle, angular velocity].
+    """
+
+    max_steps: int
+    num_actions = 2
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        state = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
+        return state, state
+
+    def step(self, state: jax.Array, key: jax.Array, action: jax.Array) -> Outcome:
+        gravity, total_mass, pole_mass, half_length, seconds = 9.8, 1.1, 0.1, 0.5, 0.02
+        _, velocity, angle, spin = state
+        sin, cos = jnp.sin(angle), jnp.cos(angle)
+        lever = pole_mass * half_length / total_mass
+
+        push = jnp.where(action == 1, 10.0, -10.0) / total_mass + lever * spin**2 * sin
+        spin_rate = (gravity * sin - push * cos) / (4 / 3 * half_length - lever * cos**2)
+        acceleration = push - lever * spin_rate * cos
+        state = state + seconds * jnp.stack([velocity, acceleration, spin, spin_rate])
+
+        fell = (jnp.abs(state[0]) > 2.4) | (jnp.abs(state[2]) > math.radians(12))
+        return state, state, jnp.float32(1), fell
+
+
+@dataclasses.dataclass(frozen=True)
+class Pendulum:
+    """A rod to be swung upright by a weak motor, with Gymnasium's constants and Euler steps.
+
+    The state is [angle, angular velocity], and the observation [cos, sin, angular velocity].
+    """
+
+    max_steps = 200
+    action_bounds = ((-2.0,), (2.0,))
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        state = jax.random.uniform(key, (2,), jnp.float32, -1, 1) * jnp.float32([math.pi, 1])
+        return state, self._observe(state)
+
+    def step(self, state: jax.Array, key: jax.Array, action: jax.Array) -> Outcome:
+        gravity, seconds = 10.0, 0.05
+        angle, spin = state
+        torque = jnp.clip(action[0], -2, 2)
+        tilt = (angle + math.pi) % math.tau - math.pi
+        cost = tilt**2 + 0.1 * spin**2 + 0.001 * torque**2
+
+        spin = jnp.clip(spin + seconds * (1.5 * gravity * jnp.sin(angle) + 3 * torque), -8, 8)
+        state = jnp.stack([tilt + seconds * spin, spin])
+        return state, self._observe(state), -cost, jnp.bool_(False)
+
+    def _observe(self, state: jax.Array) -> jax.Array:
+        return jnp.stack([jnp.cos(state[0]), jnp.sin(state[0]), state[1]])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gymnax:
+    """A gymnax environment without its automatic reset. Equal names share compiled code."""
+
+    name: str
+    num_actions: int | None
+    action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None
+    max_steps: int
+    num_states: int | None  # If it observes one of so many numbered states.
+    env: Any = dataclasses.field(compare=False, repr=False)
+    params: Any = dataclasses.field(compare=False, repr=False)
+
+    def reset(self, key: jax.Array) -> tuple[Any, jax.Array]:
+        obs, state = self.env.reset_env(key, self.params)
+        return _with_fixed_dtypes(state), self._encode(obs)
+
+    def step(self, state: Any, key: jax.Array, action: jax.Array) -> Outcome:
+        obs, state, reward, terminated, _ = self.env.step_env(key, state, action, self.params)
+        reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
+        return _with_fixed_dtypes(state), self._encode(obs), reward, terminated
+
+    def _encode(self, obs: jax.Array) -> jax.Array:
+        if jnp.ndim(obs) == 0 and self.num_states:
+            return jax.nn.one_hot(obs, self.num_states)
+        # MinAtar's planes hold only 0 and 1, so booleans need a quarter of the replay memory.
+        return jnp.asarray(obs, bool if self.name.endswith("-MinAtar") else jnp.float32)
+
+
+def _with_fixed_dtypes(state: Any) -> Any:
+    # gymnax states hold Python scalars, whose weak types would compile each loop twice.
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+
+
+_BUILT_IN = {
+    "CartPole-v0": CartPole(max_steps=200),
+    "CartPole-v1": CartPole(max_steps=500),
+    "Pendulum-v1": Pendulum(),
+}
+
+
+def make_env(name: str) -> Any:
+    """An `Environment`: `CartPole-v1`, `CartPole-v0`, `Pendulum-v1`, or any of gymnax's."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    try:
+        import gymnax
+        from gymnax.environments.spaces import Discrete
+    except ImportError as error:
+        raise InputError(
+            f"{name!r} is not built in ({', '.join(_BUILT_IN)}), and gymnax, which has the other "
+            f"environments, cannot be imported. Install it with: pip install 'jaxreplay[gymnax]'"
+        ) from error
+
+    known = sorted({*_BUILT_IN, *gymnax.registered_envs})
+    if name not in known:
+        hint = suggest(name, known) or f"Choose from {', '.join(known)}."
+        raise InputError(f"there is no environment {name!r}. {hint}")
+    env, params = gymnax.make(name)
+    observed, actions = env.observation_space(params), env.action_space(params)
+    states = int(observed.n) if isinstance(observed, Discrete) else None
+    max_steps = int(params.max_steps_in_episode)
+    if isinstance(actions, Discrete):
+        return _Gymnax(name, int(actions.n), None, max_steps, states, env, params)
+    if len(actions.shape) != 1:
+        raise InputError(f"{name} has actions of shape {actions.shape}, but they must be vectors.")
+    bounds = Bounds.of(*(jnp.broadcast_to(x, actions.shape) for x in (actions.low, actions.high)))
+    return _Gymnax(name, None, (bounds.low, bounds.high), max_steps, states, env, params)
+
+
+def suggest(name: str, known: Iterable[str]) -> str | None:
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f"Did you mean {close[0]}?" if close else None

@@ -1,0 +1,1 @@
+"""The agents, their networks, their registry and the policy file."""

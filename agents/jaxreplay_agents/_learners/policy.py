@@ -1,0 +1,134 @@
+"""Trained policies and their file, whose format is described in docs/agents.md."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from jax.typing import ArrayLike
+
+from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._base.files import as_damaged, read_archive, write_archive
+from jaxreplay_agents._base.pytrees import compiled
+from jaxreplay_agents._learners.agent import Agent
+from jaxreplay_agents._learners.networks import NetworkSpec
+from jaxreplay_agents._learners.registry import AGENTS
+
+POLICY_FILE = "policy.npz"
+POLICY_FORMAT = "jaxreplay-policy"
+_VERSION = 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Policy:
+    """The greedy policies of one run, one for each seed.
+
+    Attributes:
+        env_name: The environment that the run was evaluated in, if any.
+        obs_shape: The shape of one observation.
+        network: The Flax module.
+        params: Its parameters. Every array has a leading axis of seeds.
+        agent_name: What trained it: "dqn", "td3bc" or "iql".
+        offline: Whether it learned from a log.
+    """
+
+    env_name: str | None
+    obs_shape: tuple[int, ...]
+    network: nn.Module
+    params: Any = dataclasses.field(repr=False)
+    _: dataclasses.KW_ONLY
+    agent_name: str = "dqn"
+    offline: bool = False
+
+    @property
+    def num_seeds(self) -> int:
+        return len(jax.tree.leaves(self.params)[0])
+
+    def act(self, obs: ArrayLike, *, seed: int = 0) -> jax.Array:
+        """That seed's action for one observation, or its actions for a batch. Traceable."""
+        obs = jnp.asarray(obs)
+        if self.obs_shape not in (obs.shape, obs.shape[1:]):
+            raise ValueError(
+                f"obs has shape {obs.shape}, but this policy takes {self.obs_shape}, "
+                f"alone or with one leading batch axis."
+            )
+        if not 0 <= seed < self.num_seeds:
+            raise ValueError(f"seed is {seed}, but the seeds are 0 to {self.num_seeds - 1}.")
+        return _act(agent_of(self), self.params, seed, obs, self.obs_shape)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes that file, or `policy.npz` if `path` is a folder, for `load_policy`."""
+        header = {
+            "format": POLICY_FORMAT,
+            "version": _VERSION,
+            "agent": self.agent_name,
+            "offline": self.offline,
+            "env": self.env_name,
+            "obs_shape": self.obs_shape,
+            "seeds": self.num_seeds,
+            "network": {name: getattr(self.network, name) for name in network_spec(self).fields},
+        }
+        arrays = traverse_util.flatten_dict(jax.device_get(self.params), sep="/")
+        write_archive(_file_at(path), header, arrays)
+
+
+def agent_of(policy: Policy) -> Agent:
+    return AGENTS[policy.agent_name].from_network(policy.network)
+
+
+def network_spec(policy: Policy) -> NetworkSpec:
+    specs = {spec.module: spec for agent in AGENTS.values() for spec in agent.networks}
+    return specs[type(policy.network)]
+
+
+@compiled("shape")
+def _act(agent: Agent, params: Any, seed: int, obs: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    actions = agent.act(jax.tree.map(lambda leaf: leaf[seed], params), obs.reshape(-1, *shape))
+    return actions[0] if obs.shape == shape else actions
+
+
+def load_policy(path: str | os.PathLike[str]) -> Policy:
+    """A saved policy, from its run's folder or from the file itself."""
+    file = _file_at(path)
+    if not file.is_file():
+        raise InputError(f"{file} does not exist. Pass the folder that a run was written to.")
+    header, arrays = read_archive(file, POLICY_FORMAT)
+    if header.get("version") not in (1, _VERSION) or header.get("agent") not in list(AGENTS):
+        raise InputError(
+            f"{file} holds agent {header.get('agent')!r} in format {header.get('version')!r}, but "
+            f"this release reads {', '.join(AGENTS)} up to format {_VERSION}. Upgrade jaxreplay."
+        )
+    with as_damaged(file):
+        return _to_policy(header, arrays)
+
+
+def _file_at(path: str | os.PathLike[str]) -> Path:
+    return Path(path) / POLICY_FILE if Path(path).is_dir() else Path(path)
+
+
+def _to_policy(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Policy:
+    fields, obs_shape, seeds = header["network"], tuple(header["obs_shape"]), header["seeds"]
+    (form,) = (each for each in AGENTS[header["agent"]].networks if set(each.fields) <= set(fields))
+    tuples = {name: tuple(each) for name, each in fields.items() if isinstance(each, list | dict)}
+    network = form.module(**{name: (fields | tuples)[name] for name in form.fields})
+    obs = jax.ShapeDtypeStruct((1, *obs_shape), jnp.float32)
+    specs = traverse_util.flatten_dict(
+        jax.eval_shape(network.init, jax.random.key(0), obs), sep="/"
+    )
+    wanted = {name: (seeds, *spec.shape) for name, spec in specs.items()}
+    if seeds < 1 or {name: np.shape(array) for name, array in arrays.items()} != wanted:
+        raise ValueError(f"Expected the shapes {wanted}.")
+    params = {name: jnp.asarray(array, jnp.float32) for name, array in arrays.items()}
+    return Policy(
+        None if header["env"] is None else str(header["env"]),
+        obs_shape,
+        network,
+        traverse_util.unflatten_dict(params, sep="/"),
+        agent_name=header["agent"],
+        offline=bool(header.get("offline")),
+    )

@@ -1,0 +1,82 @@
+"""TD3 with behaviour cloning (Fujimoto and Gu, 2021)."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay_agents._base.actions import Bounds
+from jaxreplay_agents._base.pytrees import select
+from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState, imitation_loss
+from jaxreplay_agents._learners.agent import AgentSpec, Recipe
+from jaxreplay_agents._learners.networks import ACTOR, Actor
+from jaxreplay_agents._learners.updates import Data
+
+
+def smoothed(action: Array, noise: Array) -> Array:
+    """A unit action moved by at most 0.5, so that no target rests on a narrow peak of value."""
+    return jnp.clip(action + jnp.clip(noise, -0.5, 0.5), -1, 1)
+
+
+def actor_losses(q: Array, action: Array, logged: Array, bc_weight: ArrayLike) -> Array:
+    """Each row's loss. Values count as shares of their mean size, so rewards need no scaling."""
+    size = jax.lax.stop_gradient(jnp.abs(q).mean()) + 1e-6
+    return bc_weight * jax.vmap(imitation_loss)(action, logged) - q / size
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TD3BC(ActorCritic):
+    """An actor that climbs a critic's values while it stays near the logged actions.
+
+    Two critics learn from the lower of their targets' values. The actor learns at every second
+    update.
+
+    Attributes:
+        network: The `Actor`. The critics take their widths from it.
+        learning_rate: Adam's step size at the start of the run.
+        final_learning_rate: The step size at its end, reached along a straight line.
+        gamma: The discount of a `Step`. A `Transition` brings its own.
+        target_rate: The share of the way to its network that a target moves per update.
+        bc_weight: The pull towards the logged actions: 1 / alpha in the paper. 0 is plain TD3.
+        target_noise: The deviation of the noise on a target's action, in half ranges.
+    """
+
+    bc_weight: ArrayLike = 0.4
+    target_noise: ArrayLike = 0.2
+
+    def learn(
+        self, state: ActorCriticState, key: Array, data: Data, weights: Array, progress: ArrayLike
+    ) -> tuple[ActorCriticState, Array, Array]:
+        """One update: the new state, the critics' loss, and each row's absolute TD error."""
+        data = self._transitions(data)
+        noise = jax.random.normal(key, data.action.shape) * self.target_noise
+        next_action = smoothed(self._propose(state.actor.target_params, data.next_obs), noise)
+        next_q = self._twin_values(state.critics.target_params, data.next_obs, next_action)
+        critics, loss, priorities = self._fit_critics(
+            state.critics, data, next_q.min(axis=1), weights, progress
+        )
+        first_critic = jax.tree.map(lambda pair: pair[0], critics.params)
+
+        def losses(params: Any) -> Array:
+            action = self._propose(params, data.obs)
+            q = self._value(first_critic, data.obs, action)
+            return actor_losses(q, action, data.action, self.bc_weight)
+
+        actor = self._fit(state.actor, losses, weights, progress)
+        actor = select(critics.optimizer.count % 2 == 0, actor, state.actor)
+        return ActorCriticState(actor, critics), loss, priorities
+
+
+def _online(obs_shape: tuple[int, ...], actions: Bounds) -> Recipe:
+    return Recipe("TD3", TD3BC(Actor(actions.low, actions.high), bc_weight=0.0), steps=400_000)
+
+
+def _offline(obs_shape: tuple[int, ...], actions: Bounds) -> Recipe:
+    return Recipe("TD3+BC", TD3BC(Actor(actions.low, actions.high)), steps=20_000, batch_size=128)
+
+
+SPEC = AgentSpec("td3bc", TD3BC, (ACTOR,), {"train": _online, "offline": _offline})

@@ -1,0 +1,75 @@
+"""The offline loop: sample, learn, update priorities."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+import jaxreplay as jxr
+from jaxreplay_agents._base.pytrees import STATIC, compiled, require_at_least, select
+from jaxreplay_agents._learners.agent import Agent
+from jaxreplay_agents._learners.updates import anneal
+from jaxreplay_agents._training.run import Metrics, Run
+
+_OBSERVATIONS = 4096  # Enough to find each feature's mean to within 2% of its deviation.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OfflineTrainer:
+    """Trains an agent on a filled buffer. An iteration makes one update.
+
+    Attributes:
+        agent: The learner, such as `TD3BC`, `IQL`, or a `DQN` with a `cql_weight`.
+        buffer: Gives `Step`s or `Transition`s.
+        steps: The length of the run, in updates. It sets the schedules.
+        batch_size: The rows in an update.
+        beta: The exponent of the importance weights at the start. It rises to 1 by the end.
+    """
+
+    agent: Agent
+    buffer: jxr.Buffer | jxr.TrajectoryBuffer
+    _: dataclasses.KW_ONLY
+    steps: int = dataclasses.field(metadata=STATIC)
+    batch_size: int = dataclasses.field(default=64, metadata=STATIC)
+    beta: ArrayLike = 0.4
+
+    def __post_init__(self) -> None:
+        require_at_least(1, steps=self.steps, batch_size=self.batch_size)
+
+    @property
+    def iterations(self) -> int:
+        """How many iterations it takes to reach `steps`."""
+        return self.steps
+
+    @compiled()
+    def init(self, key: jax.Array, buffer_state: Any) -> Run:
+        """A run with an untrained agent, which sees a sample of the buffer's observations."""
+        key, agent_key, sample_key = jax.random.split(key, 3)
+        obs = self.buffer.sample(buffer_state, sample_key, _OBSERVATIONS).data.obs
+        return Run(self.agent.init(agent_key, obs), buffer_state, None, key, jnp.int32(0))
+
+    @compiled("iterations")
+    def advance(self, run: Run, iterations: int) -> tuple[Run, Metrics]:
+        """The run `iterations` later. How a run is cut into calls does not change its result."""
+        return jax.lax.scan(lambda run, _: self._iterate(run), run, length=iterations)
+
+    def _iterate(self, run: Run) -> tuple[Run, Metrics]:
+        key, sample_key, learn_key = jax.random.split(run.key, 3)
+        progress = jnp.minimum(run.iteration / self.iterations, 1)
+
+        batch = self.buffer.sample(run.buffer_state, sample_key, self.batch_size)
+        weights = batch.importance_weights(anneal(self.beta, 1.0, progress))
+        agent_state, loss, priorities = self.agent.learn(
+            run.agent_state, learn_key, batch.data, weights, progress
+        )
+        ready = batch.valid.any()
+        agent_state = select(ready, agent_state, run.agent_state)
+        buffer_state = self.buffer.update_priorities(
+            run.buffer_state, batch.ids, priorities, mask=batch.valid
+        )
+
+        metrics = Metrics(ready, loss, episodes=jnp.int32(0), total_return=jnp.float32(0))
+        return Run(agent_state, buffer_state, None, key, run.iteration + 1), metrics

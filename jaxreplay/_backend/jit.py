@@ -1,0 +1,82 @@
+"""How methods are compiled: also under `shard_map` and `vmap`, and with names for a profile."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+from jax import Array, lax
+
+F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
+
+
+def compiled(*static: str) -> Callable[[F], F]:
+    """`jax.jit`, with the named arguments static and the signature kept for type checkers.
+
+    Under `shard_map`, all arguments and results vary over every mesh axis that any argument does.
+    """
+
+    def decorate(fn: F) -> F:
+        @functools.wraps(fn)
+        def alike(*args: Any, **options: Any) -> Any:
+            args = vary(args, like=args)
+            return vary(fn(*args, **options), like=args)
+
+        return cast(Any, jax.jit(alike, static_argnames=static))
+
+    return decorate
+
+
+def vary(tree: Any, *, like: Any) -> Any:
+    """Marks arrays as differing from device to device, along the mesh axes on which `like` does.
+
+    `shard_map` wants that of a loop's carry from the start. Outside it, this does nothing.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+
+    def axes(leaf: Any) -> frozenset[Any]:
+        return jax.typeof(leaf).mat.varying if isinstance(leaf, Array) else frozenset()
+
+    def mark(leaf: Any) -> Any:
+        missing = tuple(wanted - axes(leaf))
+        return (
+            lax.pcast(leaf, missing, to="varying") if isinstance(leaf, Array) and missing else leaf
+        )
+
+    wanted = frozenset().union(*map(axes, jax.tree.leaves(like)))
+    return jax.tree.map(mark, tree)
+
+
+@jax.custom_batching.custom_vmap
+def largest_of_all(values: Array) -> Array:
+    """The largest value, over all instances of a `vmap` too.
+
+    A loop that runs this often is the same loop for all of them. One that stopped early for some
+    would choose between old and new arrays in every round, and so copy them.
+    """
+    return values.max()
+
+
+@largest_of_all.def_vmap
+def _largest_of_all_instances(size: int, batched: Any, values: Array) -> tuple[Array, bool]:
+    return largest_of_all(values), False
+
+
+def named_scopes(cls: C) -> C:
+    """Runs each public method under a `jax.named_scope`, so that a profile shows it."""
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method) and not name.startswith("_"):
+            setattr(cls, name, _scoped(method))
+    return cls
+
+
+def _scoped(method: F) -> Any:
+    @functools.wraps(method)
+    def run(*args: Any, **options: Any) -> Any:
+        with jax.named_scope(f"jaxreplay.{method.__name__}"):
+            return method(*args, **options)
+
+    return run

@@ -1,0 +1,1 @@
+"""Records, batches, counts, argument checks and random words."""

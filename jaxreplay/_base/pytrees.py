@@ -1,0 +1,52 @@
+"""Pytrees: registering descriptions, and naming leaves."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import jax
+
+C = TypeVar("C", bound=type)
+
+PyTree = Any
+
+
+def description(*static: str) -> Callable[[C], C]:
+    """Makes a frozen dataclass a pytree whose fields are leaves, except those named.
+
+    JAX rebuilds pytrees around tracers, axis numbers and placeholders. Unlike
+    `register_dataclass`, this does so without running the constructor's checks on them.
+    """
+
+    def register(cls: C) -> C:
+        traced = [f.name for f in dataclasses.fields(cast(Any, cls)) if f.name not in static]
+        if not hasattr(cls, "__post_init__"):  # Nothing to skip, and JAX's own way is quicker.
+            return jax.tree_util.register_dataclass(cls, traced, static)
+
+        def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(self, n) for n in traced], tuple(getattr(self, n) for n in static)
+
+        def flatten_with_keys(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            leaves, fixed = flatten(self)
+            return list(zip(map(jax.tree_util.GetAttrKey, traced), leaves, strict=True)), fixed
+
+        def unflatten(fixed: tuple[Any, ...], leaves: Iterable[Any]) -> Any:
+            self: Any = object.__new__(cls)
+            vars(self).update(zip((*static, *traced), (*fixed, *leaves), strict=True))
+            return self
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        return cls
+
+    return register
+
+
+def flatten(tree: PyTree) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose structure has methods that type checkers cannot see."""
+    return jax.tree.flatten(tree)
+
+
+def paths(tree: PyTree) -> list[str]:
+    """The name of each leaf, such as "obs/image"."""
+    leaves = jax.tree_util.tree_leaves_with_path(tree)
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]

@@ -1,0 +1,260 @@
+"""The engine of `Buffer`."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreplay._backend.cpu import in_blocks
+from jaxreplay._backend.indexing import put
+from jaxreplay._backend.jit import compiled
+from jaxreplay._backend.numbers import count, ranks
+from jaxreplay._base import checks
+from jaxreplay._base.batch import Batch, Ids, Receipt, receipt_of
+from jaxreplay._base.pytrees import PyTree, description
+from jaxreplay._buffers.core import Core, operation
+from jaxreplay._buffers.engine import Rows
+from jaxreplay._buffers.state import BufferState, Index
+from jaxreplay._index.hash_table import HashTable
+from jaxreplay._index.ring import Ring
+from jaxreplay._index.table import Entries, SlotTable
+from jaxreplay._index.tree import Draw
+from jaxreplay._parts.duplicates import newcomers
+from jaxreplay._parts.overflow import Overflow, placer
+from jaxreplay._parts.part import Part, key_for, saved_form, traits
+from jaxreplay._parts.samplers import Sampler
+from jaxreplay._storage.storage import Storage
+
+
+class Arrivals(NamedTuple):
+    """Rows that passed every test that does not depend on the rows before them."""
+
+    wanted: Array  # bool[n]
+    priority: Array  # float32[n]
+    version: Array  # int32[n]
+    keys: PyTree | None  # each field [n, ...]
+    heads: Array | None  # int32[n], in the hash table
+
+
+@description("capacity", "unique")
+@dataclass(frozen=True, repr=False)
+class BufferCore(Core):
+    overflow: Overflow
+    unique: bool | Callable[[PyTree], PyTree]
+    max_staleness: int | Array | None
+
+    kind = "Buffer"
+    state_type = BufferState
+    fixed = "capacity or parts"
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.sampler, self.overflow
+
+    @property
+    def by_age(self) -> bool:
+        wishes = {traits(part).by_age for part in self.parts}
+        return True in wishes and False not in wishes
+
+    @property
+    def adds_at_random(self) -> bool:
+        return traits(self.overflow).random
+
+    def add_key(self, key: Array | None) -> Array | None:
+        return key_for(self.overflow, key)
+
+    def settings(self) -> dict[str, Any]:
+        return (
+            super().settings()
+            | saved_form("overflow", self.overflow)
+            | {
+                "unique": "function" if callable(self.unique) else self.unique,
+                "max_staleness": np.asarray(self.max_staleness).tolist(),
+            }
+        )
+
+    def misfit(self, state: BufferState) -> bool:
+        kept = state.index.ring.by_age, state.index.hashes is not None, state.keys is not None
+        return kept != (self.by_age, bool(self.unique), callable(self.unique))
+
+    def order(self, index: Index) -> Ring:
+        return index.ring
+
+    def plan(self, index: Index, draw: Draw, key: Array | None) -> Array:
+        return draw.indices
+
+    def read(self, state: BufferState, plan: Array) -> PyTree:
+        return state.store.read(plan)
+
+    def rows(
+        self, state: BufferState, items: PyTree, **per_row: Any
+    ) -> tuple[Rows, tuple[int, ...]]:
+        items, lead = checks.item_rows(items, state.like)
+        return self.per_row(items, lead, **per_row), lead
+
+    def queries(
+        self, state: BufferState, items: PyTree, keys: PyTree
+    ) -> tuple[Any, tuple[int, ...]]:
+        """Checks the arguments of `find`, and gives their leading shape."""
+        if not self.unique:
+            raise ValueError("find needs a buffer made with unique=True or unique=function.")
+        if (items is None) == (keys is None):
+            raise ValueError("find takes either items or keys=, and not both.")
+        if keys is None:
+            items, lead = checks.item_rows(items, state.like)
+        else:
+            keys, lead = checks.item_rows(keys, stored_keys(state).like, "keys")
+        return (items, keys), lead
+
+    # Operations.
+
+    def init(self, spec: PyTree, storage: type[Storage]) -> BufferState:
+        n, keys = self.capacity, None
+        if callable(self.unique):
+            like = checks.item_spec(jax.eval_shape(self.unique, spec), "unique(example)")
+            keys = storage.empty(like, n)
+        table, ring = SlotTable.empty(n, self.specs), Ring.empty(n, by_age=self.by_age)
+        hashes = HashTable.empty(n) if self.unique else None
+        index = Index(table, ring, jnp.zeros((), jnp.int32), hashes)
+        return BufferState(storage.empty(spec, n), keys, index)
+
+    @operation()
+    def offer(self, state: BufferState, rows: Rows, key: Any) -> tuple[BufferState, Receipt]:
+        def admit(state: BufferState, block: Any, real: Any) -> tuple[BufferState, Receipt]:
+            items, new = block
+            found = lookup(state, new.keys, new.heads) if self.unique else None
+            index, slot, receipt = self._admit(state.index, new, real, found, key)
+            keys = state.keys and state.keys.write(slot, new.keys)
+            return BufferState(state.store.write(slot, items), keys, index), receipt
+
+        rows, fits, n = self.cast(state, rows)
+        keys = self._keys(state, rows.items)
+        index, new = self._screen(state.index, rows._replace(items=None), fits, keys)
+        state = dataclasses.replace(state, index=index)
+        if self.unique or traits(self.overflow).scored:  # These compare pairs of rows.
+            scan = None if state.store.traceable else state.store.scan
+            state, receipt = in_blocks(admit, state, (rows.items, new), scan)
+        else:
+            state, receipt = admit(state, (rows.items, new), True)
+        if rows.priority is not None:
+            index = state.index.having(table=state.index.table.saw(new.priority, receipt.accepted))
+            state = dataclasses.replace(state, index=index)
+        return state, jax.tree.map(lambda field: field[:n], receipt)
+
+    @operation("n")
+    def pop(
+        self, state: BufferState, key: Any, by: Sampler | None, least: Any, *, n: int
+    ) -> tuple[BufferState, Batch]:
+        """Removes up to `n` items, or none if that would be fewer than `least`."""
+        index, batch = self._remove(state.index, key, by, least, n=n)
+        return dataclasses.replace(state, index=index), self.fetch(state, batch)
+
+    @operation()
+    def find(self, state: BufferState, items: PyTree, keys: PyTree) -> Batch:
+        if keys is None:
+            items, fits = checks.cast_rows(items, state.like)
+            keys = self._keys(state, items)
+        else:
+            keys, fits = checks.cast_rows(keys, stored_keys(state).like)
+        slot = jnp.where(fits, lookup(state, keys), self.capacity)
+        return self.fetch(state, self.planned_at(state.index, slot))
+
+    def _keys(self, state: BufferState, items: PyTree) -> PyTree | None:
+        if callable(self.unique):
+            return checks.cast_rows(jax.vmap(self.unique)(items), stored_keys(state).like)[0]
+        return items if self.unique else None
+
+    # Steps on the index.
+
+    @compiled()
+    def _screen(
+        self, index: Index, rows: Rows, fits: Array, keys: PyTree
+    ) -> tuple[Index, Arrivals]:
+        rows, good = self.vet(index, rows, fits)
+        stale = self.is_stale(rows.version, index.version)
+        table = index.table.tally(
+            refused_invalid=count(rows.mask & ~good), refused_stale=count(rows.mask & good & stale)
+        )
+        heads = None if index.hashes is None else index.hashes.heads(keys)
+        new = Arrivals(rows.mask & good & ~stale, rows.priority, rows.version, keys, heads)
+        return index.having(table=table), new
+
+    @compiled()
+    def _admit(
+        self, index: Index, rows: Arrivals, real: Array, found: Array | None, key: Any
+    ) -> tuple[Index, Array, Receipt]:
+        """Also the slot to which each row is to be written."""
+        table, wanted = index.table, (offered := rows.wanted & real)
+        place = placer(self.overflow, table, index.ring, rows.priority, key)
+        if found is not None:
+            wanted = newcomers(rows.keys, found, self.capacity, wanted, place)
+        ring, slot, accepted, stays = place(wanted)
+        serial = table.added + (ranks(accepted) + 1)
+        target = jnp.where(stays, slot, self.capacity)
+        entries = Entries(serial, rows.priority, rows.version, hidden=jnp.zeros_like(accepted))
+        table = table.write(self.specs, target, entries).tally(
+            added=count(accepted),
+            displaced=jnp.maximum(count(accepted) - (self.capacity - index.ring.size), 0),
+            refused_full=count(wanted & ~accepted),
+            refused_duplicate=count(offered & ~wanted),
+        )
+        if index.hashes is not None and rows.heads is not None:
+            index = index.having(hashes=index.hashes.move(target, rows.heads))
+        return index.having(table=table, ring=ring), target, receipt_of(accepted, Ids(slot, serial))
+
+    @compiled("n")
+    def _remove(
+        self, index: Index, key: Any, by: Sampler | None, least: Any, *, n: int
+    ) -> tuple[Index, Batch]:
+        pool = self.pool(index, by)
+        drawn, table = pool.draw_distinct(key, n)
+        leaving = drawn.valid & (count(drawn.valid) >= least)
+        draw = Draw.where(leaving, drawn.indices, drawn.probability, self.capacity)
+        batch = self.planned(index, draw)
+        # The same flags, but made from what was read. XLA then knows that the reads come before
+        # the writes below, and does not copy the entries or the ring to be safe.
+        leaving = batch.ids.serial != 0
+        table = table.free(self.specs, drawn.indices, leaving).tally(popped=count(leaving))
+        ring = pool.remove(index.ring, jnp.where(leaving, draw.indices, self.capacity))
+        return index.having(table=table, ring=ring), batch
+
+    def evict(self, index: Index, which: Ids | Array, mask: Any) -> Index:
+        """Evicts by ids, or by a flag for each slot."""
+        if isinstance(which, Ids):
+            slot = jnp.where(mask, index.table.locate(which), self.capacity)
+            leaving = put(jnp.zeros(self.capacity, bool), slot, True)
+        else:
+            leaving = which & mask
+        ring = index.ring.sweep(leaving)
+        table = index.table.sweep(self.specs, leaving).tally(evicted=index.ring.size - ring.size)
+        return index.having(table=table, ring=ring)
+
+    def set_version(self, index: Index, version: Array) -> Index:
+        index = super().set_version(index, version)
+        if self.max_staleness is None:
+            return index
+        return self.evict(index, self.is_stale(index.table.read().version, index.version), True)
+
+    def is_stale(self, version: Array, current: Array) -> Array:
+        if self.max_staleness is None:
+            return jnp.zeros(version.shape, bool)
+        # The lag is exact as a uint32, where `current - max_staleness` could overflow.
+        lag = (current - version).astype(jnp.uint32)
+        return (version < current) & (lag > jnp.asarray(self.max_staleness).astype(jnp.uint32))
+
+
+def stored_keys(state: BufferState) -> Storage:
+    return state.keys or state.store
+
+
+def lookup(state: BufferState, keys: PyTree, heads: Array | None = None) -> Array:
+    """The slot that holds each key, or no slot."""
+    hashes = state.index.hashes
+    assert hashes is not None
+    heads = hashes.heads(keys) if heads is None else heads
+    return hashes.find(state.index.table, stored_keys(state), keys, heads)

@@ -1,0 +1,43 @@
+"""Pads the batches that `Stateful` is given, so that few lengths are compiled."""
+
+import collections
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay._base.pytrees import PyTree
+
+
+class Lengths:
+    """Each length of a batch compiles once, so only a method's first two are taken as they are."""
+
+    def __init__(self) -> None:
+        self._exact: dict[Any, set[int]] = collections.defaultdict(set)
+
+    def is_exact(self, method: Any, n: int) -> bool:
+        if len(exact := self._exact[method]) < 2:
+            exact.add(n)
+        return n in exact
+
+    def pad(self, method: Any, rows: PyTree, lead: tuple[int, ...]) -> PyTree:
+        """Pads to a power of two with rows of zeros: a false mask, or ids that name nothing."""
+        if not lead or self.is_exact(method, lead[0]):
+            return rows
+        extra = max(8, 1 << (lead[0] - 1).bit_length()) - lead[0]
+
+        def pad(field: Any) -> Any:
+            if not (extra and field.ndim):
+                return field
+            # On the host, where a new length costs no compilation.
+            return np.concatenate([field, np.zeros((extra, *field.shape[1:]), field.dtype)])
+
+        return jax.tree.map(pad, rows)
+
+
+def unpad(result: Any, lead: tuple[int, ...]) -> Any:
+    rows = math.prod(lead)
+    if not lead or len(result.ids) == rows:
+        return result
+    return jax.device_put(jax.tree.map(lambda field: np.asarray(field)[:rows], result))

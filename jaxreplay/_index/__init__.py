@@ -1,0 +1,1 @@
+"""Which slots hold what, and their sampling probabilities."""

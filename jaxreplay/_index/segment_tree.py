@@ -1,0 +1,131 @@
+"""The sum tree on its own, for users."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay._backend.indexing import put_largest, take
+from jaxreplay._backend.jit import compiled
+from jaxreplay._backend.numbers import is_negative
+from jaxreplay._base import checks
+from jaxreplay._base.pytrees import description
+from jaxreplay._index.tree import FAN, Draw, Nodes, SumTree
+
+
+@description("capacity")
+@dataclass(frozen=True)
+class SegmentTree:
+    """`capacity` weights, with their total, prefix search and weighted draws in O(log capacity).
+
+    Like a buffer, this is a description with pure methods, and its state is passed to them. Sums
+    are recomputed, never adjusted, so they do not drift.
+
+    >>> tree = jxr.SegmentTree(3)
+    >>> state = tree.set(tree.init(), [0, 2], [1.0, 3.0])
+    >>> float(tree.total(state)), tree.search(state, [0.5, 1.0]).tolist()
+    (4.0, [0, 2])
+    """
+
+    capacity: int
+
+    def __post_init__(self) -> None:
+        capacity = checks.whole_number("capacity", self.capacity, most=checks.MAX_CAPACITY)
+        object.__setattr__(self, "capacity", capacity)
+
+    def init(self) -> Nodes:
+        """A state in which every weight is 0."""
+        return SumTree(self.capacity).empty()
+
+    def set(
+        self, state: Nodes, indices: ArrayLike, weights: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> Nodes:
+        """Sets the weights at `indices`, where `mask` is true. Of repeats, the largest wins.
+
+        An index out of range, or a weight that is negative, not finite or above float32's largest
+        / (2 * capacity), raises if it is a Python or NumPy value. As a JAX value it is ignored.
+        """
+        index = self._indices(indices)
+        where = checks.mask(mask, index.shape)
+        weight = checks.priorities(weights, "weights", index.shape, where=where, signed=False)
+        if not isinstance(where, Array):
+            used = np.broadcast_to(where, index.shape)
+            if not isinstance(index, Array) and np.any(
+                bad := used & ((index < 0) | (index >= self.capacity))
+            ):
+                raise ValueError(
+                    f"indices holds {index[bad][0]}, but must be from 0 to {self.capacity - 1}."
+                )
+            if not isinstance(weight, Array) and np.any(used & ~self._tree(state).holds(weight)):
+                raise ValueError(
+                    f"weights holds {weight.max()!s}, so a sum of {self.capacity} could overflow."
+                )
+        return self._set(state, index, weight, where)
+
+    def get(self, state: Nodes, indices: ArrayLike) -> Array:
+        """The weights at `indices`; 0 for an index out of range."""
+        return self._get(state, self._indices(indices))
+
+    def total(self, state: Nodes) -> Array:
+        """The sum of all weights."""
+        self._tree(state)
+        return state.root
+
+    def search(self, state: Nodes, prefixes: ArrayLike) -> Array:
+        """For each prefix, the first index at which the running sum of the weights passes it.
+
+        That index always has weight: a prefix of `total` or more finds the last such index, and a
+        negative one the first. The result is `capacity` if all weights are 0 or the prefix is NaN.
+        """
+        return self._search(state, checks.typed(prefixes, np.dtype(np.float32), "prefixes"))
+
+    def sample(self, state: Nodes, key: Array, n: int) -> Draw:
+        """`n` independent draws in proportion to weight: `(indices, valid, probability)`.
+
+        If all weights are 0, every row is invalid, with index `capacity` and probability 0.
+        """
+        return self._sample(state, checks.random_key(key, "sample"), checks.whole_number("n", n))
+
+    @compiled()
+    def _set(self, state: Nodes, index: ArrayLike, weight: ArrayLike, mask: ArrayLike) -> Nodes:
+        tree = self._tree(state)
+        index, weight, mask = (x.ravel() for x in jnp.broadcast_arrays(index, weight, mask))
+        weight = weight.astype(jnp.float32)
+        index, fits = checks.cast(index, jnp.int32)
+        good = (index < self.capacity) & tree.holds(weight) & ~is_negative(weight)
+        index = jnp.where(mask & fits & good, index, -1)
+        at = tree.tilings[0].element(index)
+        leaves = put_largest(state.levels[0], at, weight)
+        state = Nodes.of((leaves, *state.levels[1:]), state.root)
+        return tree.write(state, index, take(leaves, at))
+
+    @compiled()
+    def _get(self, state: Nodes, index: ArrayLike) -> Array:
+        index, fits = checks.cast(jnp.asarray(index), jnp.int32)
+        return self._tree(state).tilings[0].take(state.levels[0], jnp.where(fits, index, -1))
+
+    @compiled()
+    def _search(self, state: Nodes, prefixes: ArrayLike) -> Array:
+        tree = self._tree(state)
+        targets = jnp.maximum(jnp.asarray(prefixes, jnp.float32), 0)
+        found = tree.search(state, targets.ravel()).reshape(targets.shape)
+        return jnp.where((state.root > 0) & ~jnp.isnan(targets), found, self.capacity)
+
+    @compiled("n")
+    def _sample(self, state: Nodes, key: Array, n: int) -> Draw:
+        return self._tree(state).draw(state, key, n)
+
+    def _indices(self, indices: ArrayLike) -> checks.Values:
+        return checks.typed(indices, np.dtype(np.int32), "indices")
+
+    def _tree(self, state: Nodes) -> SumTree:
+        tree = SumTree(self.capacity)
+        shapes = [*(tiling.array_shape for tiling in tree.tilings[:-1]), (FAN + 1,)]
+        if not isinstance(state, Nodes) or [a.shape for a in jax.tree.leaves(state)] != shapes:
+            raise ValueError(
+                f"state does not come from {self}.init(). For a stack of states, use jax.vmap."
+            )
+        return tree

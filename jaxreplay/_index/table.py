@@ -1,0 +1,196 @@
+"""The slot table: the only code that keeps ids, liveness, priorities, counts and trees.
+
+It does not know what the items are, nor which slot is filled next. Slot number `capacity` stands
+for no slot: a write to it is dropped, and a read of it gives zeros.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxreplay._backend.cpu import settle
+from jaxreplay._backend.indexing import iota, put_largest
+from jaxreplay._backend.numbers import count
+from jaxreplay._backend.tiling import Tiling
+from jaxreplay._base import stats
+from jaxreplay._base.batch import Batch, Ids
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.stats import Count
+from jaxreplay._index.tree import Draw, Nodes, Tree
+
+_PRIORITY = 2  # The column of a packed entry.
+
+
+class Entries(NamedTuple):
+    """What the table knows of some slots. A free slot's entry is all zeros."""
+
+    serial: Count  # [n]; counts from 1, in order of arrival
+    priority: Array  # float32[n]
+    version: Array  # int32[n]
+    hidden: Array  # bool[n]; stored, but not to be drawn now
+
+    @property
+    def stored(self) -> Array:
+        return (self.serial.high | self.serial.low) != 0
+
+    @property
+    def live(self) -> Array:
+        return self.stored & ~self.hidden
+
+    def pack(self) -> Array:
+        """int32[n, 4]. Side by side, a slot's values cost one cache miss instead of four."""
+        high = self.serial.high | (self.hidden.astype(jnp.uint32) << 31)
+        columns = (high, self.serial.low, sortable(self.priority), self.version)
+        return jnp.stack([column.astype(jnp.int32) for column in columns], axis=-1)
+
+    @classmethod
+    def unpack(cls, packed: Array) -> "Entries":
+        high, low, code, version = (packed[..., column] for column in range(4))
+        serial = Count((high & 0x7FFFFFFF).astype(jnp.uint32), low.astype(jnp.uint32))
+        return cls(serial, _unsort(code), version, hidden=high < 0)
+
+
+def sortable(priority: Array) -> Array:
+    """float32 as int32, in the same order and with nothing lost."""
+    return _keep_order(lax.bitcast_convert_type(priority, jnp.int32))
+
+
+def rank_of(priority: Array) -> Array:
+    """float32 as uint32 in the same order, with -0.0 equal to 0.0.
+
+    Priorities are compared so, since a CPU and a TPU take a subnormal float for 0.
+    """
+    code = sortable(priority)
+    return jnp.where(code == -1, 0, code).astype(jnp.uint32) ^ jnp.uint32(2**31)
+
+
+def _unsort(code: Array) -> Array:
+    return lax.bitcast_convert_type(_keep_order(code), jnp.float32)
+
+
+def _keep_order(bits: Array) -> Array:
+    # Negative floats count away from zero, and integers towards it. This is its own inverse.
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+class TreeSpec(NamedTuple):
+    """A tree over the slots that a part needs, and how the entries of slots become its leaves."""
+
+    tree: Tree
+    leaves: Callable[[Entries, Array], Array]
+
+    def build(self, table: "SlotTable") -> Nodes:
+        """The tree from the entries alone, at O(capacity)."""
+        return self.tree.build(self.leaves(table.read(), iota(table.capacity)))
+
+
+Specs = dict[str, TreeSpec]  # By the name of the part.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SlotTable:
+    """Every change to the entries goes through here, with the specs, so that the trees follow."""
+
+    entries: Array  # int32[capacity, 4], packed and tiled
+    trees: dict[str, Nodes]  # derived from the entries
+    largest: Array  # float32[]; the default priority
+    counts: Count  # one for each field of Stats
+    capacity: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, capacity: int, specs: Specs) -> "SlotTable":
+        entries = Tiling.of(capacity, (4,)).zeros(jnp.int32)
+        trees = {name: spec.tree.empty() for name, spec in specs.items()}
+        return cls(entries, trees, jnp.ones((), jnp.float32), stats.zero_counts(), capacity)
+
+    @property
+    def added(self) -> Count:
+        return stats.as_stats(self.counts).added
+
+    def read(self, slot: Array | None = None) -> Entries:
+        """The entries of some slots, or of all."""
+        if slot is None:
+            return Entries.unpack(self._tiling.untile(self.entries))
+        # Fetched in a loop that does nothing else, where a CPU overlaps the cache misses.
+        packed = settle(self._tiling.peek(self.entries, slot))
+        real = (slot >= 0) & (slot < self.capacity)
+        return Entries.unpack(jnp.where(real[..., None], packed, 0))
+
+    def locate(self, ids: Ids) -> Array:
+        """The slot of each id's item, or no slot if it has left."""
+        entries = self.read(ids.slot)
+        return jnp.where(entries.stored & (entries.serial == ids.serial), ids.slot, self.capacity)
+
+    def batch(self, draw: Draw, data: PyTree) -> Batch:
+        entries = self.read(draw.indices)
+        ids = Ids(draw.indices, entries.serial)
+        return Batch(data, draw.valid, ids, draw.probability, entries.priority, entries.version)
+
+    def tally(self, **amounts: ArrayLike) -> "SlotTable":
+        return dataclasses.replace(self, counts=stats.tally(self.counts, **amounts))
+
+    def saw(self, priority: Array, where: Array) -> "SlotTable":
+        """Raises the default priority to the largest of these."""
+        # As integers: XLA hands a maximum of floats to a library, and so cuts a CPU loop in pieces.
+        largest = _unsort(jnp.max(sortable(priority), where=where, initial=0))
+        return dataclasses.replace(self, largest=jnp.maximum(self.largest, largest))
+
+    def with_tree(self, name: str, nodes: Nodes) -> "SlotTable":
+        return dataclasses.replace(self, trees=self.trees | {name: nodes})
+
+    def write(self, specs: Specs, slot: Array, entries: Entries) -> "SlotTable":
+        """Replaces the entries of distinct slots."""
+        packed = self._tiling.put(self.entries, slot, entries.pack(), unique=True)
+        return self._follow(specs, packed, slot, entries, unique=True)
+
+    def free(self, specs: Specs, slot: Array, leaving: Array) -> "SlotTable":
+        """Frees distinct slots where `leaving`, and puts the others back into the trees."""
+        kept = jnp.where(leaving[:, None], 0, self._tiling.take(self.entries, slot))
+        return self.write(specs, slot, Entries.unpack(kept))
+
+    def sweep(self, specs: Specs, leaving: Array) -> "SlotTable":
+        """Frees the slots marked in bool[capacity], at O(capacity)."""
+        return self.rebuild(
+            specs, jnp.where(leaving[:, None], 0, self._tiling.untile(self.entries))
+        )
+
+    def rebuild(self, specs: Specs, packed: Array) -> "SlotTable":
+        """Replaces all entries, at O(capacity)."""
+        table = dataclasses.replace(self, entries=self._tiling.tile(packed))
+        trees = {name: spec.build(table) for name, spec in specs.items()}
+        return dataclasses.replace(table, trees=trees)
+
+    def update(
+        self, specs: Specs, ids: Ids, priority: Array, mask: Array, good: Array
+    ) -> "SlotTable":
+        """Sets the `good` priorities of the items that are still stored, and counts the others."""
+        slot, tiling = self.locate(ids), self._tiling
+        meant = mask & (slot < self.capacity)
+        # Both ways of being no slot are in one array, so that the tests above run once.
+        slot = settle(jnp.where(meant & good, slot, self.capacity + meant.astype(jnp.int32)))
+        packed = put_largest(self.entries, tiling.element(slot, _PRIORITY), sortable(priority))
+        table = self.saw(priority, slot < self.capacity)
+        table = table.tally(ignored_updates=count(slot > self.capacity))
+        # Read back, so that rows with the same id agree on their leaf.
+        entries = Entries.unpack(tiling.take(packed, slot))
+        return table._follow(specs, packed, slot, entries, unique=False)
+
+    @property
+    def _tiling(self) -> Tiling:
+        return Tiling.of(self.capacity, (4,))
+
+    def _follow(
+        self, specs: Specs, packed: Array, slot: Array, entries: Entries, *, unique: bool
+    ) -> "SlotTable":
+        trees = {
+            name: spec.tree.write(self.trees[name], slot, spec.leaves(entries, slot), unique=unique)
+            for name, spec in specs.items()
+        }
+        return dataclasses.replace(self, entries=packed, trees=trees)

@@ -1,0 +1,1 @@
+"""Samplers, overflow rules and views."""

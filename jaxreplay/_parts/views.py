@@ -1,0 +1,281 @@
+"""Views say which steps of a trajectory can be drawn, and what a draw returns."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay._backend.indexing import iota, peek
+from jaxreplay._backend.jit import compiled
+from jaxreplay._base import checks, random
+from jaxreplay._base.pytrees import PyTree, description
+from jaxreplay._base.records import Step, Transition, Window
+from jaxreplay._index.env_rings import EnvRings, Reach
+from jaxreplay._index.tree import Draw
+from jaxreplay._parts.cursor import Cursor, Reads
+from jaxreplay._parts.part import Part, Traits
+
+
+@dataclass(frozen=True)
+class View(Part, abc.ABC):
+    """One row of a batch takes two steps, between which the storage is read."""
+
+    @property
+    @abc.abstractmethod
+    def _reach(self) -> Reach: ...
+
+    @abc.abstractmethod
+    def _plan(self, at: Cursor, key: Array | None) -> Reads:
+        """The slots to read."""
+
+    @abc.abstractmethod
+    def _show(self, rows: Reads) -> PyTree:
+        """The data, from what was read."""
+
+
+def reach_of(view: View) -> Reach:
+    return view._reach
+
+
+def plan(view: View, rings: EnvRings, draw: Draw, key: Array | None) -> Reads:
+    """The slots to read for a draw, given the key that made it."""
+    keys = None
+    if key is not None and view._traits.random:
+        # Folded far from the numbers that the sampler took from this key.
+        keys = jax.random.split(jax.random.fold_in(key, 2**31), len(draw.valid))
+    row = jax.vmap(lambda slot, valid, key: view._plan(Cursor(rings, slot, valid), key))
+    return row(draw.indices, draw.valid, keys)
+
+
+@compiled()
+def show(view: View, rows: Reads) -> PyTree:
+    return jax.vmap(view._show)(rows)
+
+
+@description("n", "history", "padding")
+@dataclass(frozen=True)
+class NStep(View):
+    """Gives a `Transition` over `n` steps, or over the m < n that were left of the episode.
+
+    `reward` is the discounted sum of those m rewards, and `discount` is `gamma ** m`, or 0 if the
+    episode terminated. `action` and `extras` are the first step's. A step can be drawn once its
+    `n` steps are stored or its episode has ended, and for as long as its history is stored.
+
+    Args:
+        history: If above 1, both observations have a leading axis of this many, oldest first.
+        padding: What a history shows before its episode's start: "repeat" for the first
+            observation, or "zeros".
+
+    >>> buffer = jxr.TrajectoryBuffer(10, view=jxr.NStep(3, gamma=0.5, history=2))
+    >>> state = buffer.init(jxr.Step(0, 0, 0.0, 0, False, False))
+    >>> state = buffer.add(state, jxr.Step(7, 0, 1.0, 8, False, False))
+    >>> state = buffer.add(state, jxr.Step(8, 0, 1.0, 9, False, True))
+    >>> first = jax.tree.map(lambda rows: rows[0].tolist(), buffer.contents(state).data)
+    >>> first.obs, first.reward, first.discount, first.next_obs
+    ([7, 7], 1.5, 0.25, [8, 9])
+    """
+
+    n: int = 1
+    gamma: float | Array = 0.99
+    history: int = 1
+    _: KW_ONLY
+    padding: Literal["repeat", "zeros"] = "repeat"
+
+    def __post_init__(self) -> None:
+        checks.choice("padding", self.padding, "repeat", "zeros")
+        vars(self).update(
+            n=checks.whole_number("n", self.n),
+            gamma=checks.hyperparameter("gamma", self.gamma, most=1),
+            history=checks.whole_number("history", self.history),
+        )
+
+    @property
+    def _reach(self) -> Reach:
+        return Reach(before=self.history - 1, after=self.n - 1)
+
+    def _plan(self, at: Cursor, key: Array | None) -> Reads:
+        offset = iota(self.n)
+        last = jnp.where(at.info(offset).ended, offset, self.n - 1).min() if self.n > 1 else 0
+        ends, back = iota(2) * (last + 1), iota(self.history) - (self.history - 1)
+        frames, start = ends[:, None] + back[None], -at.info().clock
+        both = at.obs(jnp.maximum(frames, start), self.padding == "repeat" or frames >= start)
+        return at.steps(offset, offset <= last)._replace(obs=(both,), notes=(at.valid, last))
+
+    def _show(self, rows: Reads) -> Transition:
+        steps, (both,), info, (valid, last) = rows
+        weights = jnp.cumprod(jnp.append(1, jnp.full(self.n, self.gamma, jnp.float32)))
+        history = slice(None) if self.history > 1 else 0
+        return Transition(
+            obs=_pick(both, 0, history),
+            action=_pick(steps.action, 0),
+            reward=jax.tree.map(lambda rewards: _weighted_sum(weights[:-1], rewards), steps.reward),
+            discount=jnp.where(valid & ~info.terminated.any(), peek(weights, last + 1), 0),
+            next_obs=_pick(both, 1, history),
+            extras=_pick(steps.extras, 0),
+        )
+
+
+@description("length", "period", "burn_in", "across_episodes")
+@dataclass(frozen=True)
+class Sequences(View):
+    """Gives a `Window`: `burn_in` steps, then the drawn step and those after it, `length` in all.
+
+    So the time axis has `burn_in + length` steps, and every step is learned from in some window,
+    an episode's first too. Before and after its episode, a window is padded with zeros.
+
+    Args:
+        period: Windows start at every period-th step of an episode. With `length` and `period` at
+            the longest episode's length, each window is one whole episode.
+        across_episodes: Windows run on from one episode into the next, and `period` counts an
+            environment's steps. Only a burn-in before its very first step is padded.
+
+    >>> buffer = jxr.TrajectoryBuffer(10, view=jxr.Sequences(2, burn_in=1))
+    >>> state = buffer.init(jxr.Step(0, 0, 0.0, 0, False, False))
+    >>> state = buffer.add(state, jxr.Step(7, 0, 1.0, 8, False, False))
+    >>> state = buffer.add(state, jxr.Step(8, 0, 1.0, 9, True, False))
+    >>> windows = buffer.contents(state).trim().data
+    >>> windows.obs.tolist(), windows.mask.tolist()
+    ([[0, 7, 8], [7, 8, 0]], [[False, True, True], [True, True, False]])
+    """
+
+    length: int
+    period: int = 1
+    burn_in: int = 0
+    across_episodes: bool = False
+
+    def __post_init__(self) -> None:
+        checks.choice("across_episodes", self.across_episodes, False, True)
+        vars(self).update(
+            length=checks.whole_number("length", self.length),
+            period=checks.whole_number("period", self.period, most=checks.MAX_CAPACITY // 4),
+            burn_in=checks.whole_number("burn_in", self.burn_in, least=0),
+        )
+
+    @property
+    def _reach(self) -> Reach:
+        return Reach(self.burn_in, self.length - 1, self.period, bool(self.across_episodes))
+
+    def _plan(self, at: Cursor, key: Array | None) -> Reads:
+        offset = iota(self.burn_in + self.length) - self.burn_in
+        real = at.valid & (offset >= -at.info().clock)
+        if not self.across_episodes:
+            ended = at.info(offset, offset >= 0).ended
+            real &= offset <= jnp.where(ended, offset, self.length).min()
+        return at.steps(offset, real)._replace(notes=(real, real & (offset < 0)))
+
+    def _show(self, rows: Reads) -> Window:
+        mask, burn_in = rows.notes
+        return Window(*rows.steps(), mask=mask, burn_in=burn_in, first=rows.info.first)
+
+
+def _with_desired_goal(obs: PyTree, goal: PyTree) -> PyTree:
+    if not isinstance(obs, dict) or "desired_goal" not in obs:
+        raise ValueError(
+            'Hindsight puts a goal in obs["desired_goal"], which these observations lack. '
+            "Pass relabel_fn=, a function from (obs, goal) to the observation with that goal."
+        )
+    return {**obs, "desired_goal": goal}
+
+
+@description("goal_fn", "reward_fn", "strategy", "relabel_fn", "terminated_fn")
+@dataclass(frozen=True)
+class Hindsight(View):
+    """Gives one-step `Transition`s, some aimed at a goal that the episode went on to reach.
+
+    This is hindsight experience replay (Andrychowicz et al. 2017). The functions take one step,
+    with no batch axis. Only random draws are relabelled: `get` and `contents` are not.
+
+    Args:
+        goal_fn: From an observation, the goal that it achieves.
+        reward_fn: From `(step, goal)`, the reward. The step's observations hold the new goal.
+        strategy: "future" takes the goal from the `next_obs` of this step or any later one of the
+            episode so far, each equally likely. "final" takes it from the episode's last
+            observation, so a step can be drawn only once its episode has ended.
+        share: The chance that a row is relabelled.
+        relabel_fn: From `(obs, goal)`, the observation with that goal. By default it sets
+            `obs["desired_goal"]`.
+        terminated_fn: From `(step, goal)`, whether the step terminates. Give it if reaching the
+            goal ends an episode. By default a step keeps its own flag.
+    """
+
+    goal_fn: Callable[[PyTree], PyTree]
+    reward_fn: Callable[[Step, PyTree], ArrayLike]
+    _: KW_ONLY
+    strategy: Literal["future", "final"] = "future"
+    share: float | Array = 0.8
+    gamma: float | Array = 0.99
+    relabel_fn: Callable[[PyTree, PyTree], PyTree] = _with_desired_goal
+    terminated_fn: Callable[[Step, PyTree], ArrayLike] | None = None
+
+    _traits = Traits(random=True)
+
+    def __post_init__(self) -> None:
+        checks.choice("strategy", self.strategy, "future", "final")
+        for name in ("goal_fn", "reward_fn", "relabel_fn", "terminated_fn"):
+            fn = getattr(self, name)
+            if not callable(fn) and (fn is not None or name != "terminated_fn"):
+                raise ValueError(f"{name} must be a function, but is {fn!r}.")
+        vars(self).update(
+            share=checks.hyperparameter("share", self.share, most=1),
+            gamma=checks.hyperparameter("gamma", self.gamma, most=1),
+        )
+
+    @property
+    def _reach(self) -> Reach:
+        return Reach(after=None if self.strategy == "final" else 0)
+
+    def _plan(self, at: Cursor, key: Array | None) -> Reads:
+        reads = at.steps()
+        if key is None:
+            return reads._replace(notes=(at.valid, None))
+        coin, die = jax.random.split(key)
+        later = at.steps_left()
+        if self.strategy == "future":
+            later = random.integers(die, 1, later + 1)[0]
+        chosen = at.valid & (jax.random.uniform(coin) < self.share)
+        return reads._replace(obs=(*reads.obs, at.obs(later + 1)), notes=(at.valid, chosen))
+
+    def _show(self, rows: Reads) -> Transition:
+        step, (valid, chosen) = rows.steps(), rows.notes
+        step = step._replace(reward=jax.tree.map(_as_float, step.reward))
+        if chosen is not None:
+            relabelled = self._relabel(step, self.goal_fn(rows.obs[2]))
+            step = jax.tree.map(lambda new, old: jnp.where(chosen, new, old), relabelled, step)
+        discount = jnp.where(valid & ~step.terminated, jnp.float32(self.gamma), 0)
+        return Transition(step.obs, step.action, step.reward, discount, step.next_obs, step.extras)
+
+    def _relabel(self, step: Step, goal: PyTree) -> Step:
+        obs, next_obs = (
+            _like(step.obs, self.relabel_fn(each, goal), "relabel_fn(obs, goal)")
+            for each in (step.obs, step.next_obs)
+        )
+        step = step._replace(obs=obs, next_obs=next_obs)
+        ends = step.terminated if self.terminated_fn is None else self.terminated_fn(step, goal)
+        return step._replace(
+            reward=_like(step.reward, self.reward_fn(step, goal), "reward_fn(step, goal)"),
+            terminated=_like(step.terminated, ends, "terminated_fn(step, goal)"),
+        )
+
+
+def _like(stored: PyTree, result: PyTree, name: str) -> PyTree:
+    """Checks what a user's function gives in place of a stored value."""
+    result, _ = checks.item_rows(result, stored, name, leads=[()])
+    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), result, stored)
+
+
+def _pick(tree: PyTree, *index: int | slice) -> PyTree:
+    return jax.tree.map(lambda field: field[index], tree)
+
+
+def _as_float(reward: Array) -> Array:
+    return reward.astype(jnp.promote_types(reward.dtype, jnp.float32))
+
+
+def _weighted_sum(weights: Array, rewards: Array) -> Array:
+    # Not a matrix product, which accelerators round to fewer bits.
+    return (jnp.expand_dims(weights, range(1, rewards.ndim)) * _as_float(rewards)).sum(axis=0)

@@ -1,0 +1,1 @@
+"""Buffers made of buffers."""

@@ -1,0 +1,115 @@
+"""Carries a state's items over to another buffer."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, P
+
+from jaxreplay._backend.indexing import iota, put, take
+from jaxreplay._backend.jit import compiled
+from jaxreplay._backend.numbers import count
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.stats import tally
+from jaxreplay._buffers.changes import engine_of
+from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.engine import Engine, Rows
+from jaxreplay._buffers.snapshot import snapshot_of, state_of
+from jaxreplay._buffers.trajectory_core import TrajectoryCore
+from jaxreplay._parts.cursor import Cursor, Reads
+from jaxreplay._storage.device import DeviceStorage
+from jaxreplay._wrappers.buckets import BucketedState, Buckets
+from jaxreplay._wrappers.mesh import Shard
+from jaxreplay._wrappers.shards import Shards
+
+
+def resize(buffer: Any, state: PyTree, new_buffer: Any, *, key: Array | None = None) -> PyTree:
+    """A state of `new_buffer` with the items of `state`, as far as its overflow rule keeps them.
+
+    They are offered oldest first, with their priorities and versions. The counts carry on: an item
+    that finds no room is `displaced`, and a duplicate or a stale one is `evicted`.
+    An earlier id names its own item or nothing, so take new ones. `Reservoir` needs a `key`.
+
+    The parts may differ too, but not the mesh, a view's sizes, or how many buckets or
+    environments there are.
+
+    >>> small, large = jxr.fifo(2), jxr.fifo(4)
+    >>> state = jxr.resize(large, large.add(large.init(0), jnp.arange(3)), small)
+    >>> small.contents(state).data.tolist(), int(small.stats(state).displaced)
+    ([1, 2], 1)
+    """
+    old, new = engine_of(buffer), engine_of(new_buffer)
+    if not (isinstance(old, Engine) and isinstance(new, Engine)) or _shape(old) != _shape(new):
+        raise ValueError(
+            "resize takes two buffers of one kind, with the same buckets, environments, mesh and "
+            f"sizes in their views, but got {buffer} and {new_buffer}."
+        )
+    old.check(state)
+    key = new.core.add_key(key)
+    if isinstance(old, Shards):
+        state, bad = _resize_shards(old, state, new.core)
+    elif isinstance(old, Buckets):
+        keys = None if key is None else jax.random.split(key, old.num_buckets)
+        buckets, bad = jax.vmap(_resize, (None, 0, None, 0))(
+            old.core, state.buckets, new.core, keys
+        )
+        state = BucketedState(buckets, jax.tree.map(jnp.copy, state.strays))
+    else:
+        state, bad = _resize(old.core, state, new.core, key)
+    if not isinstance(bad, jax.core.Tracer) and bad.any():
+        raise ValueError(f"{bad.sum()} items have priorities that {new.core.sampler} cannot take.")
+    return state
+
+
+def _shape(engine: Engine) -> Any:
+    core, mesh = engine.core, (engine.mesh, engine.axis) if isinstance(engine, Shards) else None
+    return (
+        engine.member_axis,
+        mesh,
+        isinstance(core, TrajectoryCore) and (core.num_envs, core.reach),
+    )
+
+
+@compiled()
+def _resize_shards(old: Shards, state: PyTree, new: Core) -> tuple[PyTree, Array]:
+    def one(shard: Shard, new: Core) -> tuple[PyTree, Array]:
+        moved, bad = _resize(shard.core, shard.state, new, None)
+        return moved, bad[None]
+
+    return old.run(one, state, (new, P()))
+
+
+@compiled()
+def _resize(old: Core, state: Any, new: Core, key: Any) -> tuple[PyTree, Array]:
+    """The new state, and how many priorities it could not take."""
+    table, ring = state.index.table, state.index.ring
+    if isinstance(old, TrajectoryCore):
+        slot = ring.at(ring.turns(ring.length)).ravel()
+        reads: Reads = jax.vmap(lambda at: Cursor(ring, at, at < old.capacity).steps())(slot)
+        items = reads.from_storage(state.store, state.obs).steps()
+    else:
+        batch = old.contents(state)
+        items, slot = batch.data, batch.ids.slot
+    entries, before = table.read(slot), snapshot_of(old, state.index)
+    empty = new.init(state.like, DeviceStorage)
+    empty = dataclasses.replace(empty, index=empty.index.having(version=state.index.version))
+    rows = Rows(items, entries.stored, entries.priority, entries.version)
+    moved, receipt = new.offer(empty, rows, key)
+
+    # What `add` cannot be told comes from the old snapshot: serial numbers, and how far into its
+    # episode each step is, which matters where the episode's start is gone.
+    snapshot, target = snapshot_of(new, moved.index), moved.index.table.locate(receipt.ids)
+    source = put(jnp.full_like(iota(new.capacity), old.capacity), target, slot, unique=True)
+    for name in {"serial", "clock", "first"} & snapshot.keys():
+        snapshot[name] = take(before[name], source)
+    stats = new.stats(moved)
+    bad, duplicate, stale = (
+        refused.astype(jnp.int32)
+        for refused in (stats.refused_invalid, stats.refused_duplicate, stats.refused_stale)
+    )
+    evicted = bad + duplicate + stale
+    displaced = count(entries.stored) - new.size(moved) - evicted
+    snapshot["counts"] = tally(table.counts, displaced=displaced, evicted=evicted)[:-1].words()
+    snapshot |= {name: before[name] for name in {"default_priority", "cuts"} & snapshot.keys()}
+    return state_of(new, snapshot, moved.stores), bad

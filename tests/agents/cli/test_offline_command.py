@@ -1,0 +1,119 @@
+"""`jaxreplay offline` with continuous actions, and with Gymnasium as the judge."""
+
+import dataclasses
+import json
+import re
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+
+from jaxreplay_agents import load_policy
+from jaxreplay_agents.cli import main
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+FORMAT_2 = Path(__file__).parents[1] / "formats" / "policy_format_2.npz"
+
+
+class Aim(gymnasium.Env):
+    """Shows a target from 2 to 8, far from unit scale, and charges the squared miss. One step."""
+
+    observation_space = gymnasium.spaces.Box(0, 2000, (1,))
+    action_space = gymnasium.spaces.Box(0, 10, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.target = self.np_random.uniform(2, 8)
+        return np.float32([1000 + self.target]), {}
+
+    def step(self, action):
+        return np.float32([1000]), -((action[0] - self.target) ** 2), True, False, {}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder_with_a_log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    spec = gymnasium.envs.registration.EnvSpec("Aim-v0", Aim, disable_env_checker=True)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    rng = np.random.default_rng(0)
+    for name in ("a.npz", "b.npz"):
+        target, action = rng.uniform(2, 8, 500), rng.uniform(0, 10, 500)
+        action[0] = 11
+        np.savez(
+            name,
+            observations=1000 + target[:, None],
+            actions=action[:, None],
+            rewards=-((action - target) ** 2),
+            terminals=np.ones(500, bool),
+        )
+
+
+def said(capsys, command, status=0):
+    assert main(command.split()) == status
+    return "".join(capsys.readouterr())
+
+
+def mean_return(capsys, command):
+    return float(re.search(r"seed 0: (\S+)", said(capsys, command))[1])
+
+
+def replayed(policy, episodes):
+    env = gymnasium.make("Aim-v0")
+    return np.mean(
+        [env.step(np.asarray(policy.act(env.reset(seed=i)[0])))[1] for i in range(episodes)]
+    )
+
+
+def test_a_log_of_random_aims_gives_a_policy_that_hits_in_gymnasium(capsys):
+    out = said(capsys, "offline a.npz b.npz --env Aim-v0 --steps 600 --out out")
+    assert "1,000 transitions" in out
+    assert "count as on them: 2." in out
+    summary = json.loads(Path("out/summary.json").read_text())
+    assert summary["agent"] == "td3bc"
+    # The log gets -11, and the mean of its actions, which is all that imitation finds, gets -3.
+    (final,) = summary["final_return"]
+    assert final > -0.5
+    assert replayed(load_policy("out"), 20) == pytest.approx(final, rel=1e-3)
+    assert mean_return(capsys, "evaluate out") == round(final, 2)
+
+
+def test_evaluate_plays_as_many_different_episodes_as_it_is_asked_for(capsys):
+    policy = load_policy(FORMAT_2)
+    policy = dataclasses.replace(policy, env_name=None)
+    policy.save("bare.npz")
+    assert "Name one with --env" in said(capsys, "evaluate bare.npz", 2)
+    found = mean_return(capsys, "evaluate bare.npz --env Aim-v0 --episodes 25")
+    assert found == pytest.approx(replayed(policy, 25), abs=0.006)
+
+
+def test_only_the_user_can_have_a_module_imported(capsys, monkeypatch):
+    Path("my_envs.py").write_text("")
+    monkeypatch.syspath_prepend(".")
+    dataclasses.replace(load_policy(FORMAT_2), env_name="my_envs:Aim-v0").save("policy.npz")
+    assert "imports a module" in said(capsys, "evaluate .", 2)
+    assert "my_envs" not in sys.modules
+    said(capsys, "evaluate . --env my_envs:Aim-v0")
+    assert sys.modules.pop("my_envs")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("offline a.npz --agent dqn", "continuous, so --agent must be td3bc or iql"),
+        ("offline a.npz --agent dqn --env Aim-v0", "[0] to [10], so --agent must be td3bc or iql"),
+        ("offline a.npz --env Pendulum-v1", "shape (1,), but Pendulum-v1 gives (3,)"),
+        ("offline a.npz --env pendulum-v1", "Did you mean Pendulum-v1?"),
+        ("offline a.npz --env FrozenLake-v1", "observes a Discrete"),
+        ("offline a.npz --env absent_module:Aim-v0", "cannot make absent_module:Aim-v0"),
+        ("offline a.npz a.npz", "given twice"),
+        (f"evaluate {FORMAT_2} --env Pendulum-v1", "Pendulum-v1 has (3,) and continuous"),
+    ],
+    ids=range(8),
+)
+def test_a_mismatch_gets_one_line(capsys, command, message):
+    (line,) = said(capsys, command, 2).splitlines()
+    assert message in line
+    assert not Path("runs").exists()

@@ -1,0 +1,103 @@
+import json
+import os
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from jaxreplay_agents import Policy, QNetwork, load_policy
+
+# Written by the code of its day, and never to be regenerated. Seed 0 pushes right where
+# obs @ [0.1, 0.5, 10, 2] > 0, which balances the pole, and seed 1 does the opposite.
+FORMAT_1 = Path(__file__).parents[1] / "formats" / "policy_format_1.npz"
+# The same. Its action is 5 + 5 * tanh(max(0, (obs - 1002) / 4) - 1).
+FORMAT_2 = Path(__file__).parents[1] / "formats" / "policy_format_2.npz"
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+def altered(tmp_path, header=(), **arrays):
+    with np.load(FORMAT_1) as original:
+        text = json.dumps(json.loads(str(original["header"])) | dict(header))
+        np.savez(tmp_path / "policy.npz", **{**original, "header": text, **arrays})
+    return tmp_path
+
+
+def test_a_file_of_format_1_still_opens_and_acts():
+    policy = load_policy(FORMAT_1)
+    obs = np.random.default_rng(0).normal(size=(100, 4))
+    right = obs @ [0.1, 0.5, 10, 2] > 0
+    assert (policy.env_name, policy.num_seeds) == ("CartPole-v1", 2)
+    np.testing.assert_array_equal(policy.act(obs), right)
+    np.testing.assert_array_equal(policy.act(obs, seed=1), ~right)
+    assert policy.act(obs[0]).tolist() == right[0]
+
+
+def test_a_file_of_format_2_still_opens_and_acts_within_its_bounds():
+    policy = load_policy(FORMAT_2)
+    obs = np.array([[990.0], [1004], [1008], [1e9]])
+    assert (policy.env_name, policy.agent_name, policy.offline) == ("Aim-v0", "iql", True)
+    expected = 5 + 5 * np.tanh(np.maximum(0, (obs - 1002) / 4) - 1)
+    np.testing.assert_allclose(policy.act(obs), expected, rtol=1e-5)
+
+
+def test_a_convolutional_policy_comes_back_exactly(tmp_path):
+    network = QNetwork(3, hidden=(5,), channels=(2,))
+    specs = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 4, 4, 2)))
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(lambda spec: rng.random((2, *spec.shape), np.float32), specs)
+    Policy("Some-env", (4, 4, 2), network, params).save(tmp_path)
+    loaded = load_policy(str(tmp_path))
+    assert (loaded.network, loaded.obs_shape) == (network, (4, 4, 2))
+    chex.assert_trees_all_equal(loaded.params, params)
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
+    (tmp_path / "policy.npz").write_bytes(b"old")
+
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        load_policy(FORMAT_1).save(tmp_path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ({"version": 3}, "format 3.*Upgrade"),
+        ({"agent": "sac"}, "'sac'.*Upgrade"),
+        ({"agent": "iql"}, "do not match its header"),
+        ({"format": "other"}, "not a jaxreplay policy"),
+        ({"obs_shape": [5]}, "do not match its header"),
+        ({"seeds": 3}, "do not match its header"),
+        ({"network": None}, "do not match its header"),
+    ],
+)
+def test_a_wrong_header_is_explained(tmp_path, header, message):
+    with pytest.raises(ValueError, match=message):
+        load_policy(altered(tmp_path, header))
+
+
+def test_a_pickled_array_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="not a jaxreplay policy"):
+        load_policy(altered(tmp_path, extra=np.array([{}], object)))
+
+
+@pytest.mark.parametrize("length", [0, 10, 1000, -10])
+def test_a_file_cut_short_is_called_damaged(tmp_path, length):
+    (tmp_path / "policy.npz").write_bytes(FORMAT_1.read_bytes()[:length])
+    with pytest.raises(ValueError, match="damaged"):
+        load_policy(tmp_path)
+
+
+def test_a_wrong_observation_or_seed_is_refused():
+    policy = load_policy(FORMAT_1)
+    with pytest.raises(ValueError, match=r"shape \(8,\), but this policy takes \(4,\)"):
+        policy.act(np.zeros(8))
+    with pytest.raises(ValueError, match="seed is 2"):
+        policy.act(np.zeros(4), seed=2)

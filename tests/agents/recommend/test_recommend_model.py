@@ -1,0 +1,234 @@
+"""Training, recommending, the model's file and the commands."""
+
+import copy
+import csv
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxreplay_agents._cli import recommend
+from jaxreplay_agents.cli import main
+from jaxreplay_agents.recommend import Columns, Recommender, read_impressions
+
+# Written by the code of its day, with random parameters, and never to be regenerated.
+FORMAT_1 = Path(__file__).parents[1] / "formats" / "recommender_format_1.npz"
+NAMES = {"user": "user", "item": "item", "time": "time", "reward": "paid"}
+FLAGS = [f"--{role}={name}" for role, name in NAMES.items()]
+COLUMNS = Columns(**NAMES, propensity="odds", user_features=["land"])
+OPTIONS = ["--propensity=odds", "--user-features=land", "--gamma=0", "--weight-decay=0.01"]
+LOUD, QUIET = 2**63 + 1, 7
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+def write(path, rows, header=("user", "item", "time", "paid", "odds", "land")):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    """Two ads a user. Loud pays double, but nothing after it pays. In FR the first pays 1 more."""
+    rows = []
+    for user in range(1000):
+        first, second = (LOUD if user >> bit & 1 else QUIET for bit in (0, 1))
+        land, bonus = ("FR", 1) if user & 4 else ("DE", 0)
+        rows.append((user, first, 2 * user, (1 if first == LOUD else 0.5) + bonus, 0.5, land))
+        paid = 0 if first == LOUD else 2 if second == LOUD else 1
+        rows.append((user, second, 2 * user + 1, paid, 0.5, land))
+    return write(tmp_path_factory.mktemp("ads") / "ads.csv", rows)
+
+
+@pytest.fixture(scope="module")
+def log(path):
+    return read_impressions(path, COLUMNS)
+
+
+@functools.cache
+def trained(log, gamma):
+    model = Recommender(gamma=gamma, weight_decay=0.01)
+    model.train(log.earliest(0.8))
+    return model
+
+
+@pytest.mark.parametrize(("gamma", "quiet"), [(0, 0.5), (0.9, 0.5 + 0.9 * 2)])
+def test_values_are_those_worked_by_hand(log, gamma, quiet):
+    model = trained(log, gamma)
+    for history, land, expected in [
+        ([], "DE", {LOUD: 1, QUIET: quiet}),
+        ([], "FR", {LOUD: 2, QUIET: quiet + 1}),
+        ([(QUIET, 0.5)], "DE", {LOUD: 2, QUIET: 1}),
+        ([(LOUD, 1)], "DE", {LOUD: 0, QUIET: 0}),
+    ]:
+        assert dict(model.top(history, {"land": land})) == pytest.approx(expected, abs=0.1)
+    assert model.top(features={"land": "DE"}, k=1)[0][0] == (QUIET if gamma else LOUD)
+
+
+@pytest.mark.slow
+def test_values_stay_sane_with_many_items_of_few_rows(tmp_path):
+    # Half of the rows pay 1 whatever is shown, and a user leaves after each with probability 0.2.
+    rng = np.random.default_rng(0)
+    users, rows = np.cumsum(rng.random(4000) < 0.2), np.arange(4000)
+    table = np.column_stack([users, rng.integers(2000, size=4000), rows, rng.random(4000) < 0.5])
+    log = read_impressions(write(tmp_path / "log", table, NAMES.values()), Columns(**NAMES))
+    model = Recommender()
+    model.train(log)
+    assert model.top(k=1)[0][1] == pytest.approx(0.5 / (1 - 0.9 * 0.8), rel=0.6)
+
+
+def test_training_goes_on_from_a_file_and_calls_back_after_each_epoch(log, tmp_path):
+    first, calls = trained(log, 0.9), []
+    first.save(tmp_path / "model")
+    model = Recommender.load(tmp_path / "model")
+    assert model.top([(QUIET, 1)]) == first.top([(QUIET, 1)])
+
+    model.epsilon, model.epsilon_decay = 1, 0.5
+    losses = model.train(log.earliest(0.8), callback=lambda *told: calls.append(told))
+    assert losses[:10] == first.losses
+    assert losses[10] < losses[0] / 4
+    assert calls == [(i, 10, losses[9 + i], 0.5**i, i / 10) for i in range(1, 11)]
+
+
+def test_going_on_adds_new_items_and_a_cap_shortens_the_epochs(log, path, tmp_path):
+    renamed = tmp_path / "renamed.csv"
+    renamed.write_text(path.read_text().replace(str(LOUD), "new"))
+    model = copy.deepcopy(trained(log, 0))
+    model.learning_rate = 0.001
+    model.train(read_impressions(renamed, COLUMNS).earliest(0.8), epochs=1, max_steps_per_epoch=1)
+    assert model.items == [str(QUIET), str(LOUD), "new"]
+    # Adam's first step moves each parameter by the rate, and a whole epoch would move far more.
+    before, after = trained(log, 0)._model.params, model._model.params
+    assert abs(after["hidden_kernel"] - before["hidden_kernel"]).max() == pytest.approx(1e-3, 0.01)
+
+
+def test_the_report_is_on_later_rows_and_knows_each_policys_reward(log):
+    model = trained(log, 0)
+    report = model.evaluate(log)
+    assert (report.rows, report.responses, report.unseen) == (400, 300, 0)
+    assert report.logged_reward.value == report.ips["uniform"].value == pytest.approx(1)
+    # Always loud: 1.5 on a user's first row, and 2 on the half of second rows that follow a quiet.
+    assert report.ips["popularity"].value == report.snips["model"].value == pytest.approx(1.25)
+    assert (report.auc["model"].value, report.auc["popularity"].value) == pytest.approx((1, 0.5))
+    assert report.verdict == "The model ranks responses better than popularity."
+    assert "later rewards" in str(trained(log, 0.9).evaluate(log))
+
+    assert model.evaluate(log.earliest(0.805)).verdict.startswith("The data is too thin to tell")
+    with pytest.raises(ValueError, match="no row is later"):
+        model.evaluate(log.earliest(0.8))
+
+
+def documented_values(items, rewards, labels, numbers):
+    """docs/recommender.md's account of the file, for a history of 3. None is an unseen item."""
+    with np.load(FORMAT_1) as file:
+        p = {name.removeprefix("params/"): file[name] for name in file}
+    n, gap = len(items), [0] * (3 - len(items))
+    e = np.array([[0, 0] if item is None else p["item_inputs"][item] for item in items])
+    r = np.arcsinh(np.array(rewards) / 2)
+    liked, label = r @ e / (n + 1), p["label_inputs"][labels].sum(axis=0)
+    x = [e.sum(axis=0) / (n + 1) ** 0.5, e[-1], liked, label, gap, [1] * n, gap, r]
+    x = np.hstack([*x, r.sum() / (n + 1), 1 / (n + 1), numbers])
+    y = np.maximum(x @ p["hidden_kernel"] + p["hidden_bias"], 0) @ p["output_kernel"]
+    base, taste, repeats = np.split(y + p["output_bias"], [1, 3])
+    q = base + p["item_biases"] + p["item_vectors"] @ np.tanh(taste + label + liked)
+    for item, repeat in zip(items, repeats[len(gap) :], strict=True):
+        if item is not None:
+            q[item] += repeat
+    return pytest.approx(dict(zip(["hat", "=1+1", "sock"], 2 * q, strict=True)), abs=1e-5)
+
+
+def test_a_file_of_format_1_still_opens_and_means_what_the_manual_says():
+    model = Recommender.load(FORMAT_1)
+    assert (model.losses, model.columns.reward) == ([0.5, 0.25], "paid")
+    history = [("hat", 9), ("sock", 1), ("never seen", 4), ("sock", 0)]
+    top = model.top(history, {"age": 55, "land": "FR", "device": "phone"})
+    assert dict(top) == documented_values([2, None, 2], [1, 4, 0], [1, 2], [1.5])
+    assert top == sorted(top, key=lambda pair: -pair[1])
+    assert dict(model.top([("hat", 3)], {"land": "Mars"})) == documented_values([0], [3], [], [0])
+
+
+def test_epsilon_gives_a_place_to_a_random_item_and_never_repeats_one():
+    model = Recommender.load(FORMAT_1)
+    lists = [model.top(epsilon=0.6, seed=seed) for seed in range(400)]
+    assert all(sorted(each) == sorted(model.top()) for each in lists)
+    assert np.mean([each[0] == model.top()[0] for each in lists]) == pytest.approx(0.6, abs=0.08)
+    assert lists[1] == model.top(epsilon=0.6, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda _: Recommender().top(), "untrained"),
+        (lambda _: Recommender(gamma=1.5), "gamma is 1.5"),
+        (lambda model: model.top(["hat"]), "pairs of an item and its reward"),
+        (lambda model: model.top([("hat", np.nan)]), "the reward of 'hat' is nan"),
+        (lambda model: model.top(features={"Age": 3}), "no feature 'Age'"),
+        (lambda model: model.top(k=0), "k is 0"),
+    ],
+)
+def test_a_bad_argument_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(Recommender.load(FORMAT_1))
+
+
+@pytest.mark.parametrize(
+    ("header", "arrays", "message"),
+    [
+        ({"version": 2}, {}, "in format 2, but this release reads format 1"),
+        ({"format": "jaxreplay-policy"}, {}, "not a jaxreplay recommender"),
+        ({}, {"popularity": np.array([print])}, "not a jaxreplay recommender"),
+        ({}, {"params/item_biases": np.zeros(2)}, "arrays do not match its header"),
+    ],
+)
+def test_a_newer_pickled_or_damaged_file_is_refused(tmp_path, header, arrays, message):
+    with np.load(FORMAT_1) as original:
+        text = json.dumps(json.loads(str(original["header"])) | header)
+        np.savez(tmp_path / "model.npz", **{**original, "header": text, **arrays})
+    with pytest.raises(ValueError, match=message):
+        Recommender.load(tmp_path / "model.npz")
+
+
+def test_the_train_command_saves_the_model_that_python_trains(log, path, tmp_path, capsys):
+    command = ["recommend", "train", str(path), *FLAGS, *OPTIONS]
+    assert main([*command, "--json", f"--out={tmp_path}/m"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["losses"] == trained(log, 0).losses
+    assert printed["report"]["ips"]["model"]["value"] == pytest.approx(1.25)
+    assert Recommender.load(tmp_path / "m").top() == trained(log, 0).top()
+
+
+def test_ctrl_c_keeps_the_last_finished_epoch(log, path, tmp_path, monkeypatch):
+    def say(message):
+        if message.startswith("Epoch 2"):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(recommend, "_say", say)
+    assert main(["recommend", "train", str(path), *FLAGS, *OPTIONS, f"--out={tmp_path}/m"]) == 130
+    assert Recommender.load(tmp_path / "m").losses == trained(log, 0).losses[:2]
+
+
+def test_the_train_command_replaces_no_file_but_a_model(path, capsys):
+    before = path.read_bytes()
+    assert main(["recommend", "train", str(path), *FLAGS, f"--out={path}"]) == 2
+    assert "exists and is not a model" in capsys.readouterr().err
+    assert path.read_bytes() == before
+
+
+def test_the_top_command_finds_a_user_in_the_log_and_keeps_ids_from_becoming_formulas(
+    tmp_path, capsys
+):
+    header = (*NAMES.values(), "age", "land", "device")
+    rows = [("ann", "sock", 1, 2, "", "FR", "tv"), ("bob", "hat", 2, 0, 30, "DE", "tv")]
+    command = ["recommend", "top", str(FORMAT_1), "--log", str(write(tmp_path / "a", rows, header))]
+    assert main([*command, "--user=ann", "--history", "hat=3", "--features", "device=phone"]) == 0
+    printed = {
+        r["item"]: float(r["value"]) for r in csv.DictReader(capsys.readouterr().out.split())
+    }
+    printed["=1+1"] = printed.pop("'=1+1")
+    assert printed == documented_values([2, 0], [2, 3], [1, 2], [0])
+
+    assert main([*command, "--user=eve", "-k", "1"]) == 0
+    assert "no user 'eve'" in capsys.readouterr().err

@@ -1,0 +1,186 @@
+"""Every view against a plain list of episodes: the windows that can be drawn are the true ones."""
+
+import itertools
+import math
+
+import jax
+import numpy as np
+import pytest
+from devices import as_if_on
+from episode_model import Episodes, Moment
+from helpers import check_machine, slow_but
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+import jaxreplay as jxr
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+ENVS, CHUNK = 2, 9
+AIMED = 10_000  # Hindsight's goals are added to an observation in multiples of this.
+EXAMPLE = jxr.Step(0, 0, 0.0, 0, False, False, extras=0)
+WEIGHTED = jxr.Prioritized(alpha=1, epsilon=0)
+
+
+def hindsight(strategy):
+    return jxr.Hindsight(
+        lambda obs: obs,
+        lambda step, goal: step.next_obs + step.reward,
+        relabel_fn=lambda obs, goal: obs + AIMED * goal,
+        strategy=strategy,
+        share=0.5,
+        gamma=0.5,
+    )
+
+
+KINDS = {
+    "one-step-tiny": (2, jxr.NStep(gamma=0.5), jxr.Uniform()),
+    "n-step-history": (8, jxr.NStep(3, 0.5, history=3), jxr.Uniform()),
+    "n-step-zeros-prioritized": (7, jxr.NStep(2, 0.5, history=4, padding="zeros"), WEIGHTED),
+    "sequences-period": (11, jxr.Sequences(3, period=2, burn_in=2), jxr.Uniform()),
+    "across": (8, jxr.Sequences(3, burn_in=1, across_episodes=True), jxr.Uniform()),
+    "across-period-prioritized": (9, jxr.Sequences(2, 3, 2, across_episodes=True), WEIGHTED),
+    "future": (7, hindsight("future"), jxr.Uniform()),
+    "final-prioritized": (24, hindsight("final"), WEIGHTED),
+}
+
+# What an environment does at one time. "stay" shows the same observation again.
+events = st.sampled_from(
+    ["go"] * 6 + ["stay", "skip", "terminate", "truncate", "both", "jump", "bad"]
+)
+times = st.lists(events, min_size=ENVS, max_size=ENVS)
+steady = st.just([["go"] * ENVS] * CHUNK)
+
+
+@jax.jit
+def look(buffer, state, key):
+    draws = [buffer.sample(state, key, buffer.capacity, replace=r) for r in (True, False)]
+    facts = buffer.size(state), buffer.can_sample(state), buffer.stats(state)
+    return buffer.contents(state), *draws, *facts
+
+
+def rows(batch):
+    batch = jax.tree.map(np.ndarray.tolist, batch)
+    return [type(batch.data)(*row) for row in zip(*batch.data, strict=True)]
+
+
+class Windows(RuleBasedStateMachine):
+    def __init__(self, buffer):
+        super().__init__()
+        self.buffer, self.state, self.model = buffer, buffer.init(EXAMPLE), Episodes(buffer)
+        self.numbers, self.shown = itertools.count(1), [0] * ENVS
+        self.chunks = []  # The ids of each chunk, and its steps.
+
+    def act(self, env, event):
+        obs = next(self.numbers) if event == "jump" else self.shown[env]
+        name = next(self.numbers)
+        next_obs = obs if event in ("stay", "bad") else name
+        ends = event in ("terminate", "both"), event in ("truncate", "both")
+        step = Moment(name, obs, name % 5 - 1.0, next_obs, *ends, priority=name % 4)
+        if event == "skip":
+            return (obs + 1, name, 9.0, 9, True, True, 9), 1.0, None
+        # Half of the episodes start on the observation on which the last one ended.
+        self.shown[env] = next(self.numbers) if step.ended and name % 2 else next_obs
+        fields = step.fields
+        if event == "bad":
+            self.model.refuse(env)
+            return fields, math.nan, None
+        self.model.add(env, step)
+        return fields, step.priority, step
+
+    def offer(self, script, shape):
+        acts = [self.act(env, event) for now in script for env, event in enumerate(now)]
+        fields, priority, steps = zip(*acts, strict=True)
+        self.state, receipt = self.buffer.offer(
+            self.state,
+            jxr.Step(*(np.reshape(column, shape) for column in zip(*fields, strict=True))),
+            mask=np.reshape(script, shape) != "skip",
+            priority=jax.device_put(np.reshape(priority, shape).astype(np.float32)),
+        )
+        assert receipt.accepted.tolist() == [step is not None for step in steps]
+        return receipt.ids, steps
+
+    @rule(now=times)
+    def add_one(self, now):
+        self.offer([now], (ENVS,))
+
+    @rule(script=st.lists(times, min_size=CHUNK, max_size=CHUNK) | steady)
+    def add_chunk(self, script):
+        self.chunks.append(self.offer(script, (CHUNK, ENVS)))
+
+    @rule(mask=st.lists(st.booleans(), min_size=ENVS, max_size=ENVS))
+    def end_episodes(self, mask):
+        self.state = self.buffer.end_episodes(self.state, np.array(mask))
+        for env in np.flatnonzero(mask):
+            self.model.cut(env)
+
+    @rule(back=st.integers(0, 2), priority=st.sampled_from([0.0, 0.5, 8.0]))
+    def update_late(self, back, priority):
+        for ids, steps in self.chunks[::-1][back : back + 1]:
+            self.state = self.buffer.update_priorities(self.state, ids, priority)
+            for step in filter(None, steps):
+                step.priority = priority
+
+    @rule()
+    def save_and_load(self):
+        arrays = jxr.saving.to_arrays(self.buffer, self.state)
+        self.state = jxr.saving.from_arrays(arrays, self.buffer, EXAMPLE)
+
+    @invariant()
+    def draws_are_the_true_windows(self):
+        model, windows = self.model, self.model.windows()
+        key = np.array([0, next(self.numbers)], np.uint32)
+        contents, sample, distinct, size, ready, stats = jax.device_get(
+            look(self.buffer, self.state, key)
+        )
+        assert rows(contents.trim()) == list(windows.values())
+        assert contents.trim().priority.tolist() == [step.priority for step in windows]
+
+        weights = {s: s.priority if self.buffer.sampler is WEIGHTED else 1 for s in windows}
+        chances = {s: weight / sum(weights.values()) for s, weight in weights.items() if weight}
+        assert sorted(s.name for s in self.check(distinct, windows, chances)) == [
+            s.name for s in chances
+        ]
+        assert len(self.check(sample, windows, chances)) == self.buffer.capacity * bool(chances)
+        assert ready == bool(chances)
+
+        assert size == sum(len(model.stored(env)) for env in range(ENVS))
+        counts = {name: int(count) for name, count in vars(stats).items()}
+        model.counts["displaced"] = model.counts["added"] - size
+        assert counts == {name: model.counts[name] for name in counts}
+
+    def check(self, batch, windows, chances):
+        """The step that each valid row starts at, having checked the row against its window."""
+        view, by_name = self.buffer.view, {step.name: step for step in chances}
+        assert not any(field[~batch.valid].any() for field in jax.tree.leaves(batch.data))
+        batch, steps = batch.trim(), []
+        for row in rows(batch):
+            step = by_name[row.action[view.burn_in] if isinstance(row, jxr.Window) else row.action]
+            true = windows[step]
+            if isinstance(view, jxr.Hindsight) and row != true:
+                goal = row.obs // AIMED
+                assert goal in self.model.goals(step)
+                obs, next_obs = true.obs + AIMED * goal, true.next_obs + AIMED * goal
+                true = true._replace(obs=obs, next_obs=next_obs, reward=next_obs + true.reward)
+            assert row == true
+            steps.append(step)
+        np.testing.assert_allclose(batch.probability, [chances[step] for step in steps], rtol=1e-5)
+        return steps
+
+
+@pytest.mark.parametrize("kind", slow_but(KINDS, "n-step-zeros-prioritized", "future"))
+def test_each_draw_is_a_true_window_and_each_true_window_can_be_drawn(kind):
+    check(kind)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["n-step-zeros-prioritized", "final-prioritized"])
+def test_so_it_is_with_the_code_and_the_scatters_of_a_gpu(kind):
+    with as_if_on("cuda"):
+        check(kind)
+
+
+def check(kind):
+    length, view, sampler = KINDS[kind]
+    buffer = jxr.TrajectoryBuffer(ENVS * length, num_envs=ENVS, view=view, sampler=sampler)
+    check_machine(lambda: Windows(buffer))

@@ -1,0 +1,95 @@
+"""`resize`, on cases worked by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, assert_distributed, bits, counts, filled, held, keys
+
+import jaxreplay as jxr
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+OLD = jxr.fifo(5)
+
+
+@pytest.fixture
+def state(quick_compile):
+    """Holds 2, 3, 5 and 6, wrapped and with a hole."""
+    state = filled(OLD, range(7), priority=[0, 0, 4, 1, 0, 3, 2], version=[0, 0, 0, 1, 1, 2, 2])
+    return OLD.set_version(OLD.evict(state, lambda x: x == 4), 2)
+
+
+@pytest.mark.parametrize(
+    ("new", "kept", "evicted"),
+    [
+        (jxr.prioritized(9), [2, 3, 5, 6], 0),
+        (jxr.fifo(2), [5, 6], 0),
+        (jxr.shuffle(2), [2, 3], 0),
+        (jxr.roulette(2), [2, 5], 0),
+        (jxr.versioned(3, 1, unique=lambda x: x % 3), [3, 5], 2),
+    ],
+    ids=["larger", "oldest go", "newest go", "lowest go", "stale and duplicate go"],
+)
+def test_the_new_rule_picks_the_items_and_the_counts_carry_on(state, new, kept, evicted):
+    old, moved = OLD.contents(state), jxr.resize(OLD, state, new)
+    now, same = new.contents(moved).trim(), np.isin(old.data, kept)
+    assert now.data.tolist() == kept
+    assert bits((now.priority, now.version)) == bits((old.priority[same], old.version[same]))
+    expected = {"added": 7, "displaced": 6 - len(kept) - evicted, "evicted": 1 + evicted}
+    assert counts(new.stats(moved)) == expected
+    by_old_ids = new.get(moved, old.ids)
+    assert (~by_old_ids.valid | (by_old_ids.data == old.data)).all()
+
+
+def test_defaults_carry_on_and_new_items_are_the_youngest(state):
+    new = jxr.prioritized(9)
+    last = new.contents(new.add(jxr.resize(OLD, state, new), 9)).trim()
+    assert (last.data[-1], last.priority[-1], last.version[-1]) == (9, 4, 2)
+
+
+def test_a_reservoir_keeps_a_fair_sample(state):
+    new = jxr.reservoir(1)
+    kept = jax.vmap(lambda key: new.contents(jxr.resize(OLD, state, new, key=key)).data)(keys(4000))
+    assert_distributed(kept, [0, 0, 1, 1, 0, 1, 1])
+
+
+def test_each_bucket_is_resized():
+    old, new = jxr.Bucketed(OLD, 2), jxr.Bucketed(jxr.fifo(2), 2)
+    state = jxr.resize(old, filled(old, range(5), bucket=[0, 1, 1, 1, 7]), new)
+    assert [held(new, state, bucket=bucket) for bucket in (0, 1)] == [[0], [2, 3]]
+    assert counts(new.stats(state)) == {"added": 4, "displaced": 1, "refused_invalid": 1}
+
+
+@pytest.mark.parametrize("capacity", [10, 40])
+def test_trajectories_keep_their_ends_and_invent_no_start(capacity):
+    def buffer(capacity):
+        return jxr.TrajectoryBuffer(capacity, num_envs=2, view=jxr.NStep(2, history=3))
+
+    def steps(times):
+        obs = np.array(times)[:, None] + np.array([[0, 100]])
+        return jxr.Step(obs, obs, obs / 2, obs + 1, obs == 108, obs < 0)
+
+    old, new, example = buffer(16), buffer(capacity), jxr.Step(0, 0, 0.0, 0, False, False)
+    state = jxr.resize(old, old.add(old.init(example), steps(range(12))), new)
+    state = new.add(state, steps([12]))
+    data = new.contents(state).trim().data
+    assert sorted(data.obs.tolist()) == sorted(
+        [[t - 2, t - 1, t] for t in ([11] if capacity == 10 else range(7, 12))]
+        + ([] if capacity == 10 else [[106, 107, 108]])
+        + [[109, 109, 109], [109, 109, 110], [109, 110, 111]]
+    )
+    assert (data.discount == 0).sum() == (capacity == 40)
+    stats = counts(new.stats(state))
+    assert stats == {"added": 26, "displaced": 26 - int(new.size(state))}
+
+
+def test_what_cannot_be_carried_over_is_refused(state):
+    signed = OLD.update_priorities(state, OLD.contents(state).ids, -jnp.ones(5))
+    for message, attempt in {
+        "4 items have priorities that Prioritized": (signed, jxr.prioritized(9), None),
+        "Reservoir is random": (state, jxr.reservoir(1), None),
+        "two buffers of one kind": (state, jxr.TrajectoryBuffer(9), KEY),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            jxr.resize(OLD, *attempt[:2], key=attempt[2])
