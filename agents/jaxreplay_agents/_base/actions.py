@@ -79,7 +79,14 @@ class Bounds:
         return jnp.clip(2 * (actions - low) / np.where(high > low, high - low, 1) - 1, -1, 1)
 
     def from_unit(self, unit: jax.Array) -> jax.Array:
-        low, high = np.array([[self.low], [self.high]], np.float32)
+        """The way back, for one action or any batch of them."""
+        if unit.shape[-1:] != (len(self.low),):
+            raise ValueError(
+                f"action has shape {unit.shape}, but low and high have {len(self.low)} numbers."
+            )
+        low, high = np.array([self.low, self.high], np.float32).reshape(
+            2, *[1] * (unit.ndim - 1), -1
+        )
         return jnp.clip(low + (unit + 1) / 2 * (high - low), low, high)
 
 

@@ -19,6 +19,7 @@ from jaxreplay_agents._cli.outputs import default_folder, prepare_folder, write_
 from jaxreplay_agents._cli.resume import Checkpoints
 from jaxreplay_agents._envs.catalog import make_env
 from jaxreplay_agents._envs.interface import example_step
+from jaxreplay_agents._learners.networks import QNetwork
 from jaxreplay_agents._learners.policy import Policy, agent_of, load_policy, network_spec
 from jaxreplay_agents._learners.registry import AGENTS, agents_for
 from jaxreplay_agents._training import driver, evaluators
@@ -102,6 +103,9 @@ def _fit(
     folder = args.out or default_folder(name, latest=args.resume)
     replaces = prepare_folder(folder)
     flags = {"--env": args.env, "--seeds": args.seeds, "--steps": trainer.steps}
+    if isinstance(agent.network, QNetwork) and agent.network.channels_first:
+        settings["images read as"] = "channel-first"
+        print(f"Observations of shape {shape} are read as images with their channels first.")
     checkpoints = Checkpoints(folder, trainer, {"the command": facts["command"]} | flags | settings)
     if not args.resume:
         checkpoints.refuse_to_replace_unfinished()

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxreplay import datasets, saving
 from jaxreplay_agents import robot
-from jaxreplay_agents._base.errors import as_input_error
+from jaxreplay_agents._base.errors import InputError, as_input_error
 from jaxreplay_agents._cli.resume import CHECKPOINT
 
 
@@ -25,6 +25,9 @@ def inspect(args: argparse.Namespace) -> int:
 
 
 def _facts(paths: list[Path], time_limit: int | None) -> dict[str, Any]:
+    for path in paths:
+        if path.is_file() and not path.stat().st_size:
+            raise InputError(f"{path} is empty.")
     if all(path.suffix.lower() in (".yml", ".yaml") for path in paths):
         return robot.load(paths).summary()
     if len(paths) == 1:

@@ -33,8 +33,9 @@ def match(log: Episodes, env: Evaluator | None, agent: str | None) -> tuple[Epis
         if (space := type(env.actions)) not in spaces:
             raise InputError(f"{env.name} has {env.actions}, so {_agent_rule(space)}.")
     else:
-        # Whole numbers can be either kind, so their type decides only if the agent takes both.
-        space = spaces[0] if action.dtype.kind != "f" and action[0].size == 1 else spaces[-1]
+        # Whole numbers can be either kind, so they decide only if the agent takes both.
+        numbered = action.dtype.kind != "f" and action[0].size == 1 and action.min() >= 0
+        space = spaces[0] if numbered else spaces[-1]
     agent = agent or agents_for("offline", space)[0]
     action = action.reshape(len(obs), -1)
     if space is Choices:

@@ -124,7 +124,7 @@ def _plain(value: Any) -> Any:
 def add_flags(train: argparse.ArgumentParser, top: argparse.ArgumentParser) -> None:
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
-    train.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="CSV, Parquet or JSONL")
+    train.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="CSV, Parquet or JSON")
     add = train.add_argument_group("columns").add_argument
     for flag, meaning in {
         "--item": "what was shown",

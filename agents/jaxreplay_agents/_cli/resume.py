@@ -46,7 +46,12 @@ class Checkpoints:
         if not (note := self._note()):
             return None
         for flag, value in self._settings.items():
-            if (before := note["settings"].get(flag)) != value:
+            if flag not in note["settings"]:
+                raise InputError(
+                    f"the run in {self._path.parent} is from a release without {flag} {value}, so "
+                    f"it cannot go on. Delete {self._path} to start anew."
+                )
+            if (before := note["settings"][flag]) != value:
                 raise InputError(
                     f"the run in {self._path.parent} had {flag} {before}, and this one has "
                     f"{value}. Resume it with the same flags and files."

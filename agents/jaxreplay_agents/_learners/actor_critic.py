@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 import jaxreplay as jxr
 from jaxreplay_agents._base.pytrees import STATIC
 from jaxreplay_agents._learners.networks import Actor, Critic, bounds_of
-from jaxreplay_agents._learners.updates import Data, TrainState, anneal, as_transitions
+from jaxreplay_agents._learners.updates import GAMMA, Data, TrainState, anneal, as_transitions
 
 
 class ActorCriticState(NamedTuple):
@@ -43,7 +43,7 @@ class ActorCritic:
     _: dataclasses.KW_ONLY
     learning_rate: ArrayLike = 3e-3
     final_learning_rate: ArrayLike = 1e-4
-    gamma: ArrayLike = 0.99
+    gamma: ArrayLike = GAMMA
     target_rate: ArrayLike = 0.02
 
     def init(self, key: Array, obs: Array) -> ActorCriticState:

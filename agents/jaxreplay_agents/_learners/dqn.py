@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxreplay_agents._base.actions import Choices
 from jaxreplay_agents._base.pytrees import STATIC
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe
-from jaxreplay_agents._learners.networks import Q_NETWORK, QNetwork
-from jaxreplay_agents._learners.updates import Data, TrainState, anneal, as_transitions
+from jaxreplay_agents._learners.networks import Q_NETWORK, QNetwork, has_channels_first
+from jaxreplay_agents._learners.updates import GAMMA, Data, TrainState, anneal, as_transitions
 
 
 def td_target(reward: Array, discount: Array, next_q_chooser: Array, next_q: Array) -> Array:
@@ -40,7 +40,8 @@ class DQN:
         network: A Flax module from observations `[batch, ...]` to values `[batch, actions]`.
         learning_rate: Adam's step size at the start of the run.
         final_learning_rate: The step size at its end, reached along a straight line.
-        gamma: The discount of a `Step`. A `Transition` brings its own.
+        gamma: The discount of a `Step`. A `Transition` brings its own, so a trainer refuses a
+            `gamma` that is set and differs from that of its buffer's view.
         target_rate: The share of the way to the online network that the target moves per update.
         cql_weight: The weight of the conservative penalty (Kumar et al., 2020), for logged data.
         double: Whether the online network picks the next action (van Hasselt et al., 2016).
@@ -50,7 +51,7 @@ class DQN:
     _: dataclasses.KW_ONLY
     learning_rate: ArrayLike = 3e-3
     final_learning_rate: ArrayLike = 0.0
-    gamma: ArrayLike = 0.99
+    gamma: ArrayLike = GAMMA
     target_rate: ArrayLike = 0.05
     cql_weight: ArrayLike = 0.0
     double: bool = dataclasses.field(default=True, metadata=STATIC)
@@ -114,8 +115,9 @@ def _offline(obs_shape: tuple[int, ...], actions: Choices) -> Recipe:
 
 
 def _network(obs_shape: tuple[int, ...], actions: Choices) -> QNetwork:
-    if len(obs_shape) == 3 and min(obs_shape[:2]) >= 3:  # An image.
-        return QNetwork(actions.count, hidden=(128,), channels=(16,))
+    first = has_channels_first(obs_shape)
+    if first or (len(obs_shape) == 3 and min(obs_shape[:2]) >= 3):  # An image.
+        return QNetwork(actions.count, hidden=(128,), channels=(16,), channels_first=first)
     return QNetwork(actions.count, layer_norm=True, dueling=True, value_scale=10.0)
 
 

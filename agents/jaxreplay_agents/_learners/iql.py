@@ -38,7 +38,7 @@ class IQL(ActorCritic):
         network: The `Actor`. The critics and the value network take their widths from it.
         learning_rate: Adam's step size at the start of the run.
         final_learning_rate: The step size at its end, reached along a straight line.
-        gamma: The discount of a `Step`. A `Transition` brings its own.
+        gamma: The discount of a `Step`. A `Transition` brings its own, as for `DQN`.
         target_rate: The share of the way to its network that a target moves per update.
         expectile: 0.5 values a state by its mean logged action, and near 1 by its best.
         temperature: The advantage, in units of reward, that makes an action count e times as

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from flax import traverse_util
 from jax.typing import ArrayLike
 
+from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.files import as_damaged, read_archive, write_archive
 from jaxreplay_agents._base.pytrees import compiled
@@ -35,6 +37,7 @@ class Policy:
         params: Its parameters. Every array has a leading axis of seeds.
         agent_name: What trained it: "dqn", "td3bc" or "iql".
         offline: Whether it learned from a log.
+        limits: The `(low, high)` of a robot's commands, for which the actions -1 and 1 stand.
     """
 
     env_name: str | None
@@ -44,6 +47,7 @@ class Policy:
     _: dataclasses.KW_ONLY
     agent_name: str = "dqn"
     offline: bool = False
+    limits: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
     @property
     def num_seeds(self) -> int:
@@ -61,6 +65,15 @@ class Policy:
             raise ValueError(f"seed is {seed}, but the seeds are 0 to {self.num_seeds - 1}.")
         return _act(agent_of(self), self.params, seed, obs, self.obs_shape)
 
+    def command(self, obs: ArrayLike, *, seed: int = 0) -> jax.Array:
+        """`act` in the robot's own units, and within its `limits`. Traceable."""
+        if self.limits is None:
+            raise ValueError(
+                "this policy does not record a robot's limits. If it is from robot.pretrain, give "
+                "it those of its log: dataclasses.replace(policy, limits=(low, high))."
+            )
+        return Bounds.of(*self.limits).from_unit(self.act(obs, seed=seed))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes that file, or `policy.npz` if `path` is a folder, for `load_policy`."""
         header = {
@@ -73,6 +86,8 @@ class Policy:
             "seeds": self.num_seeds,
             "network": {name: getattr(self.network, name) for name in network_spec(self).fields},
         }
+        if self.limits is not None:
+            header["limits"] = dataclasses.asdict(Bounds.of(*self.limits))
         arrays = traverse_util.flatten_dict(jax.device_get(self.params), sep="/")
         write_archive(_file_at(path), header, arrays)
 
@@ -112,10 +127,8 @@ def _file_at(path: str | os.PathLike[str]) -> Path:
 
 
 def _to_policy(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Policy:
-    fields, obs_shape, seeds = header["network"], tuple(header["obs_shape"]), header["seeds"]
-    (form,) = (each for each in AGENTS[header["agent"]].networks if set(each.fields) <= set(fields))
-    tuples = {name: tuple(each) for name, each in fields.items() if isinstance(each, list | dict)}
-    network = form.module(**{name: (fields | tuples)[name] for name in form.fields})
+    obs_shape, seeds = tuple(header["obs_shape"]), header["seeds"]
+    network = _to_network(AGENTS[header["agent"]].networks, header["network"])
     obs = jax.ShapeDtypeStruct((1, *obs_shape), jnp.float32)
     specs = traverse_util.flatten_dict(
         jax.eval_shape(network.init, jax.random.key(0), obs), sep="/"
@@ -131,4 +144,12 @@ def _to_policy(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Policy:
         traverse_util.unflatten_dict(params, sep="/"),
         agent_name=header["agent"],
         offline=bool(header.get("offline")),
+        limits=dataclasses.astuple(Bounds.of(**header["limits"])) if "limits" in header else None,
     )
+
+
+def _to_network(specs: Iterable[NetworkSpec], stored: dict[str, Any]) -> nn.Module:
+    (spec,) = (each for each in specs if set(each.fields) <= {*each.earlier, *stored})
+    tuples = {name: tuple(each) for name, each in stored.items() if isinstance(each, list | dict)}
+    arguments = {**spec.earlier, **stored, **tuples}
+    return spec.module(**{name: arguments[name] for name in spec.fields})

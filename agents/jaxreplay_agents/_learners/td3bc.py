@@ -39,7 +39,7 @@ class TD3BC(ActorCritic):
         network: The `Actor`. The critics take their widths from it.
         learning_rate: Adam's step size at the start of the run.
         final_learning_rate: The step size at its end, reached along a straight line.
-        gamma: The discount of a `Step`. A `Transition` brings its own.
+        gamma: The discount of a `Step`. A `Transition` brings its own, as for `DQN`.
         target_rate: The share of the way to its network that a target moves per update.
         bc_weight: The pull towards the logged actions: 1 / alpha in the paper. 0 is plain TD3.
         target_noise: The deviation of the noise on a target's action, in half ranges.

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 import jaxreplay as jxr
 
 Data = jxr.Step | jxr.Transition
+GAMMA = 0.99  # The agents' default. A trainer tells it by identity from a 0.99 that the user set.
 
 # The learning rate is applied apart from this, so that it can be traced. There is no clipping: it
 # would mute the rare batches that hold a termination, whose large errors matter most.

@@ -11,6 +11,7 @@ import jaxreplay as jxr
 from jaxreplay_agents._base.pytrees import STATIC, compiled, require_at_least, select
 from jaxreplay_agents._learners.agent import Agent
 from jaxreplay_agents._learners.updates import anneal
+from jaxreplay_agents._training.replay import check_buffer, update_priorities
 from jaxreplay_agents._training.run import Metrics, Run
 
 _OBSERVATIONS = 4096  # Enough to find each feature's mean to within 2% of its deviation.
@@ -23,7 +24,8 @@ class OfflineTrainer:
 
     Attributes:
         agent: The learner, such as `TD3BC`, `IQL`, or a `DQN` with a `cql_weight`.
-        buffer: Gives `Step`s or `Transition`s.
+        buffer: Gives `Step`s or `Transition`s, by a random sampler. Priorities become TD errors
+            under `Prioritized` and `Weighted`, unless they are scores, as in `roulette`.
         steps: The length of the run, in updates. It sets the schedules.
         batch_size: The rows in an update.
         beta: The exponent of the importance weights at the start. It rises to 1 by the end.
@@ -38,6 +40,7 @@ class OfflineTrainer:
 
     def __post_init__(self) -> None:
         require_at_least(1, steps=self.steps, batch_size=self.batch_size)
+        check_buffer(self.agent, self.buffer, online=False)
 
     @property
     def iterations(self) -> int:
@@ -67,9 +70,7 @@ class OfflineTrainer:
         )
         ready = batch.valid.any()
         agent_state = select(ready, agent_state, run.agent_state)
-        buffer_state = self.buffer.update_priorities(
-            run.buffer_state, batch.ids, priorities, mask=batch.valid
-        )
+        buffer_state = update_priorities(self.buffer, run.buffer_state, batch, priorities, ready)
 
         metrics = Metrics(ready, loss, episodes=jnp.int32(0), total_return=jnp.float32(0))
         return Run(agent_state, buffer_state, None, key, run.iteration + 1), metrics

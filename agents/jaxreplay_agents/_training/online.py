@@ -15,6 +15,7 @@ from jaxreplay_agents._envs.episodes import Episode, start_episode, take_step
 from jaxreplay_agents._envs.interface import Environment, actions_of, example_step
 from jaxreplay_agents._learners.agent import Agent
 from jaxreplay_agents._learners.updates import anneal
+from jaxreplay_agents._training.replay import check_buffer, update_priorities
 from jaxreplay_agents._training.run import Metrics, Run
 
 
@@ -30,6 +31,7 @@ class OnlineTrainer:
         buffer: Stores `Step`s, and gives back `Step`s or `Transition`s. A `TrajectoryBuffer`
             needs the same `num_envs`, and no history. With a `Sharded`, the environments and each
             batch are split over its devices too. With a `Mixed`, new steps go to its first buffer.
+            Its sampler is a random one or `Newest`. Priorities are as for `OfflineTrainer`.
         env: An environment with the agent's kind of actions.
         steps: The length of the run, in steps over all environments. It sets the schedules.
         num_envs: How many environments run side by side.
@@ -76,6 +78,7 @@ class OnlineTrainer:
                 isinstance(view, jxr.NStep) and view.history > 1
             ):
                 raise ValueError(f"The agent acts on one observation, but {view} gives several.")
+        check_buffer(self.agent, self.buffer, online=True)
 
     @property
     def iterations(self) -> int:
@@ -129,9 +132,7 @@ class OnlineTrainer:
         # Warm-up is a mask: under `vmap`, a branch around the buffer would copy its store.
         ready = (iteration >= -(-self.warmup_steps // self.num_envs)) & batch.valid.any()
         agent_state = select(ready, agent_state, run.agent_state)
-        buffer_state = self.buffer.update_priorities(
-            buffer_state, batch.ids, priorities, mask=ready & batch.valid
-        )
+        buffer_state = update_priorities(self.buffer, buffer_state, batch, priorities, ready)
 
         ended = steps.terminated | steps.truncated
         returns = jnp.where(ended, run.episodes.total + steps.reward, 0)

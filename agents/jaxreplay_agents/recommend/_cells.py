@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents.recommend._compact_times import compact_time
 from jaxreplay_agents.recommend._tables import Table
-from jaxreplay_agents.recommend._vocabulary import EMPTY, Labels
+from jaxreplay_agents.recommend._vocabulary import EMPTY, UNKNOWN, Labels
 
 _GROUPING = {".": ", \xa0\u202f'", ",": ". \xa0\u202f'"}
 _NUMBER = {
@@ -71,6 +72,13 @@ class Cells(NamedTuple):
         holds = holds if isinstance(holds, np.ndarray) else _numpy(pc.fill_null(holds, False))
         if not holds.all():
             self.fail(int(holds.argmin()), rule)
+
+    def without_unknowns(self) -> "Cells":
+        """With null for each word that stands for no value, such as NA."""
+        if not self.is_text:
+            return self
+        unknown = pc.is_in(pc.ascii_lower(self.values), pa.array(UNKNOWN, self.values.type))
+        return self._replace(values=pc.if_else(unknown, None, self.values))
 
     def present(self) -> "Cells":
         self.require(self.values.is_valid(), "")
@@ -155,18 +163,24 @@ def times(cells: Cells, date_order: str | None) -> np.ndarray:
     if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
         return _numpy(values.cast(_UTC, safe=False).cast(pa.int64()))
     if not cells.is_text or looks_numeric(cells._replace(values=values[:100])):
-        return _epoch(cells)
+        return _numbered_times(cells)
     for kind in (_UTC, pa.timestamp("us")):
         if (stamps := _cast(values, kind)) is not None:
             return _numpy(stamps.cast(pa.int64()))
     return _spelled_times(cells, date_order)
 
 
-def _epoch(cells: Cells) -> np.ndarray:
+def _numbered_times(cells: Cells) -> np.ndarray:
     whole = None if pa.types.is_temporal(cells.values.type) else _cast(cells.values, pa.int64())
     counts = numbers(cells) if whole is None else _numpy(whole)
     size = abs(counts.astype(np.float64))
     cells.require(size < 2.0**63, "but it must be a time")
+    sample = np.unique(counts[:: max(len(counts) // 1000, 1)]).tolist()
+    if 2 * sum(compact_time(number) is not None for number in sample) > len(sample):
+        distinct, places = np.unique(counts, return_inverse=True)
+        dates = pa.array(map(compact_time, distinct.tolist()), pa.int64()).take(places)
+        cells.require(dates.is_valid(), "but the others are dates, such as 20240131 or 2024013114")
+        return _numpy(dates)
     # 1e11 is the year 5138 in seconds, and 1973 in milliseconds.
     unit = np.searchsorted([1e11, 1e14, 1e17], size, side="right")
     if size.min() >= 1e8:

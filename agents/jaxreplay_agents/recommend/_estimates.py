@@ -70,20 +70,29 @@ def mean(values: np.ndarray, weights: np.ndarray, users: np.ndarray) -> Sample:
     return Sample(value, weights * (values - value), _effective(abs(weights * values), users))
 
 
-def auc(scores: np.ndarray, responded: np.ndarray, users: np.ndarray) -> Sample:
-    """The probability that a row with a response outscores one without (DeLong et al., 1988)."""
-    if responded.all() or not responded.any():
-        return Sample(np.nan, np.zeros(len(scores)), 0)
+def auc(percentiles: np.ndarray, responded: np.ndarray, users: np.ndarray) -> Sample:
+    """The probability that a row with a response outranks one without, from each row's percentile.
 
-    def share_below(rivals: np.ndarray) -> np.ndarray:
-        rivals = np.sort(rivals)
-        below = np.searchsorted(rivals, scores, "left") + np.searchsorted(rivals, scores, "right")
-        return below / (2 * len(rivals))
-
-    wins = mean(share_below(scores[~responded]), responded, users)
-    losses = mean(1 - share_below(scores[responded]), ~responded, users)
+    In this form, each row may have a ranking of its own: one that is no better than chance still
+    gets 0.5, whatever its row tells of the response.
+    """
+    lead = mean(percentiles, responded, users).minus(mean(percentiles, ~responded, users))
     support = min(_effective(responded, users), _effective(~responded, users))
-    return Sample(wins.value, wins.errors + losses.errors, support)
+    return Sample(float(np.clip(0.5 + lead.value, 0, 1)), lead.errors, support)
+
+
+def auc_within_users(scores: np.ndarray, responded: np.ndarray, users: np.ndarray) -> Sample:
+    """The mean of each user's own AUC, over the users who have rows of both kinds."""
+    # One order, by user and then by score, in which a user's rows start at `start`.
+    start = users.astype(np.int64) * len(scores)
+    keys = start + np.unique(scores, return_inverse=True)[1]
+    rivals = np.sort(keys[~responded])
+    below = (np.searchsorted(rivals, keys, "left") + np.searchsorted(rivals, keys, "right")) / 2
+    wins = below - np.searchsorted(rivals, start)
+    responses, others = (np.bincount(users, kind)[users] for kind in (responded, ~responded))
+    weights = (responded & (others > 0)) / np.maximum(responses, 1)
+    sample = mean(wins / np.maximum(others, 1), weights, users)
+    return sample._replace(support=len(np.unique(users[weights > 0])))
 
 
 def _effective(weights: np.ndarray, users: np.ndarray) -> float:

@@ -10,6 +10,7 @@ from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.files import as_damaged, read_archive, write_archive
 from jaxreplay_agents.recommend._agent import shapes
 from jaxreplay_agents.recommend._columns import Columns
+from jaxreplay_agents.recommend._compact_times import corrected
 from jaxreplay_agents.recommend._vocabulary import Vocabulary
 
 MODEL_FORMAT = "jaxreplay-recommender"
@@ -35,6 +36,7 @@ def save_model(path: Path, settings: dict[str, Any], losses: list[float], model:
         "vocabulary": model.vocabulary._asdict(),
         "scale": model.scale,
         "trained_until": model.trained_until,
+        "compact_times": True,
     }
     arrays: dict[str, Any] = {f"params/{name}": array for name, array in model.params.items()}
     write_archive(path, header, arrays | {"popularity": model.popularity})
@@ -58,5 +60,6 @@ def load_model(path: Path) -> tuple[dict[str, Any], list[float], Model]:
         if {name: array.shape for name, array in params.items()} != wanted:
             raise ValueError(f"Expected the shapes {wanted}.")
         scale, until = float(header["scale"]), int(header["trained_until"])
+        until = until if header.get("compact_times") else corrected(until)
         model = Model(Columns(**header["columns"]), vocabulary, scale, until, params, popularity)
         return settings, list(header["losses"]), model

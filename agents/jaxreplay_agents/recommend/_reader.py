@@ -22,7 +22,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 def read_impressions(
     files: File | Iterable[File], columns: Columns, *, progress: bool = True
 ) -> Impressions:
-    """One log, from one or more CSV, Parquet or JSON Lines files. Every row is kept.
+    """One log, from one or more CSV, Parquet or JSON files. Every row is kept.
 
     With `progress`, a file that takes over two seconds shows a bar on standard error.
     """
@@ -61,7 +61,7 @@ def read_impressions(
 
 
 def _dated(time: np.ndarray) -> np.ndarray:
-    """From 1973 to 2223. Any other number is a counter, such as 45322.5 or 20240131130500."""
+    """From 1973 to 2223. Any other number is a counter, such as 45322.5."""
     return (time >= 1e14) & (time < 8e15)
 
 
@@ -103,9 +103,11 @@ def _read_file(
         rule = "but it must be above 0 and at most 1"
         cells(columns.propensity).require((values > 0) & (values <= 1), rule)
 
+    # Among numbers NA is no value, but among labels it may be Namibia.
+    numeric = functools.cache(lambda name: cells(name).without_unknowns())
     if first:
         text = [
-            n for n in features if n in columns.categories or not _cells.looks_numeric(cells(n))
+            n for n in features if n in columns.categories or not _cells.looks_numeric(numeric(n))
         ]
         columns = dataclasses.replace(columns, categories=text)
     for name in features:
@@ -113,7 +115,7 @@ def _read_file(
             part["feature", name] = _cells.ids(cells(name))
             continue
         try:
-            part["feature", name] = values = _cells.numbers(cells(name))
+            part["feature", name] = values = _cells.numbers(numeric(name))
         except InputError as error:
             raise InputError(f"{error} If it holds labels, name it in categories.") from None
         cells(name).require(~(abs(values) > _LARGEST), "but it must be finite in float32")

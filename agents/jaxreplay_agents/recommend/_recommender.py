@@ -21,7 +21,7 @@ from jaxreplay_agents.recommend._columns import Columns
 from jaxreplay_agents.recommend._impressions import Impressions, episodes
 from jaxreplay_agents.recommend._model import Model, load_model, save_model
 from jaxreplay_agents.recommend._report import Report, report
-from jaxreplay_agents.recommend._vocabulary import EMPTY, Labels, Vocabulary
+from jaxreplay_agents.recommend._vocabulary import EMPTY, UNKNOWN, Labels, Vocabulary
 
 Id = str | int
 
@@ -148,7 +148,7 @@ class Recommender:
 
         Args:
             history: Pairs of an item and the reward that it earned, oldest first.
-            features: Values by name. One that is left out counts as unknown.
+            features: Values by name. One that is left out, or a number that is NaN, is unknown.
             epsilon: The chance that a place goes to a random item. By default the model's own.
             seed: Repeats those choices. By default they are fresh.
         """
@@ -225,7 +225,8 @@ def _state(
     columns: dict[str, Any] = {name: _labels([features.get(name)]) for name in known}
     for name in vocabulary.numbers:
         value = features.get(name)
-        columns[name] = np.array([np.nan if value is None else _number(repr(name), value)])
+        unknown_value = str(value).strip().lower() in UNKNOWN  # Such as None and NaN.
+        columns[name] = np.array([np.nan if unknown_value else _number(repr(name), value)])
     return {
         "items": _labels([item for item, _ in pairs]).among(vocabulary.items)[None],
         "rewards": np.array([rewards], np.float32),

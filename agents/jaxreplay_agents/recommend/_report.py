@@ -1,6 +1,7 @@
 """How a model does on rows later than those it trained on, beside simpler policies."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,17 @@ import numpy as np
 
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents.recommend import _agent
-from jaxreplay_agents.recommend._estimates import FEWEST, Estimate, auc, mean, off_policy
+from jaxreplay_agents.recommend._estimates import (
+    FEWEST,
+    Estimate,
+    auc,
+    auc_within_users,
+    mean,
+    off_policy,
+)
 from jaxreplay_agents.recommend._impressions import Impressions, episode_of, episodes
 from jaxreplay_agents.recommend._model import Model
+from jaxreplay_agents.recommend._vocabulary import UNSEEN
 
 _BATCH = 1024
 
@@ -24,7 +33,8 @@ class Report:
         responses: How many of them had a response.
         unseen: How many showed an item that the model does not know.
         logged_reward: Their mean reward, which is the logging policy's.
-        auc: How well "model" and "popularity" rank the responses, and the "difference".
+        auc: How well "model" and "popularity" rank the items that a user responded to above that
+            user's others, and the "difference". In a log without users, all rows are compared.
         ips: The reward per impression of "model", "popularity" and "uniform", by inverse
             propensity scoring. Empty without propensities.
         snips: The same, self-normalized.
@@ -46,8 +56,8 @@ class Report:
         lead = self.auc["difference"]
         if lead.thin:
             return (
-                f"The data is too thin to tell: it takes {FEWEST} users with a response in the "
-                f"held-out rows, and {FEWEST} without."
+                f"The data is too thin to tell: it takes {FEWEST} users who each have held-out "
+                f"rows with a response and without, or with no user ids, {FEWEST} rows of each."
             )
         if lead.low <= 0 <= lead.high:
             return "The data is too thin to tell the model from popularity."
@@ -62,7 +72,7 @@ class Report:
             ("Reward per impression, as logged", {"log": self.logged_reward}),
             ("Reward per impression, by IPS", self.ips),
             ("Reward per impression, self-normalized", self.snips),
-            ("AUC", self.auc),
+            ("AUC of the ranking of items", self.auc),
         ]:
             if estimates:
                 lines += [title, *(f"  {name:12}{value}" for name, value in estimates.items())]
@@ -82,19 +92,24 @@ def report(
     if not rows.size:
         raise InputError("no row is later than those the model trained on. Use log.earliest(0.8).")
     steps = episodes(log, model.vocabulary, max_history, truncate=False).steps
-    batches = np.resize(rows, (-(-len(rows) // _BATCH), _BATCH))
-    params, scored = jax.device_put(model.params), []
-    for batch in batches:
-        obs = {name: values[batch] for name, values in steps.obs.items()}
-        scored.append(_score(params, model.scale, obs, steps.action[batch]))
-    q, best = (np.concatenate(part)[: len(rows)] for part in zip(*scored, strict=True))
-
     later, action = log._take(rows), steps.action[rows]
     users, reward, known = episode_of(later), later.reward, action >= 0
     # Where every row earns something, as with ratings, a response is more than the mean.
     responded = reward > (reward.mean() if (reward > 0).all() else 0)
-    ours = auc(q, responded, users)
-    theirs = auc(model.popularity[np.where(known, action, -1)], responded, users)
+    place = np.where(known, action, len(model.vocabulary.items))  # Unseen items share the last.
+    shares = np.bincount(place, minlength=len(model.popularity)) / len(rows)
+    best, percentiles = _scan(_rank, model, steps.obs, rows, place, shares)
+
+    # A value also tells who responds and when, which is no help in choosing an item. So items are
+    # only ever compared in one state: the row's own, or the first that is held out of its user.
+    if log.user is None:
+        _, rank, ties = np.unique(model.popularity[place], return_inverse=True, return_counts=True)
+        ours = auc(percentiles, responded, users)
+        theirs = auc((np.cumsum(ties) - ties / 2)[rank] / len(rows), responded, users)
+    else:
+        (values,) = _scan(_value, model, steps.obs, rows[np.searchsorted(users, users)], action)
+        ours = auc_within_users(values, responded, users)
+        theirs = auc_within_users(model.popularity[place], responded, users)
     ranking = {"model": ours, "popularity": theirs, "difference": ours.minus(theirs)}
 
     uniform = known / len(model.vocabulary.items)
@@ -116,9 +131,29 @@ def report(
     )
 
 
+def _scan(
+    score: Any, model: Model, obs: _agent.State, rows: np.ndarray, items: np.ndarray, *more: Any
+) -> list[np.ndarray]:
+    """The results of `score` for each of `items`, in the state of the matching one of `rows`."""
+    params, parts = jax.device_put(model.params), []
+    for batch in np.resize(np.arange(len(rows)), (-(-len(rows) // _BATCH), _BATCH)):
+        states = {name: values[rows[batch]] for name, values in obs.items()}
+        parts.append(score(params, model.scale, states, items[batch], *more))
+    return [np.concatenate(part)[: len(rows)] for part in zip(*parts, strict=True)]
+
+
 @jax.jit
-def _score(
-    params: _agent.Params, scale: float, obs: _agent.State, item: jax.Array
+def _value(params: _agent.Params, scale: float, obs: _agent.State, item: jax.Array) -> Any:
+    return (_agent.value_of(params, scale, obs, item),)
+
+
+@jax.jit
+def _rank(
+    params: _agent.Params, scale: float, obs: _agent.State, place: jax.Array, shares: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    best = jnp.argmax(_agent.values(params, scale, obs), axis=1)
-    return _agent.value_of(params, scale, obs, item), best
+    """Each state's best item, and the share of shown items that it ranks below the row's own."""
+    values = _agent.values(params, scale, obs)
+    unseen = _agent.value_of(params, scale, obs, jnp.full_like(place, UNSEEN))
+    table = jnp.column_stack([values, unseen])
+    own = jnp.take_along_axis(table, place[:, None], axis=1)
+    return jnp.argmax(values, axis=1), ((jnp.sign(own - table) + 1) / 2 * shares[None]).sum(axis=1)

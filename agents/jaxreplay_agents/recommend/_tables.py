@@ -1,4 +1,4 @@
-"""The named columns of a CSV, Parquet or JSON Lines file.
+"""The named columns of a CSV, Parquet or JSON file.
 
 PyArrow reads CSV and Parquet. It cannot read a JSON field that is 7 in one record and "7" in the
 next, so `json` reads those. Nor does it count lines, so `csv` finds the one that an error names.
@@ -26,7 +26,7 @@ from jaxreplay_agents._base.errors import InputError
 
 _HEADER_LINES = 100
 _DELIMITERS = ",;\t|"
-_COMMENT = re.compile(r"^\s*(#|//).*", re.MULTILINE)
+_COMMENT = re.compile(r"^[ \t]*(#|//)[^\r\n]*", re.MULTILINE)
 _rows = functools.partial(csv.reader, skipinitialspace=True)
 
 
@@ -49,11 +49,14 @@ def read_table(path: Path, names: Sequence[str], decimal: str | None, progress: 
         utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         encoding = "utf-16" if utf16 else "utf-8-sig"
         text = _COMMENT.sub("", start.decode(encoding, "replace")).lstrip()
-        if "\0" in text or re.match(r"\[\s*\{", text):
-            raise InputError(f"{path} is not CSV, Parquet or JSON Lines (an object on each line).")
+        if "\0" in text:
+            raise InputError(f"{path} is not CSV, Parquet or JSON.")
+        if re.match(r"\[\s*[]{]", text):
+            cells = _gather(path, _json_array(path, encoding, names, decimal), progress)
+            return Table(cells, lambda row: f"{path}, record {row + 1}", ".")
         lines: Callable[[], Iterator[tuple[int, Any]]]
         if text.startswith("{"):
-            blocks, usual = _json_blocks(path, encoding, names, decimal or "."), "."
+            blocks, usual = _json_blocks(path, encoding, names, decimal), "."
             lines = functools.partial(_json_lines, path, encoding)
         else:
             header = _csv_header(path, encoding, names)
@@ -145,9 +148,31 @@ def _csv_lines(path: Path, encoding: str, header: _Header) -> Iterator[tuple[int
             raise InputError(f"{path}, line {line}: {error}. {hint}.") from error
 
 
-def _json_blocks(path: Path, encoding: str, names: Sequence[str], mark: str) -> Iterator[pa.Table]:
-    # Numbers stay text, as in a CSV with that decimal mark, so that a long id keeps its digits.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=lambda text: text.replace(".", mark))
+def _json_decoder(decimal: str | None) -> json.JSONDecoder:
+    """Numbers stay text, as in a CSV with that decimal mark, so that a long id keeps its digits."""
+    mark = decimal or "."
+    return json.JSONDecoder(parse_int=str, parse_float=lambda text: text.replace(".", mark))
+
+
+def _json_array(
+    path: Path, encoding: str, names: Sequence[str], decimal: str | None
+) -> Iterator[pa.Table]:
+    with _open(path, encoding) as file:
+        text = _COMMENT.sub("", file.read())
+    try:
+        records = dict(enumerate(_json_decoder(decimal).decode(text), 1))
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path} is not one JSON array: {error}.") from error
+    for number, record in records.items():
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, record {number} is not a JSON object.")
+    yield pa.table({name: _json_column(f"{path}, record", records, name) for name in names})
+
+
+def _json_blocks(
+    path: Path, encoding: str, names: Sequence[str], decimal: str | None
+) -> Iterator[pa.Table]:
+    decoder = _json_decoder(decimal)
 
     def objects(*texts: str) -> list[dict[str, Any]]:
         """An object for each text, or else none. One call for many lines is much the faster."""
@@ -163,18 +188,18 @@ def _json_blocks(path: Path, encoding: str, names: Sequence[str], mark: str) -> 
             line = next(line for line, text in block.items() if not objects(text))
             raise InputError(f"{path}, line {line} is not one JSON object.")
         records = dict(zip(block, found, strict=True))
-        yield pa.table({name: _json_column(path, records, name) for name in names})
+        yield pa.table({name: _json_column(f"{path}, line", records, name) for name in names})
 
 
-def _json_column(path: Path, records: dict[int, dict[str, Any]], name: str) -> pa.Array:
+def _json_column(place: str, records: dict[int, dict[str, Any]], name: str) -> pa.Array:
     values: list[Any] = [None] * len(records)
     spellings = {key for key in set().union(*records.values()) if _plain(key) == _plain(name)}
     for key in sorted(spellings, key=name.__eq__):  # The exact one comes last, and so wins.
         values = list(map(dict.get, records.values(), itertools.repeat(key), values))
     if set(map(type, values)) - {str, type(None)}:
-        for line, value in zip(records, values, strict=True):
+        for number, value in zip(records, values, strict=True):
             if isinstance(value, list | dict):
-                raise InputError(f"{path}, line {line}: {name!r} is not one value.")
+                raise InputError(f"{place} {number}: {name!r} is not one value.")
         values = [json.dumps(v) if isinstance(v, bool | float) and v == v else v for v in values]
     return pa.array(values, pa.string(), from_pandas=True)  # NaN is null.
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._base.scaling import feature_scales
 
 EMPTY, UNSEEN = -1, -2
+UNKNOWN = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "\\n")  # In lower case.
 _CLIP = 5.0
 
 
@@ -45,14 +47,16 @@ class Vocabulary(NamedTuple):
 
     @classmethod
     def of(cls, item: Labels, features: Features) -> "Vocabulary":
-        categories, numbers = {}, {}
+        categories, moments = {}, {}
         for name, values in features.items():
             if isinstance(values, Labels):
                 categories[name] = values.names.tolist()
             else:
                 known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
-                varies = known.min() < known.max()
-                numbers[name] = [float(known.mean()), float(known.std()) if varies else 1.0]
+                moments[name] = known.mean(), known.std()
+        means, deviations = np.reshape(list(moments.values()), (-1, 2)).T
+        pairs = np.column_stack([means, feature_scales(means, deviations)]).tolist()
+        numbers = dict(zip(moments, pairs, strict=True))
         return cls(item.names.tolist(), categories, numbers)
 
     def encode(self, features: Features, rows: int) -> dict[str, np.ndarray]:

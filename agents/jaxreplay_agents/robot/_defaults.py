@@ -13,8 +13,8 @@ _FAR, _BINS, _NEAR = 7.0, 20, 1.35
 def default_state(record: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
     """A record's state, `float32[25]`, and whether it is terminal: a collision or the goal.
 
-    The state is the least range in each of 20 bins of the scan, with infinity as 7, and then
-    distance, cos, sin, v and w.
+    The state is the least range in each of 20 bins of the scan, with infinity and NaN, which are
+    no return, as 7; and then distance, cos, sin, v and w.
     """
     ranges = _ranges(record)
     if len(ranges) < _BINS:
@@ -41,5 +41,5 @@ def default_reward(next_record: Mapping[str, Any], action: Any) -> float:
 
 def _ranges(record: Mapping[str, Any]) -> np.ndarray:
     ranges = vector("latest_scan", record["latest_scan"])
-    require("latest_scan", ranges, ranges >= 0, "a range must be 0 or more, or .inf")
-    return finite("latest_scan", np.where(ranges == np.inf, _FAR, ranges))
+    require("latest_scan", ranges, ~(ranges < 0), "a range must be 0 or more, .inf or .nan")
+    return finite("latest_scan", np.where(ranges < np.inf, ranges, _FAR))

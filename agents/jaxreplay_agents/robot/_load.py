@@ -89,13 +89,11 @@ def load(
 
 
 def to_command(action: Any, *, low: Any = LOW, high: Any = HIGH) -> jax.Array:
-    """A policy's action, or a batch of them, in the robot's units. This undoes `load`'s scaling."""
-    bounds, action = Bounds.of(low, high), jnp.asarray(action)
-    if action.shape[-1:] != (len(bounds.low),):
-        raise ValueError(
-            f"action has shape {action.shape}, but low and high have {len(bounds.low)} numbers."
-        )
-    return bounds.from_unit(action.reshape(-1, len(bounds.low))).reshape(action.shape)
+    """An action in [-1, 1], or a batch of them, in the robot's units. This undoes `load`'s scaling.
+
+    It needs the `low` and `high` that `load` had. A pretrained policy's `command` knows them.
+    """
+    return Bounds.of(low, high).from_unit(jnp.asarray(action))
 
 
 @dataclasses.dataclass

@@ -7,6 +7,7 @@ import jax
 
 import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
+from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.pytrees import require_at_least
 from jaxreplay_agents._learners.iql import IQL
 from jaxreplay_agents._learners.networks import Actor, bounds_of
@@ -15,7 +16,7 @@ from jaxreplay_agents._learners.td3bc import TD3BC
 from jaxreplay_agents._training.driver import Progress, drive
 from jaxreplay_agents._training.offline import OfflineTrainer
 from jaxreplay_agents._training.run import Run
-from jaxreplay_agents.robot._load import AnyPath, load
+from jaxreplay_agents.robot._load import HIGH, LOW, AnyPath, load
 
 _AGENTS: dict[str, type[TD3BC | IQL]] = {"td3bc": TD3BC, "iql": IQL}
 
@@ -29,7 +30,7 @@ class Pretrained(NamedTuple):
         buffer_state: Its state, which holds every transition.
         trainer: The offline loop. `trainer.agent` is the learner.
         run: Where training ended, and either trainer can go on from.
-        policy: Acts and saves. Its actions are in [-1, 1]; see `to_command`.
+        policy: Acts and saves. Its `command` is in the robot's units, and its `act` in [-1, 1].
     """
 
     episodes: Episodes
@@ -85,8 +86,15 @@ def pretrain(
     run = jax.tree.map(lambda leaf: leaf[0], runs)
     obs = jax.eval_shape(lambda: trainer.buffer.sample(filled, key, 1).data.obs)
     name = next(name for name, kind in _AGENTS.items() if isinstance(learner, kind))
+    limits = Bounds.of(options.get("low", LOW), options.get("high", HIGH))
     policy = Policy(
-        None, obs.shape[1:], learner.network, runs.params, agent_name=name, offline=True
+        None,
+        obs.shape[1:],
+        learner.network,
+        runs.params,
+        agent_name=name,
+        offline=True,
+        limits=(limits.low, limits.high),
     )
     return Pretrained(episodes, buffer, run.buffer_state, trainer, run, policy)
 

@@ -80,6 +80,25 @@ def test_a_log_of_random_aims_gives_a_policy_that_hits_in_gymnasium(capsys):
     assert mean_return(capsys, "evaluate out") == round(final, 2)
 
 
+def test_whole_torques_are_continuous_actions(capsys):
+    with np.load("a.npz") as log:
+        np.savez("whole.npz", **{**log, "actions": np.resize([-2, 0, 1], (500, 1))})
+    out = said(capsys, "offline whole.npz --steps 1 --out out")
+    assert "takes the log's continuous actions from [-2] to [1]" in out
+    assert load_policy("out").agent_name == "td3bc"
+    assert "Number the actions from 0" in said(capsys, "offline whole.npz --agent dqn", 2)
+
+
+def test_channel_first_frames_are_convolved_over_height_and_width(capsys):
+    frames, ones = np.random.default_rng(0).random((20, 2, 6, 6)), np.ones(20, int)
+    np.savez("frames.npz", observations=frames, actions=ones, rewards=ones, terminals=ones)
+    command = "offline frames.npz --steps 1 --out out"
+    assert "with their channels first" in said(capsys, command)
+    params = load_policy("out").params["params"]
+    assert params["conv_0"]["kernel"].shape == (1, 3 * 3 * 2, 16)
+    assert params["dense_0"]["kernel"].shape == (1, 4 * 4 * 16, 128)
+
+
 def test_evaluate_plays_as_many_different_episodes_as_it_is_asked_for(capsys):
     policy = load_policy(FORMAT_2)
     policy = dataclasses.replace(policy, env_name=None)

@@ -120,3 +120,10 @@ def test_inspect_describes_checkpoints_journals_and_logs(capsys, write_log):
         assert ("was torn" in err) == (path == "journal")
     facts = json.loads(inspected(capsys, write_log(rewards=[2] * 6), "--json").out)
     assert (facts["steps"], facts["episodes"] * facts["mean_return"]) == (6, 12)
+
+
+@pytest.mark.parametrize("name", ["journal", "log.h5", "drive.yml"])
+def test_inspect_says_that_an_empty_file_is_empty(capsys, name):
+    Path(name).touch()
+    assert main(["inspect", name]) == 2
+    assert capsys.readouterr() == ("", f"jaxreplay: error: {name} is empty.\n")

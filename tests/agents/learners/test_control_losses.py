@@ -132,6 +132,31 @@ def test_an_actor_standardizes_by_its_first_batch_and_only_shifts_a_constant():
     np.testing.assert_allclose(actions[:, 0], 2 + 2 * np.tanh([1, 0.5, -np.inf]), rtol=1e-5)
 
 
+NOISE = np.resize([-1, 1], 1000)
+
+
+@pytest.mark.parametrize(
+    ("feature", "scale"),
+    [
+        pytest.param(7 + 1e-6 * NOISE, 1, id="rounding noise is a constant"),
+        pytest.param(1e-7 * NOISE, 1, id="so it is around zero"),
+        pytest.param(np.full(1000, 1234.567), 1, id="a constant whose sum is rounded"),
+        pytest.param(1e-3 * NOISE, 0.01, id="the floor"),
+        pytest.param(1e4 + 0.125 * NOISE, 1, id="the floor of a large feature"),
+        pytest.param(np.arange(1000) == 5, 0.0999, id="a rare flag"),
+        pytest.param(1000 + 2 * NOISE, 2, id="a feature that varies"),
+    ],
+)
+def test_a_feature_that_hardly_varied_is_not_magnified(feature, scale):
+    params = jax.jit(ACTOR.init)(KEY, f32(np.column_stack([feature, 3 * NOISE])))
+    np.testing.assert_allclose(params["params"]["obs"]["scale"], [scale, 3], rtol=1e-4)
+
+
+def test_observations_in_small_units_are_still_standardized():
+    params = jax.jit(ACTOR.init)(KEY, f32(np.column_stack([1e-5 * NOISE, 3e-5 * NOISE])))
+    np.testing.assert_allclose(params["params"]["obs"]["scale"], [1e-5, 3e-5], rtol=1e-4)
+
+
 def test_training_leaves_the_standardization_alone():
     state, _, _ = iql()
     for network in state:

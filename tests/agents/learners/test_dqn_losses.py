@@ -97,3 +97,35 @@ def test_the_image_layer_is_a_convolution():
     conv = nn.Conv(2, (3, 3), padding="VALID", use_bias=False)
     expected = nn.relu(conv.apply({"params": {"kernel": kernel}}, images))
     np.testing.assert_allclose(ours, expected.reshape(2, 12), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "told", "channels"),
+    [
+        ((4, 84, 84), None, 4),
+        ((1, 8, 8), None, 1),
+        ((3, 210, 160), None, 3),
+        ((84, 84, 4), None, 4),
+        ((7, 7, 20), None, 20),
+        ((5, 7, 20), None, 20),
+        ((10, 10, 10), None, 10),
+        ((6, 5, 4), True, 6),
+        ((3, 8, 8), False, 8),
+    ],
+)
+def test_the_convolution_finds_the_axis_of_channels(shape, told, channels):
+    network = QNetwork(2, hidden=(), channels=(2,), channels_first=told)
+    params = jax.eval_shape(network.init, KEY, jnp.zeros((1, *shape)))
+    assert params["params"]["conv_0"]["kernel"].shape == (9 * channels, 2)
+
+
+def test_a_frame_has_the_same_values_whichever_way_its_axes_lie():
+    frames = np.random.default_rng(0).normal(size=(2, 6, 6, 4))
+    network = QNetwork(2, hidden=(), channels=(2,))
+    params = jax.jit(network.init)(KEY, frames)
+    first, last = (
+        jax.jit(network.apply)(params, x) for x in (frames.transpose(0, 3, 1, 2), frames)
+    )
+    np.testing.assert_allclose(first, last, atol=1e-6)
+    with pytest.raises(ValueError, match=r"shape \(6, 6\), but convolutions need three axes"):
+        network.apply(params, frames[..., 0])

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -54,6 +55,28 @@ def test_a_convolutional_policy_comes_back_exactly(tmp_path):
     chex.assert_trees_all_equal(loaded.params, params)
 
 
+def test_an_older_file_knows_no_limits_until_it_is_told_them(tmp_path):
+    policy = load_policy(FORMAT_2)
+    with pytest.raises(ValueError, match="does not record a robot's limits"):
+        policy.command([1006.0])
+    unit = dataclasses.replace(policy, network=policy.network.clone(low=[-1], high=[1]))
+    dataclasses.replace(unit, limits=([0], [0.5])).save(tmp_path)
+    assert load_policy(tmp_path).command([1006.0]).tolist() == [0.25]
+
+
+def test_an_older_file_keeps_convolving_over_the_axes_that_it_was_trained_on(tmp_path):
+    network = QNetwork(3, hidden=(), channels=(2,), channels_first=False)
+    obs = np.random.default_rng(0).normal(size=(20, 3, 5, 5))
+    params = network.init(jax.random.key(0), obs)
+    Policy(None, (3, 5, 5), network, jax.tree.map(lambda leaf: leaf[None], params)).save(tmp_path)
+    with np.load(tmp_path / "policy.npz") as saved:
+        header = json.loads(str(saved["header"]))
+        del header["network"]["channels_first"]
+        np.savez(tmp_path / "older.npz", **{**saved, "header": json.dumps(header)})
+    expected = network.apply(params, obs).argmax(axis=1)
+    np.testing.assert_array_equal(load_policy(tmp_path / "older.npz").act(obs), expected)
+
+
 def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
     (tmp_path / "policy.npz").write_bytes(b"old")
 
@@ -75,6 +98,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
         ({"format": "other"}, "not a jaxreplay policy"),
         ({"obs_shape": [5]}, "do not match its header"),
         ({"seeds": 3}, "do not match its header"),
+        ({"limits": {"low": [1], "high": [0]}}, "do not match its header"),
         ({"network": None}, "do not match its header"),
     ],
 )

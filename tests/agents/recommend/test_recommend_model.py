@@ -112,9 +112,14 @@ def test_the_report_is_on_later_rows_and_knows_each_policys_reward(log):
     assert report.logged_reward.value == report.ips["uniform"].value == pytest.approx(1)
     # Always loud: 1.5 on a user's first row, and 2 on the half of second rows that follow a quiet.
     assert report.ips["popularity"].value == report.snips["model"].value == pytest.approx(1.25)
-    assert (report.auc["model"].value, report.auc["popularity"].value) == pytest.approx((1, 0.5))
-    assert report.verdict == "The model ranks responses better than popularity."
-    assert "later rewards" in str(trained(log, 0.9).evaluate(log))
+    # Only after a loud first ad does a user have a row with no response. Both put loud first, which
+    # wins against a quiet second ad and ties with a loud one. With the discount, quiet is first.
+    assert (report.auc["model"].value, report.auc["popularity"].value) == pytest.approx((0.75,) * 2)
+    assert report.verdict == "The data is too thin to tell the model from popularity."
+    patient = trained(log, 0.9).evaluate(log)
+    assert patient.auc["model"].value == pytest.approx(0.25)
+    assert patient.verdict == "The model ranks responses worse than popularity."
+    assert "later rewards" in str(patient)
 
     assert model.evaluate(log.earliest(0.805)).verdict.startswith("The data is too thin to tell")
     with pytest.raises(ValueError, match="no row is later"):
@@ -148,6 +153,33 @@ def test_a_file_of_format_1_still_opens_and_means_what_the_manual_says():
     assert dict(top) == documented_values([2, None, 2], [1, 4, 0], [1, 2], [1.5])
     assert top == sorted(top, key=lambda pair: -pair[1])
     assert dict(model.top([("hat", 3)], {"land": "Mars"})) == documented_values([0], [3], [], [0])
+
+
+@pytest.mark.parametrize("value", [None, np.nan, "NA", "null", ""])
+def test_top_takes_a_number_that_is_missing_for_unknown(value):
+    model = Recommender.load(FORMAT_1)
+    assert dict(model.top([("hat", 3)], {"age": value})) == documented_values([0], [3], [], [0])
+
+
+@pytest.mark.parametrize(
+    ("times", "stored"),
+    [
+        ((20240130, 20240131, 20240201), 20240131 * 10**6),
+        ((2024013113, 2024013114, 2024013115), 2024013114 * 10**6),
+        ((202401311404, 202401311405, 202401311406), 202401311405 * 1000),
+        ((1706709599, 1706709600, 1706709601), 1706709600 * 10**6),
+    ],
+)
+def test_a_file_that_took_compact_times_for_epoch_times_still_knows_its_later_rows(
+    tmp_path, times, stored
+):
+    with np.load(FORMAT_1) as original:
+        text = json.dumps(json.loads(str(original["header"])) | {"trained_until": stored})
+        np.savez(tmp_path / "model.npz", **{**original, "header": text})
+    model = Recommender.load(tmp_path / "model.npz")
+    rows = [("ann", "hat", time, 1, 30, "DE", "tv") for time in times]
+    path = write(tmp_path / "log", rows, (*NAMES.values(), "age", "land", "device"))
+    assert model.evaluate(read_impressions(path, model.columns)).rows == 1
 
 
 def test_epsilon_gives_a_place_to_a_random_item_and_never_repeats_one():

@@ -1,10 +1,18 @@
 """The estimates, on cases worked by hand, and the shared tables."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import scipy.stats
 
-from jaxreplay_agents.recommend import Columns, _estimates, off_policy, read_impressions
+from jaxreplay_agents.recommend import (
+    Columns,
+    Recommender,
+    _estimates,
+    off_policy,
+    read_impressions,
+)
 
 COLUMNS = Columns(user="user", item="item", time="time", reward="paid", propensity="odds")
 
@@ -51,11 +59,81 @@ def test_auc_counts_ties_as_half_and_its_interval_matches_the_spread_of_many_log
     for _ in range(300):
         responded = rng.random(200) < 0.3
         scores = np.round(rng.normal(responded))
-        estimates.append(_estimates.auc(scores, responded, users).estimate(users))
+        percentiles = (scipy.stats.rankdata(scores) - 0.5) / 200
+        estimates.append(_estimates.auc(percentiles, responded, users).estimate(users))
     wins = scipy.stats.mannwhitneyu(scores[responded], scores[~responded]).statistic
     assert estimates[-1].value == pytest.approx(wins / responded.sum() / (~responded).sum())
     value, low, high, _ = np.transpose(estimates)
     assert np.mean(high - low) / 2 == pytest.approx(1.96 * value.std(), rel=0.15)
+
+
+def test_auc_within_users_is_the_mean_of_each_users_own_and_its_interval_matches_the_spread():
+    rng, users, estimates = np.random.default_rng(0), np.arange(500) // 5, []
+    for _ in range(300):
+        keen = rng.random(100)[users]
+        responded = rng.random(500) < keen
+        scores = np.round(rng.normal(responded) + 9 * keen)
+        estimates.append(_estimates.auc_within_users(scores, responded, users).estimate(users))
+    own = [
+        scipy.stats.mannwhitneyu(each[hit], each[~hit]).statistic / hit.sum() / (~hit).sum()
+        for each, hit in zip(scores.reshape(-1, 5), responded.reshape(-1, 5), strict=True)
+        if 0 < hit.sum() < 5
+    ]
+    assert estimates[-1].value == pytest.approx(np.mean(own))
+    value, low, high, _ = np.transpose(estimates)
+    assert np.mean(high - low) / 2 == pytest.approx(1.96 * value.std(), rel=0.15)
+
+
+USERS, VISITS = 400, 20
+
+
+def report_on(tmp_path, clicks, **names):
+    """The report on a log whose clicks are `clicks(rng, user, item)`, each [users, visits]."""
+    rng = np.random.default_rng(0)
+    user, time = np.indices((USERS, VISITS))
+    item = rng.choice(4, user.shape, p=[0.55, 0.15, 0.15, 0.15])
+    table = {"user": user, "item": item, "time": time, "kind": user % 2}
+    table["click"] = clicks(rng, user, item)
+    pyarrow.parquet.write_table(pa.table({k: v.ravel() for k, v in table.items()}), tmp_path / "a")
+    columns = Columns(item="item", time="time", click="click", **names)
+    log, model = read_impressions(tmp_path / "a", columns), Recommender(gamma=0)
+    model.train(log.earliest(0.8), epochs=3)
+    return model.evaluate(log)
+
+
+def by_user(rng, user, item):
+    return rng.random(user.shape) < np.where(user % 2, 0.85, 0.15)
+
+
+def by_turns(rng, user, item):
+    return (user + np.arange(VISITS)) % 2 == 0
+
+
+def by_taste(rng, user, item):
+    return rng.random(user.shape) < np.where((item == 0) == (user % 2 == 0), 0.8, 0.2)
+
+
+WITH_USERS, WITHOUT_USERS = {"user": "user"}, {"user_features": ["kind"]}
+
+
+@pytest.mark.usefixtures("quick_compile")
+@pytest.mark.parametrize(
+    ("clicks", "names"), [(by_user, WITH_USERS), (by_turns, WITH_USERS), (by_user, WITHOUT_USERS)]
+)
+def test_knowing_who_clicks_or_when_earns_no_credit_where_items_have_no_effect(
+    tmp_path, clicks, names
+):
+    report = report_on(tmp_path, clicks, **names)
+    assert report.auc["model"].value == pytest.approx(0.5, abs=0.06)  # Three standard errors.
+    assert report.verdict == "The data is too thin to tell the model from popularity."
+
+
+@pytest.mark.usefixtures("quick_compile")
+@pytest.mark.parametrize("names", [WITH_USERS, WITHOUT_USERS])
+def test_knowing_each_users_taste_beats_popularity(tmp_path, names):
+    report = report_on(tmp_path, by_taste, **names)
+    assert report.auc["model"].value == pytest.approx(0.8, abs=0.06)
+    assert report.verdict == "The model ranks responses better than popularity."
 
 
 def test_kuairand_has_its_published_counts(tables):

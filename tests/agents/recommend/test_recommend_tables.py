@@ -93,6 +93,12 @@ SAVED = {
     "seconds": dated(lambda time: f"{seconds(time)}"),
     "milliseconds": dated(lambda time: f"{seconds(time)}000"),
     "nanoseconds": dated(lambda time: f"{seconds(time)}000000000"),
+    "compact minutes": dated(lambda time: f"{time:%Y%m%d%H%M}"),
+    "compact seconds": dated(lambda time: f"{time:%Y%m%d%H%M%S}"),
+    "compact milliseconds": dated(lambda time: f"{time:%Y%m%d%H%M%S}000"),
+    **{word: CLEAN.replace(",,", f",{word},") for word in ("NA", "null", "#N/A", "None", r"\N")},
+    "json array": json.dumps(RECORDS),
+    "json array over many lines": "// Ads\r\n" + json.dumps(RECORDS, indent=2),
     "json lines": JSON_LINES,
     "json lines with comments": "# Ads, January\n" + JSON_LINES.replace("\n", "\n// Next\n", 1),
     "json lines of mixed case and types": JSON_LINES.replace('"paid": -2', '"Paid": "-2"'),
@@ -140,7 +146,16 @@ def test_a_user_goes_on_across_files_of_any_format(write, tmp_path, suffix):
         (HEADER, "has no rows"),
         (JSON_LINES.replace('"item": "hat", ', "", 1), "line 1: 'item' is missing"),
         (JSON_LINES[:-9], "line 3 is not one JSON object"),
-        (json.dumps(RECORDS), "is not CSV, Parquet or JSON Lines"),
+        (json.dumps(RECORDS, indent=1)[:-9], "is not one JSON array: .* line 24"),
+        (json.dumps([*RECORDS, 7]), "record 4 is not a JSON object"),
+        (json.dumps([*RECORDS, RECORDS[0] | {"paid": "?"}]), "record 4: 'paid' is '.?'"),
+        ("[]", "has no rows"),
+        (b"\x89HDF\0", "is not CSV, Parquet or JSON"),
+        (CLEAN.replace("0.001", "NA"), "line 3: 'paid' is 'NA', but it must be a number"),
+        (
+            dated(lambda time: f"{time:%Y%m%d%H}".replace("0203", "0230")),
+            "line 3: 'time' is '2024023000', but the others are dates",
+        ),
         ([*RECORDS, RECORDS[0] | {"paid": np.nan}], "row 4: 'paid' is 'nan'"),
         ([RECORDS[0] | {"user": 2.0**60}], "row 1: 'user' .* lost digits"),
         (b"PAR1 and no more", "cannot be read"),
@@ -222,7 +237,36 @@ def test_the_clock_is_that_of_each_row_and_needs_dates(write):
     assert text(features["hour"]) == ["13", "0", "9"]
     assert text(features["weekday"]) == ["2", "5", "3"]  # Wednesday, Saturday, Thursday.
     with pytest.raises(ValueError, match="not a date"):
-        read_impressions(write(dated(lambda time: f"{time:%Y%m%d%H%M%S}")), columns)
+        read_impressions(write(dated(lambda time: f"{45000 + time.day}.5")), columns)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "times"),
+    [
+        ([2024013114, 2024020100], ["2024-01-31T14", "2024-02-01T00"]),
+        ([2024013114.0, 2024020100.0], ["2024-01-31T14", "2024-02-01T00"]),
+        ([19991231, 20240229], ["1999-12-31", "2024-02-29"]),
+        # Seconds, of which one happens to spell a date.
+        ([2024013114, 2024013174], ["2034-02-20T01:51:54", "2034-02-20T01:52:54"]),
+    ],
+)
+def test_numbers_are_dates_if_most_of_them_spell_one(write, numbers, times):
+    records = [{"user": "ann", "item": "hat", "time": number, "paid": 0} for number in numbers]
+    log = read_impressions(write(records), Columns(**NAMES, reward="paid"))
+    assert log.time.astype("M8[us]").tolist() == np.array(times, "M8[us]").tolist()
+
+
+def test_na_is_no_value_among_numbers_however_many_and_a_label_among_labels(write):
+    text_ = CLEAN.replace(",31,DE", ",NA,NA").replace(",,", ",40,")
+    features = read_impressions(write(text_), COLUMNS).features
+    np.testing.assert_array_equal(features["age"], [np.nan, np.nan, 40])
+    assert text(features["land"]) == ["NA", "NA", "FR"]
+
+
+def test_rounding_noise_in_a_feature_is_not_blown_up_to_a_signal(write):
+    records = [r | {"age": age} for r, age in zip(RECORDS, [0.3, 0.1 + 0.2, 0.3], strict=True)]
+    obs = read_impressions(write(records), COLUMNS).episodes().steps.obs
+    np.testing.assert_allclose(obs["numbers"], 0, atol=1e-6)
 
 
 def test_a_split_by_time_keeps_a_moment_whole_and_forgets_later_items(write):

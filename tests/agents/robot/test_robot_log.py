@@ -58,6 +58,12 @@ def test_the_default_state_is_binned_ranges_then_the_goal_and_the_command():
     assert not terminal
 
 
+def test_a_nan_range_is_no_return_and_hides_no_obstacle_beside_it():
+    fields = record(1, latest_scan=[np.nan, np.nan, np.nan, 0.35, *[2] * 36])
+    np.testing.assert_allclose(robot.default_state(fields)[0][:3], [7, 0.35, 2])
+    assert robot.default_reward(fields, [1, 0]) == pytest.approx(1 - 0.5)
+
+
 def test_no_range_is_left_out_when_the_bins_are_uneven():
     for i in range(33):
         state, _ = robot.default_state(record(1, latest_scan=np.arange(33) != i))
@@ -133,6 +139,9 @@ SAVED_OTHERWISE = {
     "upper case": TEXT.upper().replace("LATEST_SCAN", "Latest Scan"),
     "exponent": TEXT.replace("0.001", "1e-3"),
     "inf": TEXT.replace(".inf", "inf"),
+    ".nan for no return": TEXT.replace(".inf", ".nan"),
+    "NaN for no return": TEXT.replace(".inf", "NaN"),
+    "null for no return": TEXT.replace(".inf", "null"),
     "padded keys": re.sub(r"(?m)^(\d):", lambda key: f"{int(key[1]) + 6:03}:", TEXT),
     "quoted": re.sub(r": (\S+)", r': "\1"', TEXT),
     "flags as numbers": TEXT.replace("false", "0").replace("true", "1"),
@@ -165,7 +174,6 @@ FAULTS = {
     "record 2: cos is '0,5', but must hold numbers. Write decimals with": changed(cos="0,5"),
     "record 2: goal is 'maybe'": changed(goal="maybe"),
     "record 2: latest_scan has 39 ranges, but others have 40": changed(latest_scan=[1] * 39),
-    "record 2: latest_scan[1] is nan": changed(latest_scan=[1, np.nan] * 20),
     "record 2: latest_scan[1] is -inf": changed(latest_scan=[1, -np.inf] * 20),
     "record 2: latest_scan[1] is 'far'": changed(latest_scan=[1, "far"] * 20),
     "record 2: action is [0, 5, 0, 1]": changed(action=[0, 5, 0, 1]),

@@ -58,6 +58,7 @@ def test_a_log_of_every_turn_teaches_the_right_one_and_training_goes_on_online(t
     done.policy.save(tmp_path)
     commands = robot.to_command(load_policy(tmp_path).act(BEARINGS), **limits)
     np.testing.assert_allclose(commands, [[0.25, -1], [0.25, 0], [0.25, 1]], atol=0.2)
+    np.testing.assert_array_equal(load_policy(tmp_path).command(BEARINGS), commands)
 
     agent = done.trainer.agent
     online = OnlineTrainer(agent, done.buffer, Mirrored(), steps=8000, num_envs=8, warmup_steps=0)
@@ -85,6 +86,18 @@ def test_a_history_stays_in_its_episode_and_the_policy_takes_one(counted):
     assert windows == {(1, 1, 2), (1, 2, 3), (2, 3, 4), (7, 7, 8)}
     assert (drawn.discount == 0.5).all()
     assert done.policy.act(jnp.ones((3, 1))).shape == (2,)
+
+
+def test_a_saved_policy_commands_within_the_limits_of_its_log(counted, tmp_path):
+    agent = TD3BC(Actor(UNIT.low, UNIT.high, hidden=()))
+    limits = {"low": [0, -0.5], "high": [0.15, 0.5]}
+    robot.pretrain(counted, agent=agent, steps=1, **limits, **COUNTING).policy.save(tmp_path)
+    policy, far = load_policy(tmp_path), np.float32([[-1e6], [1e6]])
+    # So far out, the actor is at its bounds.
+    commands = np.sort(jax.jit(policy.command)(far), axis=0)
+    np.testing.assert_allclose(commands, [limits["low"], limits["high"]], atol=1e-7)
+    assert policy.command(far[0]).shape == (2,)
+    assert np.abs(policy.act(far)).tolist() == [[1, 1], [1, 1]]
 
 
 def test_without_an_agent_it_only_fills_the_buffer_that_it_is_given(counted):

@@ -10,7 +10,7 @@ import pytest
 
 import jaxreplay as jxr
 from jaxreplay.testing import assert_in_place
-from jaxreplay_agents import DQN, OfflineTrainer, OnlineTrainer, make_env
+from jaxreplay_agents import DQN, IQL, Actor, OfflineTrainer, OnlineTrainer, make_env
 from jaxreplay_agents._learners.updates import TrainState
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -126,7 +126,7 @@ def test_updates_begin_after_the_warm_up():
 @functools.cache
 def viewed():
     buffer = jxr.TrajectoryBuffer(400, num_envs=4, view=jxr.NStep(gamma=0.75))
-    trainer = probe_trainer(buffer, gamma=0.1, final_epsilon=0.5)
+    trainer = probe_trainer(buffer, gamma=0.75, final_epsilon=0.5)
     run, _ = trainer.advance(trainer.init(KEY), trainer.iterations)
     return trainer, run
 
@@ -264,6 +264,86 @@ def test_conservative_penalty_keeps_the_policy_off_an_action_that_the_log_never_
     losing = logged([0] * 4, [0] * 4, [-1] * 4, [True] * 4)
     assert table(train_offline(losing)[0])[0].argmax() == 1
     assert table(train_offline(losing, cql_weight=1.0)[0])[0].argmax() == 0
+
+
+@pytest.mark.parametrize(
+    "buffer",
+    [
+        jxr.fifo(8),
+        jxr.versioned(8, 2),
+        jxr.Buffer(8, sampler=jxr.Highest()),
+        jxr.TrajectoryBuffer(400, num_envs=4, view=jxr.NStep(gamma=0.5), sampler=jxr.Oldest()),
+    ],
+)
+def test_a_buffer_that_would_give_one_batch_for_ever_is_refused(buffer):
+    with pytest.raises(ValueError, match="every update would get the same batch"):
+        probe_trainer(buffer)
+    with pytest.raises(ValueError, match=r"same batch.* sampler=jxr.Uniform\(\)"):
+        OfflineTrainer(DQN(TABLE), buffer, steps=1)
+
+
+def test_the_newest_steps_are_a_fixed_batch_only_offline():
+    buffer = jxr.Buffer(8, sampler=jxr.Newest())
+    assert probe_trainer(buffer).buffer is buffer
+    with pytest.raises(ValueError, match="the same batch"):
+        OfflineTrainer(DQN(TABLE), buffer, steps=1)
+
+
+SCORES = [4.0, 3.0, 2.0, 5.0]
+
+
+def scored(buffer):
+    empty = buffer.init(jax.tree.map(lambda rows: rows[0], EVERY_STEP))
+    return buffer.add(empty, EVERY_STEP, priority=SCORES)
+
+
+@pytest.mark.parametrize(
+    "buffer", [jxr.roulette(4), jxr.top_k(4), jxr.Buffer(4, sampler=jxr.Softmax(1.0))]
+)
+def test_training_leaves_the_users_scores_alone(buffer):
+    trainer = OfflineTrainer(DQN(TABLE), buffer, steps=5)
+    run, _ = trainer.advance(trainer.init(KEY, scored(buffer)), 5)
+    assert table(run).all()
+    assert buffer.contents(run.buffer_state).priority.tolist() == SCORES
+
+
+def test_in_a_mix_only_the_prioritized_buffer_takes_td_errors():
+    live, log = jxr.prioritized(200), jxr.roulette(4)
+    trainer = probe_trainer(jxr.Mixed([live, log]), learning_rate=0.0)
+    start = OfflineTrainer(trainer.agent, log, steps=1).init(KEY, scored(log))
+    run, _ = trainer.advance(trainer.init(KEY, start), 50)
+    assert log.contents(run.buffer_state[1]).priority.tolist() == SCORES
+    # With all values frozen at 0, a step's error is its reward. A step not yet drawn has 1.
+    assert set(live.contents(run.buffer_state[0]).priority.tolist()) == {0, 0.5, 1}
+
+
+def viewing(gamma):
+    return jxr.TrajectoryBuffer(400, num_envs=4, view=jxr.NStep(3, gamma=gamma))
+
+
+@pytest.mark.parametrize(("agents", "views"), [(0.5, 0.99), (0.99, 0.5), (jnp.float32(0.5), 0.75)])
+def test_a_gamma_that_the_view_would_override_is_refused(agents, views):
+    message = f"the agent has gamma {agents}, but the buffer's view has {views}"
+    with pytest.raises(ValueError, match=message):
+        probe_trainer(viewing(views), gamma=agents)
+    with pytest.raises(ValueError, match=message):
+        OfflineTrainer(IQL(Actor([0], [1]), gamma=agents), viewing(views), steps=1)
+
+
+def test_a_sweep_of_gamma_must_reach_the_view_and_a_mix_must_agree():
+    gammas = jnp.array([0.5, 0.75])
+    with pytest.raises(ValueError, match=r"(?s)the agent has gamma .* view has 0\.99"):
+        jax.vmap(lambda gamma: probe_trainer(viewing(0.99), gamma=gamma).beta)(gammas)
+    trainers = jax.vmap(lambda gamma: probe_trainer(viewing(gamma), gamma=gamma))(gammas)
+    assert trainers.buffer.view.gamma.tolist() == [0.5, 0.75]
+    with pytest.raises(ValueError, match=r"view 1 has gamma 0\.5, but view 2 has 0\.75"):
+        OfflineTrainer(DQN(TABLE), jxr.Mixed([viewing(0.5), viewing(0.75)]), steps=1)
+
+
+def test_an_agent_with_no_gamma_set_takes_the_views_wherever_the_trainer_goes():
+    trainer = OfflineTrainer(DQN(TABLE), viewing(0.5), steps=1)
+    for moved in (jax.device_put(trainer), jax.jit(lambda same: same)(trainer)):
+        assert moved.buffer.view.gamma == 0.5
 
 
 def test_an_empty_buffer_makes_no_update():
