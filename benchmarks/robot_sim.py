@@ -134,12 +134,7 @@ def report(name: str, room: Room, drive: Driver) -> None:
 
 def learned(path: Path, **settings: Any) -> Driver:
     policy = robot.pretrain(path, low=LOW, high=HIGH, progress=False, **settings).policy
-
-    def drive(record: Record) -> np.ndarray:
-        action = policy.act(robot.default_state(record)[0])
-        return np.asarray(robot.to_command(action, low=LOW, high=HIGH))
-
-    return drive
+    return lambda record: np.asarray(policy.command(robot.default_state(record)[0]))
 
 
 DRIVERS: dict[str, Callable[[Path], Driver]] = {

@@ -104,7 +104,7 @@ def _fit(
     replaces = prepare_folder(folder)
     flags = {"--env": args.env, "--seeds": args.seeds, "--steps": trainer.steps}
     if isinstance(agent.network, QNetwork) and agent.network.channels_first:
-        settings["images read as"] = "channel-first"
+        settings["channel-first images"] = True
         print(f"Observations of shape {shape} are read as images with their channels first.")
     checkpoints = Checkpoints(folder, trainer, {"the command": facts["command"]} | flags | settings)
     if not args.resume:

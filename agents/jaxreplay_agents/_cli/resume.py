@@ -48,8 +48,8 @@ class Checkpoints:
         for flag, value in self._settings.items():
             if flag not in note["settings"]:
                 raise InputError(
-                    f"the run in {self._path.parent} is from a release without {flag} {value}, so "
-                    f"it cannot go on. Delete {self._path} to start anew."
+                    f"the run in {self._path.parent} began in a release that did not know {flag}, "
+                    f"so it cannot go on. Delete {self._path} to start anew."
                 )
             if (before := note["settings"][flag]) != value:
                 raise InputError(

@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+import jaxreplay as jxr
 from jaxreplay_agents import load_policy
 from jaxreplay_agents.cli import main
 
@@ -97,6 +98,12 @@ def test_channel_first_frames_are_convolved_over_height_and_width(capsys):
     params = load_policy("out").params["params"]
     assert params["conv_0"]["kernel"].shape == (1, 3 * 3 * 2, 16)
     assert params["dense_0"]["kernel"].shape == (1, 4 * 4 * 16, 128)
+
+    note = json.loads(jxr.saving.load_extras("out/checkpoint", {"note": ""})["note"])
+    del note["settings"]["channel-first images"]
+    buffer = jxr.uniform(1)
+    jxr.save("out/checkpoint", buffer, buffer.init(0), extras={"note": json.dumps(note)})
+    assert "did not know channel-first images" in said(capsys, f"{command} --resume", 2)
 
 
 def test_evaluate_plays_as_many_different_episodes_as_it_is_asked_for(capsys):
