@@ -10,7 +10,6 @@ from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._episodes import Episodes, gather, split
-from jaxreplay.datasets._hdf5 import read_tree
 
 
 def actions(name: str, values: Any, discrete: Any) -> np.ndarray:
@@ -23,12 +22,12 @@ def actions(name: str, values: Any, discrete: Any) -> np.ndarray:
     return _columns.convert(name, column, np.int32)
 
 
-def read(file: Mapping[str, Any]) -> Episodes:
+def read(file: Mapping[str, PyTree]) -> Episodes:
     """Reads an open HDF5 file."""
 
     def column(name: str) -> PyTree:
         if name in file:
-            return read_tree(file[name])
+            return file[name]
         parts = (f"{name}_{i}" for i in itertools.count())
         if found := tuple(map(column, itertools.takewhile(file.__contains__, parts))):
             return found
@@ -51,7 +50,10 @@ def read(file: Mapping[str, Any]) -> Episodes:
             )
         )
 
-    numbers = range(int(column("num_episodes")))
+    count = _columns.scalars("num_episodes", np.ravel(column("num_episodes")), 1)
+    numbers = range(_columns.convert("num_episodes", count, np.int32)[0])
+    if f"actions_{len(numbers)}" in file:
+        raise ValueError(f"num_episodes is {count[0]}, but it also has actions_{len(numbers)}.")
     logged_actions = [_columns.numbers(f"actions_{i}", column(f"actions_{i}")) for i in numbers]
     discrete = all(map(_is_whole, logged_actions))
     return gather(episode, numbers)

@@ -1,18 +1,102 @@
-"""HDF5 groups as pytrees."""
+"""HDF5 files as pytrees, made only of values that the file itself holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxreplay._base.pytrees import PyTree
+from jaxreplay.datasets._allowance import Allowance
+
+_MOST_SOFT_LINKS, _MOST_DEPTH = 16, 32
+_COPY_IN = "Copy the values into this file."
 
 
-def read_tree(node: Any) -> PyTree:
-    """A data set as an array, and a group as a dict, or as the tuple that Minari spells so."""
-    if not isinstance(node, Mapping):
+class Hdf5(Mapping[str, PyTree]):
+    """An open `h5py.File`. Lists the root's names, and takes any path.
+
+    A data set reads as an array, and a group as a dict, or as the tuple that Minari spells so.
+    """
+
+    def __init__(self, file: Any, allowance: Allowance) -> None:
+        self._root, self._allowance = file["/"], allowance
+        self._groups_read: dict[Any, str] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        # h5py gives bytes for a name that is not UTF-8, which no column has.
+        return (name for name in self._root if isinstance(name, str))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, path: object) -> bool:
+        return self._find(str(path)) is not None
+
+    def __getitem__(self, path: str) -> PyTree:
+        import h5py
+
+        if (node := self._find(path)) is None:
+            raise KeyError(path)
+        if not isinstance(node, h5py.Group):
+            return self._array(path, node)
+        if (first := self._groups_read.setdefault(node.id, path)) != path:
+            raise ValueError(f"{path} is a link to the group {first}, which is read already.")
+        if path.count("/") >= _MOST_DEPTH:
+            raise ValueError(f"{path} is nested more than {_MOST_DEPTH} groups deep.")
+        children = {name: self[f"{path}/{name}"] for name in node}
+        places = [f"_index_{i}" for i in range(len(children))]
+        return tuple(map(children.get, places)) if set(children) == set(places) else children
+
+    def _find(self, path: str) -> Any:
+        """Follows one link at a time, since HDF5 would open another file for any on the way."""
+        import h5py
+
+        node, ahead, soft_links = self._root, path.split("/"), 0
+        while ahead:
+            if (name := ahead.pop(0)) in ("", "."):
+                continue
+            link = node.get(name, getlink=True) if isinstance(node, h5py.Group) else None
+            if link is None and soft_links:
+                raise ValueError(f"{path} is missing, and a soft link leads to it.")
+            if link is None:
+                return None
+            if isinstance(link, h5py.ExternalLink):
+                raise ValueError(f"{path} is a link to another file, {link.filename}. {_COPY_IN}")
+            if isinstance(link, h5py.HardLink):
+                node = node[name]
+                continue
+            if (soft_links := soft_links + 1) > _MOST_SOFT_LINKS:
+                raise ValueError(f"{path} is behind a loop or over {_MOST_SOFT_LINKS} soft links.")
+            node = self._root if link.path.startswith("/") else node
+            ahead[:0] = link.path.split("/")
+        return node
+
+    def _array(self, path: str, node: Any) -> np.ndarray:
+        import h5py
+
+        if not isinstance(node, h5py.Dataset):
+            raise ValueError(f"{path} is a type's definition, and holds no values.")
+        # These come first, since even asking for a virtual data set's shape may open its sources.
+        layout = node.id.get_create_plist()
+        if layout.get_layout() == h5py.h5d.VIRTUAL:
+            raise ValueError(f"{path} is a virtual data set, which points to others. {_COPY_IN}")
+        if layout.get_external_count():
+            raise ValueError(f"{path} is stored in another file, {node.external[0][0]}. {_COPY_IN}")
+        if (shape := node.shape) is None:
+            raise ValueError(f"{path} has no shape, and holds no values.")
+        for code, *_ in map(layout.get_filter, range(layout.get_nfilters())):
+            if not h5py.h5z.filter_avail(code):
+                raise ValueError(
+                    f"{path} is compressed with HDF5 filter {code}, which is not installed. "
+                    "Importing hdf5plugin adds the usual ones."
+                )
+
+        # HDF5 unpacks whole chunks, and makes up a fill value for those that were never written.
+        chunk = node.chunks or shape
+        grid = [-(-size // max(side, 1)) for size, side in zip(shape, chunk, strict=True)]
+        self._allowance.spend(f"{path} of shape {shape}", (*grid, *chunk), node.dtype.itemsize)
+        written = node.id.get_num_chunks() if node.chunks else min(node.id.get_storage_size(), 1)
+        if written < (needed := int(np.prod(grid))):
+            which = f"{needed - written:,} of its {needed:,} chunks" if written else "its values"
+            raise ValueError(f"{path} has shape {shape}, but {which} were never written.")
         return np.asarray(node[()])
-    places = [f"_index_{i}" for i in range(len(node))]
-    if set(node) == set(places):
-        return tuple(read_tree(node[place]) for place in places)
-    return {name: read_tree(child) for name, child in node.items()}

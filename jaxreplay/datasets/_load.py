@@ -2,20 +2,17 @@
 
 import os
 import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
 from jaxreplay._base import checks
 from jaxreplay.datasets import _d3rlpy, _minari, _table
+from jaxreplay.datasets._allowance import Allowance
 from jaxreplay.datasets._episodes import Episodes, join, with_steps
+from jaxreplay.datasets._hdf5 import Hdf5
+from jaxreplay.datasets._npz import Npz
 
 AnyPath = str | os.PathLike[str]
-
-# What h5py, PyArrow and NumPy raise on a damaged file, besides `ValueError`.
-_DAMAGE = (OSError, EOFError, KeyError, RuntimeError, TypeError, zipfile.BadZipFile, zlib.error)
 
 
 def load(paths: AnyPath | Iterable[AnyPath], *, time_limit: int | None = None) -> Episodes:
@@ -29,7 +26,8 @@ def load(paths: AnyPath | Iterable[AnyPath], *, time_limit: int | None = None) -
             reason for is then a termination; without this it counts as truncated.
 
     Raises:
-        ValueError: If a file cannot be read or holds a bad value. The message names both.
+        ValueError: If a file cannot be read, holds a bad value, points to other files, or would
+            unpack to more than 256 MiB plus 2,000 times its size. The message names the cause.
     """
     if time_limit is not None:
         time_limit = checks.whole_number("time_limit", time_limit)
@@ -45,7 +43,9 @@ def load(paths: AnyPath | Iterable[AnyPath], *, time_limit: int | None = None) -
             raise ValueError(f"{path}: no such file.") from error
         except PermissionError as error:
             raise ValueError(f"{path}: permission to read it is denied.") from error
-        except _DAMAGE as error:
+        except MemoryError as error:
+            raise ValueError(f"{path}: it is damaged, or does not fit in memory.") from error
+        except Exception as error:  # On damage, the libraries that parse raise almost any type.
             raise ValueError(f"{path}: it is damaged ({' '.join(str(error).split())}).") from error
     if not parts:
         raise ValueError("paths is empty. Give at least one file.")
@@ -57,21 +57,25 @@ def _read(path: Path, time_limit: int | None) -> Episodes:
 
     if path.is_dir():
         folder = path / "data" if (path / "data").is_dir() else path
-        if (folder / "main_data.hdf5").exists():
-            return _read(folder / "main_data.hdf5", time_limit)
-        if (folder / "metadata.json").exists():
+        if (folder / _minari.MAIN_FILE).is_file():
+            return _read(folder / _minari.MAIN_FILE, time_limit)
+        if (folder / _minari.METADATA).is_file():
             return _minari.read_arrow(folder)
         raise ValueError("this is a folder, and not a Minari data set: it has no metadata.json.")
 
+    allowance = Allowance([path])
+    if not path.is_file():
+        raise ValueError("this is a pipe or a device, and not a file.")
     with path.open("rb") as stream:
         if stream.read(2) == b"PK":
-            with np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-                return _table.read(archive, time_limit)
+            with zipfile.ZipFile(stream) as archive:
+                return _table.read(Npz(archive, allowance), time_limit)
     if not h5py.is_hdf5(path):
         raise ValueError("this is not an HDF5 or NPZ file, nor a Minari folder.")
-    with h5py.File(path, "r") as file:
+    with h5py.File(path, "r") as opened:
+        file = Hdf5(opened, allowance)
         if _minari.episode_names(file, "episode_"):
-            return _minari.read_hdf5(file)
+            return _minari.read_hdf5(file, path, allowance)
         if "num_episodes" in file and "columns" in file:
             return _d3rlpy.read(file)
         return _table.read(file, time_limit)

@@ -1,6 +1,5 @@
 """Minari data sets. An episode of T steps has T + 1 observations."""
 
-import io
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -12,10 +11,12 @@ import numpy as np
 
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
-from jaxreplay.datasets import _columns
+from jaxreplay.datasets import _arrow, _columns, _spaces
+from jaxreplay.datasets._allowance import Allowance
 from jaxreplay.datasets._episodes import Episodes, gather, split
-from jaxreplay.datasets._hdf5 import read_tree
+from jaxreplay.datasets._spaces import Space
 
+MAIN_FILE, METADATA = "main_data.hdf5", "metadata.json"
 _COLUMNS = ("observations", "actions", "rewards", "terminations")
 
 
@@ -25,82 +26,68 @@ def episode_names(names: Iterable[str], prefix: str) -> list[str]:
     return sorted(found, key=lambda name: int(name.removeprefix(prefix)))
 
 
-def read_hdf5(file: Mapping[str, Any]) -> Episodes:
-    """Reads an open `main_data.hdf5`."""
+def read_hdf5(file: Mapping[str, PyTree], path: Path, allowance: Allowance) -> Episodes:
+    """Reads the open file at `path`. Minari before 0.5 wrote no metadata.json beside it."""
+    described = path.name == MAIN_FILE and (path.parent / METADATA).is_file()
+    spaces = _read_spaces(_read_metadata(path.parent) if described else {})
 
     def episode(name: str) -> Episodes:
-        group = file[name]
-        return _episode(name, {key: read_tree(group[key]) for key in _COLUMNS if key in group})
+        stored = {key: file[f"{name}/{key}"] for key in _COLUMNS if f"{name}/{key}" in file}
+        return _episode(name, stored, spaces, allowance)
 
     return gather(episode, episode_names(file, "episode_"))
 
 
 def read_arrow(folder: Path) -> Episodes:
     """Reads a `data` folder, which has a folder of Arrow or Parquet files for each episode."""
-    import pyarrow.dataset
-
-    metadata = json.loads((folder / "metadata.json").read_bytes())
-    if not isinstance(metadata, dict):
-        raise ValueError("its metadata.json is not a Minari data set's.")
-    kind = "parquet" if metadata.get("data_format") == "parquet" else "arrow"
-    spaces = {key: json.loads(metadata.get(f"{key[:-1]}_space") or "{}") for key in _COLUMNS}
+    metadata = _read_metadata(folder)
+    if (kind := metadata.get("data_format", "arrow")) == "hdf5":
+        raise ValueError(f"it lacks {MAIN_FILE}.")
+    if kind not in ("arrow", "parquet"):
+        raise ValueError(f"its data_format is {kind!r}, and not hdf5, arrow or parquet.")
+    spaces = _read_spaces(metadata)
+    names = episode_names((path.name for path in folder.iterdir() if path.is_dir()), "")
+    if len(names) != (total := metadata.get("total_episodes", len(names))):
+        raise ValueError(f"it holds {len(names)} episodes, but {METADATA} says {total!r}.")
+    allowance = Allowance(f for name in names for f in (folder / name).iterdir() if f.is_file())
 
     def episode(name: str) -> Episodes:
-        table = pyarrow.dataset.dataset(
-            folder / name, format=kind, ignore_prefixes=["_", ".", "metadata.json"]
-        ).to_table()
+        table = _arrow.read_table(folder / name, kind, _COLUMNS, allowance)
         # Every column has T + 1 rows. Except in the observations, the last is padding.
-        columns = {
-            key: _decode((table if key == "observations" else table[:-1])[key], spaces[key])
-            for key in _COLUMNS
-            if key in table.column_names
+        stored = {
+            key: _arrow.to_tree(
+                f"episode {name}/{key}", (table if key == "observations" else table[:-1])[key]
+            )
+            for key in table.column_names
         }
-        return _episode(name, columns)
+        return _episode(f"episode {name}", stored, spaces, allowance)
 
-    names = episode_names((path.name for path in folder.iterdir()), "")
-    if len(names) != metadata.get("total_episodes", len(names)):
-        raise ValueError(
-            f"it holds {len(names)} episodes, but metadata.json says {metadata['total_episodes']}."
-        )
     return gather(episode, names)
 
 
-def _decode(column: Any, space: dict[str, Any]) -> PyTree:
-    """An Arrow column as arrays. Only the space knows a box's shape, and a tuple from a dict."""
-    import pyarrow.compute
-
-    if pyarrow.types.is_struct(column.type):
-        parts = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
-        subspaces = space.get("subspaces", {})
-        if isinstance(subspaces, list):
-            return tuple(_decode(parts[str(i)], subspace) for i, subspace in enumerate(subspaces))
-        return {name: _decode(part, subspaces.get(name, {})) for name, part in parts.items()}
-    rows = len(column)
-    while hasattr(column.type, "value_type"):
-        column = pyarrow.compute.list_flatten(column)
-        space = {"shape": [-1]} | space
-    values = column.to_numpy()
-    return values.reshape(rows, *space.get("shape", ())) if values.dtype != object else values
+def _read_metadata(folder: Path) -> dict[str, Any]:
+    try:
+        metadata = json.loads((folder / METADATA).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"its {METADATA} is not JSON ({error}).") from error
+    if not isinstance(metadata, dict):
+        raise ValueError(f"its {METADATA} is not a Minari data set's.")
+    return metadata
 
 
-def _decompress(column: np.ndarray) -> np.ndarray:
-    """Minari saves each frame of an image space as the bytes of a JPEG file."""
-    from PIL import Image
-
-    def is_jpeg(row: Any) -> bool:
-        data = bytes(row) if isinstance(row, bytes | np.ndarray) else b""
-        return data.startswith(b"\xff\xd8\xff\xe0\x00\x10JFIF")
-
-    if not column.ndim or not any(map(is_jpeg, column[:1])):
-        return column
-    return np.array([Image.open(io.BytesIO(row), formats=["JPEG"]) for row in column])
+def _read_spaces(metadata: dict[str, Any]) -> dict[str, Space]:
+    entries = {"observations": "observation_space", "actions": "action_space"}
+    return {key: _spaces.parse(entry, metadata.get(entry)) for key, entry in entries.items()}
 
 
-def _episode(name: str, columns: dict[str, PyTree]) -> Episodes:
+def _episode(
+    name: str, columns: dict[str, PyTree], spaces: dict[str, Space], allowance: Allowance
+) -> Episodes:
     if missing := [key for key in _COLUMNS if key not in columns]:
         raise ValueError(f"{name} lacks {', '.join(missing)}.")
     rows = _columns.count_rows(f"{name}/rewards", columns["rewards"])
-    columns = jax.tree.map(_decompress, columns)
+    for key, space in spaces.items():
+        columns[key] = _spaces.restore(f"{name}/{key}", columns[key], space, allowance)
     obs = _columns.fields(f"{name}/observations", columns["observations"], rows + 1)
     last = np.arange(rows) == rows - 1
     return split(

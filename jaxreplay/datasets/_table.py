@@ -10,7 +10,6 @@ from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
 from jaxreplay.datasets import _columns, _d3rlpy
 from jaxreplay.datasets._episodes import Episodes, split
-from jaxreplay.datasets._hdf5 import read_tree
 
 _SPELLINGS = {
     "obs": ("observations", "observation", "obs", "states", "state"),
@@ -27,10 +26,10 @@ _SPELLINGS = {
 _END_FLAGS = ("terminated", "truncated", "done", "start", "d3rlpy_end")
 
 
-def read(file: Mapping[str, Any], time_limit: int | None) -> Episodes:
+def read(file: Mapping[str, PyTree], time_limit: int | None) -> Episodes:
     """Reads an open HDF5 or NPZ file."""
     names = _find_columns(list(file))
-    logged = {role: _read_column(file, name) for role, name in names.items()}
+    logged = {role: file[name] for role, name in names.items()}
     rows = _columns.count_rows(names["obs"], logged["obs"])
 
     def column(role: str, check: Callable[[str, Any, int], Any]) -> Any:
@@ -51,15 +50,6 @@ def read(file: Mapping[str, Any], time_limit: int | None) -> Episodes:
             truncated=truncated,
         )
     )
-
-
-def _read_column(file: Mapping[str, Any], name: str) -> PyTree:
-    try:
-        return read_tree(file[name])
-    except ValueError as error:
-        pickled = "allow_pickle" in str(error)
-        cause = "it holds pickled objects, which could run code" if pickled else error
-        raise ValueError(f"{name} cannot be read: {cause}.") from error
 
 
 def _find_columns(present: list[str]) -> dict[str, str]:

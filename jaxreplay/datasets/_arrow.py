@@ -1,0 +1,74 @@
+"""Arrow and Parquet files as pytrees."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxreplay._base.pytrees import PyTree
+from jaxreplay.datasets._allowance import Allowance
+
+
+def read_table(folder: Path, kind: str, wanted: Sequence[str], allowance: Allowance) -> Any:
+    """Those of the wanted columns that a folder's files have. `kind` is "arrow" or "parquet"."""
+    import pyarrow.dataset
+
+    ignored = ("_", ".", "metadata.json")
+    files = [str(f) for f in folder.iterdir() if f.is_file() and not f.name.startswith(ignored)]
+    # By length first, so that part-10 follows part-9.
+    source = pyarrow.dataset.dataset(sorted(files, key=lambda f: (len(f), f)), format=kind)
+    schema = pyarrow.schema(field for field in source.schema if field.name in wanted)
+    name = f"episode {folder.name}"
+    allowance.check(name, source.count_rows() * _least_row_bytes(pyarrow.struct(schema)))
+    if kind == "parquet":
+        allowance.check(name, sum(_declared(f.metadata, wanted) for f in source.get_fragments()))
+
+    # Values of varying length show their size only when unpacked, so take few rows at a time.
+    batches = []
+    for batch in source.to_batches(schema.names, batch_size=256, use_threads=False):
+        batch.validate(full=True)
+        allowance.spend(name, [batch.nbytes])
+        batches.append(batch)
+    return pyarrow.Table.from_batches(batches, schema)
+
+
+def to_tree(name: str, column: Any) -> PyTree:
+    """A struct as a dict, lists of one length as an axis, and ragged rows as objects."""
+    import pyarrow.compute
+
+    if column.null_count:
+        raise ValueError(f"{name} has missing values.")
+    if pyarrow.types.is_struct(column.type):
+        parts = zip(column.type, column.flatten(), strict=True)
+        return {field.name: to_tree(f"{name}/{field.name}", part) for field, part in parts}
+    if not pyarrow.types.is_nested(column.type):
+        return column.to_numpy()
+    lengths = pyarrow.compute.list_value_length(column).to_numpy()
+    values = to_tree(name, pyarrow.compute.list_flatten(column))
+    if isinstance(values, dict):
+        raise ValueError(f"{name} must hold numbers, but its type is {column.type}.")
+    if (lengths != lengths[:1]).any():
+        return np.fromiter(np.split(values, np.cumsum(lengths[:-1])), object)
+    return values.reshape(len(lengths), lengths.max(initial=0), *values.shape[1:])
+
+
+def _least_row_bytes(kind: Any) -> int:
+    import pyarrow
+
+    if pyarrow.types.is_struct(kind):
+        return max(sum(_least_row_bytes(field.type) for field in kind), 1)
+    if pyarrow.types.is_fixed_size_list(kind):
+        return max(kind.list_size * _least_row_bytes(kind.value_type), 1)
+    return max(kind.bit_width // 8, 1) if pyarrow.types.is_primitive(kind) else 4  # An offset.
+
+
+def _declared(footer: Any, wanted: Sequence[str]) -> int:
+    """The least that a Parquet file's footer says its columns take, lists of any length too."""
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return sum(
+        max(chunk.num_values, chunk.total_uncompressed_size)
+        for group in groups
+        for chunk in map(group.column, range(group.num_columns))
+        if chunk.path_in_schema.split(".")[0] in wanted
+    )
