@@ -1,9 +1,10 @@
-"""d3rlpy's actions, and its files from version 2 on, which keep each episode's columns apart."""
+"""d3rlpy's actions, its late rewards up to 1.0, and its files from 2.0 on, episode by episode."""
 
 import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreplay._base.pytrees import PyTree
@@ -15,11 +16,42 @@ from jaxreplay.datasets._episodes import Episodes, gather, split
 def actions(name: str, values: Any, discrete: Any) -> np.ndarray:
     """d3rlpy may save discrete actions as floats. Without its flag, whole numbers are discrete."""
     column = _columns.numbers(name, values)
+    if discrete is not None:
+        discrete = _columns.flags("discrete_action", np.ravel(discrete), 1)[0]
     if not (_is_whole(column) if discrete is None else discrete):
         return _columns.convert(name, column, np.float32)
     column = _columns.scalars(name, column, len(column))
     _columns.require(name, column, column >= 0, "discrete actions are numbered from 0")
     return _columns.convert(name, column, np.int32)
+
+
+def realign(logged: Step, flags: dict[str, np.ndarray]) -> tuple[Step, dict[str, np.ndarray]]:
+    """The steps in a file with no version entry, as d3rlpy 1.0 and earlier wrote them.
+
+    There a row has the reward and flags that came with its observation. So an episode's first
+    reward is 0, and its last row is the final observation, with an unused action.
+    """
+    last = flags.get("d3rlpy_end", flags["terminated"])
+    firsts = np.flatnonzero(np.append(True, last[:-1]))
+    rewarded = firsts[logged.reward[firsts] != 0]
+    if len(rewarded) == len(firsts):  # No reset is rewarded, so these arrays were not logged late.
+        return logged, flags
+    if len(rewarded):
+        raise ValueError(
+            "it has no version entry, so each reward should be one row late, but the episode at "
+            f"row {rewarded[0]} starts with a reward of {logged.reward[rewarded[0]]}. If they are "
+            'late, set such rewards to 0. If not, add a version entry of "1.0".'
+        )
+    if not len(now := np.flatnonzero(~last[:-1])):
+        raise ValueError(
+            "there is no transition: every episode has one row, and with no version entry, "
+            "d3rlpy takes the last for the final observation."
+        )
+    obs, action = jax.tree.map(lambda column: column[now], (logged.obs, logged.action))
+    next_obs, reward, flags = jax.tree.map(
+        lambda column: column[now + 1], (logged.obs, logged.reward, flags)
+    )
+    return logged._replace(obs=obs, action=action, reward=reward, next_obs=next_obs), flags
 
 
 def read(file: Mapping[str, PyTree]) -> Episodes:

@@ -21,9 +21,10 @@ def load(paths: AnyPath | Iterable[AnyPath], *, time_limit: int | None = None) -
     The format is told from the contents. No episode spans two files, and nothing is unpickled.
 
     Args:
-        time_limit: The environment's limit on an episode's steps, for D4RL and NPZ files that do
-            not flag it. An episode is truncated there. An earlier end that the file gives no
-            reason for is then a termination; without this it counts as truncated.
+        time_limit: The environment's limit on an episode's steps, for files with one row a step
+            that do not flag it. An episode is truncated there. An earlier end that the file gives
+            no reason for is then a termination; without this it counts as truncated. It has no
+            effect on a file that flags a time limit itself.
 
     Raises:
         ValueError: If a file cannot be read, holds a bad value, points to other files, or would
