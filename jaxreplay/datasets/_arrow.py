@@ -16,20 +16,20 @@ def read_table(folder: Path, kind: str, wanted: Sequence[str], allowance: Allowa
 
     ignored = ("_", ".", "metadata.json")
     files = [str(f) for f in folder.iterdir() if f.is_file() and not f.name.startswith(ignored)]
-    # By length first, so that part-10 follows part-9.
-    source = pyarrow.dataset.dataset(sorted(files, key=lambda f: (len(f), f)), format=kind)
-    schema = pyarrow.schema(field for field in source.schema if field.name in wanted)
-    name = f"episode {folder.name}"
-    allowance.check(name, source.count_rows() * _least_row_bytes(pyarrow.struct(schema)))
-    if kind == "parquet":
-        allowance.check(name, sum(_declared(f.metadata, wanted) for f in source.get_fragments()))
-
-    # Values of varying length show their size only when unpacked, so take few rows at a time.
-    batches = []
-    for batch in source.to_batches(schema.names, batch_size=256, use_threads=False):
-        batch.validate(full=True)
-        allowance.spend(name, [batch.nbytes])
-        batches.append(batch)
+    files.sort(key=lambda file: (len(file), file))  # So that part-10 follows part-9.
+    name, batches = f"episode {folder.name}", []
+    try:
+        source = pyarrow.dataset.dataset(files, format=kind)
+        schema = pyarrow.schema(field for field in source.schema if field.name in wanted)
+        allowance.check(name, source.count_rows() * _least_row_bytes(pyarrow.struct(schema)))
+        # Values of varying length show their size only when unpacked, so take few rows at a time.
+        # Parquet's footer has it, but PyArrow aborts the process if asked about a damaged column.
+        for batch in source.to_batches(schema.names, batch_size=256, use_threads=False):
+            batch.validate(full=True)
+            allowance.spend(name, [batch.nbytes])
+            batches.append(batch)
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"{name} cannot be read ({' '.join(str(error).split())}).") from error
     return pyarrow.Table.from_batches(batches, schema)
 
 
@@ -61,14 +61,3 @@ def _least_row_bytes(kind: Any) -> int:
     if pyarrow.types.is_fixed_size_list(kind):
         return max(kind.list_size * _least_row_bytes(kind.value_type), 1)
     return max(kind.bit_width // 8, 1) if pyarrow.types.is_primitive(kind) else 4  # An offset.
-
-
-def _declared(footer: Any, wanted: Sequence[str]) -> int:
-    """The least that a Parquet file's footer says its columns take, lists of any length too."""
-    groups = map(footer.row_group, range(footer.num_row_groups))
-    return sum(
-        max(chunk.num_values, chunk.total_uncompressed_size)
-        for group in groups
-        for chunk in map(group.column, range(group.num_columns))
-        if chunk.path_in_schema.split(".")[0] in wanted
-    )

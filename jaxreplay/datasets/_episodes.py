@@ -24,7 +24,7 @@ class Episodes:
             is either terminated or truncated, and each other step's `next_obs` is the next `obs`.
         returns: `float64[episodes]`, the sum of each episode's logged rewards.
         rows: How many rows were logged. `rows - transitions` of them start no step, since the log
-            does not say what followed them.
+            does not say what followed them, or their episode had already ended.
     """
 
     steps: Step

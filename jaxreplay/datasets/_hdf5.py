@@ -1,5 +1,7 @@
 """HDF5 files as pytrees, made only of values that the file itself holds."""
 
+import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +23,7 @@ class Hdf5(Mapping[str, PyTree]):
     def __init__(self, file: Any, allowance: Allowance) -> None:
         self._root, self._allowance = file["/"], allowance
         self._groups_read: dict[Any, str] = {}
+        self._find = functools.lru_cache(1)(self._follow)  # Readers ask for a path, then read it.
 
     def __iter__(self) -> Iterator[str]:
         # h5py gives bytes for a name that is not UTF-8, which no column has.
@@ -47,7 +50,7 @@ class Hdf5(Mapping[str, PyTree]):
         places = [f"_index_{i}" for i in range(len(children))]
         return tuple(map(children.get, places)) if set(children) == set(places) else children
 
-    def _find(self, path: str) -> Any:
+    def _follow(self, path: str) -> Any:
         """Follows one link at a time, since HDF5 would open another file for any on the way."""
         import h5py
 
@@ -55,16 +58,15 @@ class Hdf5(Mapping[str, PyTree]):
         while ahead:
             if (name := ahead.pop(0)) in ("", "."):
                 continue
-            link = node.get(name, getlink=True) if isinstance(node, h5py.Group) else None
-            if link is None and soft_links:
-                raise ValueError(f"{path} is missing, and a soft link leads to it.")
-            if link is None:
+            if not (isinstance(node, h5py.Group) and node.id.links.exists(name.encode())):
+                if soft_links:
+                    raise ValueError(f"{path} is missing, and a soft link leads to it.")
                 return None
-            if isinstance(link, h5py.ExternalLink):
-                raise ValueError(f"{path} is a link to another file, {link.filename}. {_COPY_IN}")
-            if isinstance(link, h5py.HardLink):
+            if node.id.links.get_info(name.encode()).type == h5py.h5l.TYPE_HARD:
                 node = node[name]
                 continue
+            if isinstance(link := node.get(name, getlink=True), h5py.ExternalLink):
+                raise ValueError(f"{path} is a link to another file, {link.filename}. {_COPY_IN}")
             if (soft_links := soft_links + 1) > _MOST_SOFT_LINKS:
                 raise ValueError(f"{path} is behind a loop or over {_MOST_SOFT_LINKS} soft links.")
             node = self._root if link.path.startswith("/") else node
@@ -96,7 +98,7 @@ class Hdf5(Mapping[str, PyTree]):
         grid = [-(-size // max(side, 1)) for size, side in zip(shape, chunk, strict=True)]
         self._allowance.spend(f"{path} of shape {shape}", (*grid, *chunk), node.dtype.itemsize)
         written = node.id.get_num_chunks() if node.chunks else min(node.id.get_storage_size(), 1)
-        if written < (needed := int(np.prod(grid))):
+        if written < (needed := math.prod(grid)):
             which = f"{needed - written:,} of its {needed:,} chunks" if written else "its values"
             raise ValueError(f"{path} has shape {shape}, but {which} were never written.")
         return np.asarray(node[()])
