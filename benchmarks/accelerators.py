@@ -1,7 +1,7 @@
 """Checks what XLA's TPU and H100 compilers make of our steps and flashbax's. Nothing is timed.
 
 It keeps the figures for this JAX, rewrites their table in docs/performance.md, and fails if one
-misses its limit. Name some groups of checks to run only those, and keep nothing.
+misses its limit. Name some groups of checks to run and replace only those.
 """
 
 import json
@@ -203,53 +203,63 @@ def sharded() -> Iterator[Figure]:
         )
 
 
-def training() -> Iterator[Figure]:
+def training(target: str) -> Iterator[Figure]:
     for name, step in steps.trainers().items():
-        for target in TPU, GPU:
-            report = jxr.testing.compile_report(*step, target=target)
-            table = "Whole training steps: copies of the store or the tree"
-            yield Figure(table, f"{name}, {target}", len(report.copies), 0)
+        report = jxr.testing.compile_report(*step, target=target)
+        table = f"Whole training steps on {target}: copies of the store or the tree"
+        yield Figure(table, name, len(report.copies), 0)
 
 
-GROUPS = [memory, growth, launches, rounds, sharded, training]
+GROUPS = {
+    "memory": memory,
+    "growth": growth,
+    "sharded": sharded,
+    "tpu-training": lambda: training(TPU),
+    "launches": launches,
+    "rounds": rounds,
+    "gpu-training": lambda: training(GPU),
+}
 
 
-def page(runs: dict[str, list[Figure]]) -> str:
-    def cell(figure: Figure) -> str:
+def page(runs: list[dict[str, Any]]) -> str:
+    def cell(figure: Figure | None) -> str:
+        if figure is None:
+            return "not compiled"
         ours = f"**{figure.ours:g}, missed**" if figure.missed else f"{figure.ours:g}"
         return ours if figure.flashbax is None else f"{ours} (flashbax: {figure.flashbax})"
 
-    lines, table = [], None
-    for row in zip(*runs.values(), strict=True):
-        if row[0].table != table:
-            table = row[0].table
-            lines += [
-                "",
-                f"| {' | '.join([table, 'Limit', *runs])} |",
-                "|---" * (2 + len(runs)) + "|",
-            ]
-        limits = " / ".join(dict.fromkeys(f"{f.limit:g}" for f in row if f.limit is not None))
-        lines.append(f"| {' | '.join([row[0].case, limits, *map(cell, row)])} |")
+    tables: dict[str, dict[str, dict[int, Figure]]] = {}
+    for group in GROUPS:
+        for number, run in enumerate(runs):
+            for figure in map(Figure._make, run.get(group, [])):
+                tables.setdefault(figure.table, {}).setdefault(figure.case, {})[number] = figure
+    lines = []
+    for table, cases in tables.items():
+        head = [table, "Limit", *(f"JAX {run['jax']}" for run in runs)]
+        lines += ["", f"| {' | '.join(head)} |", "|---" * len(head) + "|"]
+        for case, row in cases.items():
+            limits = dict.fromkeys(f"{f.limit:g}" for f in row.values() if f.limit is not None)
+            cells = (cell(row.get(number)) for number in range(len(runs)))
+            lines.append(f"| {' | '.join([case, ' / '.join(limits), *cells])} |")
     return "\n".join(lines)
 
 
 def main() -> None:
-    figures = []
-    for group in GROUPS:
-        for figure in group() if group.__name__ in sys.argv[1:] or not sys.argv[1:] else ():
+    RESULTS.mkdir(exist_ok=True)
+    file, missed = RESULTS / "jax-{}.{}.json".format(*jax.__version_info__), False
+    run = (json.loads(file.read_bytes()) if file.exists() else {}) | {"jax": jax.__version__}
+    for group in sys.argv[1:] or GROUPS:
+        run[group] = []
+        for figure in GROUPS[group]():
             print(*figure[1:], "MISSED" * figure.missed, sep=" | ", flush=True)
-            figures.append(figure)
-    if not sys.argv[1:]:
-        RESULTS.mkdir(exist_ok=True)
-        rows = ",\n".join(map(json.dumps, figures))
-        file = RESULTS / "jax-{}.{}.json".format(*jax.__version_info__)
-        file.write_text(f'{{"jax": "{jax.__version__}", "figures": [\n{rows}\n]}}\n')
-        kept = [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob("*.json"))]
-        runs = {f"JAX {run['jax']}": list(map(Figure._make, run["figures"])) for run in kept}
-        between = r"(?s)(?<=<!-- compilers -->\n).*(?=<!-- end of compilers -->)"
-        text = re.sub(between, lambda _: f"{page(runs)}\n\n", PAGE.read_text(encoding="utf-8"))
-        PAGE.write_text(text, encoding="utf-8")
-    sys.exit(any(figure.missed for figure in figures))
+            run[group].append(figure)
+            missed |= figure.missed
+    file.write_text(json.dumps(run).replace("], [", "],\n[") + "\n")
+    tables = page([json.loads(file.read_bytes()) for file in sorted(RESULTS.glob("*.json"))])
+    between = r"(?s)(?<=<!-- compilers -->\n).*(?=<!-- end of compilers -->)"
+    text = re.sub(between, lambda _: f"{tables}\n\n", PAGE.read_text(encoding="utf-8"))
+    PAGE.write_text(text, encoding="utf-8")
+    sys.exit(missed)
 
 
 if __name__ == "__main__":

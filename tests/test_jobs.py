@@ -105,7 +105,9 @@ def test_a_wheel_never_draws_from_sums_made_at_another_temperature():
     with pytest.raises(ValueError, match=r"filled at temperature 1.0, not 0.5.* by=Softmax"):
         cold.sample(state, KEY, 4)
     assert not jax.jit(lambda state: cold.sample(state, KEY, 4).valid.any())(state)
-    assert not jax.jit(lambda state: warm.can_sample(cold.add(state, 2, priority=0)))(state)
+    batch = warm.sample(jax.jit(lambda state: cold.add(state, 2, priority=0))(state), KEY, 8)
+    weights = np.exp([0, 1, 0])
+    np.testing.assert_allclose(batch.probability, weights[batch.data] / weights.sum(), rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -16,17 +16,29 @@ def compiled(*static: str) -> Callable[[F], F]:
     """`jax.jit`, with the named arguments static and the signature kept for type checkers.
 
     Under `shard_map`, all arguments and results vary over every mesh axis that any argument does.
+    Strict dtype promotion is for the caller's own code, and does not reach in.
     """
 
     def decorate(fn: F) -> F:
         @functools.wraps(fn)
         def alike(*args: Any, **options: Any) -> Any:
             args = vary(args, like=args)
-            return vary(fn(*args, **options), like=args)
+            with jax.numpy_dtype_promotion("standard"):
+                return vary(fn(*args, **options), like=args)
 
         return cast(Any, jax.jit(alike, static_argnames=static))
 
     return decorate
+
+
+def replicated(tree: Any) -> Any:
+    """Gathers the arrays that are split over a mesh's explicit axes."""
+
+    def gather(leaf: Any) -> Any:
+        sharding = jax.typeof(leaf).sharding
+        return jax.reshard(leaf, sharding.update(spec=jax.P())) if any(sharding.spec) else leaf
+
+    return jax.tree.map(gather, tree)
 
 
 def vary(tree: Any, *, like: Any) -> Any:

@@ -54,8 +54,19 @@ def hyperparameter(name: str, value: Any, *, positive: bool = False, most: float
         np.isfinite(number) & (number > 0 if positive else number >= 0) & (number <= most)
     ):
         raise error
-    # As floats, 1 and 1.0 share a trace.
-    return float(value) if isinstance(value, numbers.Real) else value
+    # As floats, 1 and 1.0 share a trace. The sum turns -0.0 into 0.0.
+    return float(value) + 0 if isinstance(value, numbers.Real) else value
+
+
+def seconds(name: str, value: Any) -> float:
+    """A time to wait, where None is for ever."""
+    if value is not None and not (
+        np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf" and value >= 0
+    ):
+        raise ValueError(
+            f"{name} must be None or a number of seconds, at least 0, but is {value!r}."
+        )
+    return math.inf if value is None else float(value)
 
 
 def choice(name: str, value: Any, *choices: Any) -> None:

@@ -1,6 +1,8 @@
 """Counts that stay exact past 2^32 without JAX's 64-bit mode."""
 
 import dataclasses
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +13,42 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 
+def _as_number(op: Callable[[Any, Any], Any], *, reverse: bool = False) -> Any:
+    """An operator of a plain number. A traced count gives a float, which is fit only to divide."""
+
+    def number(value: Any) -> Any:
+        if not isinstance(value, Count):
+            return value
+        if not isinstance(value.low, jax.core.Tracer):
+            return np.asarray(value) if value.low.ndim else int(value)
+        if op is not operator.truediv:
+            raise TypeError(
+                "A traced count has no exact form of this. Use count.astype(jnp.float32)."
+            )
+        return value.astype(jnp.float32)
+
+    return lambda *pair: op(*map(number, pair[::-1] if reverse else pair))
+
+
+def _if_whole(method: Callable[[Any, Any], Any]) -> Any:
+    """On the host, a float or a negative number meets the count as a plain number."""
+    plain = _as_number(getattr(operator, method.__name__))
+
+    def run(self: "Count", other: Any) -> Any:
+        odd = isinstance(other, float | np.floating) or (isinstance(other, int) and other < 0)
+        return (plain if odd else method)(self, other)
+
+    return run
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Count:
     """A 64-bit count.
 
-    On the host, `int(count)` and `np.asarray(count)` are exact. In traced code, sums and
-    comparisons are exact, and `count.astype(jnp.float32)` gives a number to compute with.
+    On the host it computes and formats as an integer does, and `np.asarray(count)` is exact. In
+    traced code, sums and comparisons with whole numbers are exact, and `/` and
+    `count.astype(jnp.float32)` give a float to compute with.
     """
 
     high: Array  # uint32[...]
@@ -55,12 +86,15 @@ class Count:
     def astype(self, dtype: DTypeLike) -> Array:
         """The count as a JAX array: rounded as a float, and capped as an integer."""
         if jnp.issubdtype(dtype, jnp.inexact):
-            return (self.high * jnp.float32(2**32) + self.low).astype(dtype)
+            return (self.high.astype(jnp.float32) * 2.0**32 + self.low.astype(jnp.float32)).astype(
+                dtype
+            )
         most = jnp.iinfo(jax.dtypes.canonicalize_dtype(dtype)).max
         if most >= 2**32:
             return (self.high.astype(dtype) << 32) + self.low.astype(dtype)
         return jnp.where(self < most, self.low, jnp.uint32(most)).astype(dtype)
 
+    @_if_whole
     def __add__(self, other: Any) -> "Count":
         other = Count.of(other)
         low = self.low + other.low
@@ -68,30 +102,46 @@ class Count:
 
     __radd__ = __add__
 
+    @_if_whole
     def __sub__(self, other: Any) -> "Count":
         other = Count.of(other)
         borrow = (self.low < other.low).astype(jnp.uint32)
         return Count(self.high - other.high - borrow, self.low - other.low)
 
-    def __eq__(self, other: Any) -> Array:  # type: ignore[override]
+    @_if_whole
+    def __eq__(self, other: Any) -> Array:
         other = Count.of(other)
         return (self.high == other.high) & (self.low == other.low)
 
+    @_if_whole
     def __lt__(self, other: Any) -> Array:
         other = Count.of(other)
         return (self.high < other.high) | ((self.high == other.high) & (self.low < other.low))
 
     def __ne__(self, other: Any) -> Array:  # type: ignore[override]
-        return ~(self == other)
+        return (self == other) ^ True
 
     def __ge__(self, other: Any) -> Array:
-        return ~(self < other)
+        return (self < other) ^ True
 
+    @_if_whole
     def __gt__(self, other: Any) -> Array:
         return Count.of(other) < self
 
     def __le__(self, other: Any) -> Array:
-        return ~(self > other)
+        return (self > other) ^ True
+
+    __rsub__ = _as_number(operator.sub, reverse=True)
+    __mul__ = __rmul__ = _as_number(operator.mul)
+    __truediv__, __rtruediv__ = (_as_number(operator.truediv, reverse=r) for r in (False, True))
+    __floordiv__, __rfloordiv__ = (_as_number(operator.floordiv, reverse=r) for r in (False, True))
+    __mod__, __rmod__ = (_as_number(operator.mod, reverse=r) for r in (False, True))
+
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec) if spec else repr(self)
+
+    def __index__(self) -> int:
+        return operator.index(np.asarray(self)[()])
 
     def __getitem__(self, index: Any) -> "Count":
         return Count(self.high[index], self.low[index])

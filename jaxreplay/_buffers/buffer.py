@@ -75,7 +75,7 @@ class Buffer(Replay[BufferState], Changeable):
     ) -> tuple[BufferState, Batch]:
         """Draws up to `n` distinct items and removes them. With `partial=False`, `n` or none."""
         core, n = checked(self, state), checks.whole_number("n", n)
-        return core.pop(state, core.draw_key(key, by), by, 0 if partial else n, n=n)
+        return core.pop(state, core.draw_key(state, key, by), by, 0 if partial else n, n=n)
 
     def evict(
         self, state: BufferState, which: Ids | Predicate, *, mask: ArrayLike | None = None

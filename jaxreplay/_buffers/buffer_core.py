@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxreplay._backend.cpu import in_blocks
-from jaxreplay._backend.indexing import put
+from jaxreplay._backend.indexing import iota, put
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count, ranks
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, receipt_of
-from jaxreplay._base.pytrees import PyTree, description
+from jaxreplay._base.pytrees import PyTree, description, is_traced
+from jaxreplay._base.stats import tally, zero_counts
 from jaxreplay._buffers.core import Core, operation
 from jaxreplay._buffers.engine import Rows
 from jaxreplay._buffers.state import BufferState, Index
@@ -81,6 +82,24 @@ class BufferCore(Core):
     def misfit(self, state: BufferState) -> bool:
         kept = state.index.ring.by_age, state.index.hashes is not None, state.keys is not None
         return kept != (self.by_age, bool(self.unique), callable(self.unique))
+
+    def check_draw(self, index: Index, by: Sampler | None) -> None:
+        super().check_draw(index, by)
+        if self.max_staleness is None or is_traced((self, index)):
+            return
+        with jax.ensure_compile_time_eval():
+            stale = int(self._count_stale(index))
+        if stale:
+            raise ValueError(
+                f"state was filled under a looser limit than max_staleness={self.max_staleness}, "
+                f"and holds {stale} stale items. set_version(state, version) evicts them."
+            )
+
+    def lawful(self, index: Index, draw: Draw) -> Draw:
+        if self.max_staleness is None:
+            return draw
+        stale = self.is_stale(index.table.read(draw.indices).version, index.version)
+        return Draw.where(draw.valid & ~stale, draw.indices, draw.probability, self.capacity)
 
     def order(self, index: Index) -> Ring:
         return index.ring
@@ -212,16 +231,37 @@ class BufferCore(Core):
         self, index: Index, key: Any, by: Sampler | None, least: Any, *, n: int
     ) -> tuple[Index, Batch]:
         pool = self.pool(index, by)
-        drawn, table = pool.draw_distinct(key, n)
-        leaving = drawn.valid & (count(drawn.valid) >= least)
+        drawn, table, cleared = pool.draw_distinct(key, n)
+        found = count(self.lawful(index, drawn).valid)
+        leaving = drawn.valid & (found >= jnp.maximum(least, count(drawn.valid)))
         draw = Draw.where(leaving, drawn.indices, drawn.probability, self.capacity)
         batch = self.planned(index, draw)
         # The same flags, but made from what was read. XLA then knows that the reads come before
         # the writes below, and does not copy the entries or the ring to be safe.
         leaving = batch.ids.serial != 0
-        table = table.free(self.specs, drawn.indices, leaving).tally(popped=count(leaving))
+        table = table.free(self.specs, drawn.indices, leaving, cleared).tally(popped=count(leaving))
         ring = pool.remove(index.ring, jnp.where(leaving, draw.indices, self.capacity))
         return index.having(table=table, ring=ring), batch
+
+    def put_back(self, index: Index, ids: Ids, priority: Array, version: Array) -> Index:
+        """Undoes the pop that gave these, if no slot was filled since. It costs O(capacity)."""
+        back = (ids.serial != 0) & (ids.slot >= 0) & (ids.slot < self.capacity)
+        entries = Entries(ids.serial, priority, version, jnp.zeros_like(back))
+        table = index.table.write(self.specs, jnp.where(back, ids.slot, self.capacity), entries)
+        table = dataclasses.replace(
+            table, counts=table.counts - tally(zero_counts(), popped=count(back))
+        )
+        stored, serial = (entries := table.read()).stored, entries.serial
+        order = lax.sort((~stored, serial.high, serial.low, iota(self.capacity)), num_keys=3)[-1]
+        return index.having(table=table, ring=Ring.of(order, count(stored), by_age=self.by_age))
+
+    @compiled()
+    def _count_stale(self, index: Index) -> Array:
+        def one(index: Index) -> Array:
+            entries = index.table.read()
+            return count(entries.stored & self.is_stale(entries.version, index.version))
+
+        return jax.vmap(one)(index).sum() if index.version.ndim else one(index)
 
     def evict(self, index: Index, which: Ids | Array, mask: Any) -> Index:
         """Evicts by ids, or by a flag for each slot."""

@@ -52,6 +52,16 @@ class Changeable(abc.ABC):
         engine = checked(self, state)
         return engine.change(state, update_priorities(engine.core, ids, priorities, mask))
 
+    def reweigh(self, state: S) -> S:
+        """Recomputes every weight for this buffer's `alpha` or `temperature`, at O(capacity).
+
+        >>> old, new = jxr.prioritized(4, alpha=1, epsilon=0), jxr.prioritized(4, 0.5, 0)
+        >>> state = old.add(old.init(0), jnp.arange(2), priority=[9, 16])
+        >>> float(new.total_weight(state)), float(new.total_weight(new.reweigh(state)))
+        (25.0, 7.0)
+        """
+        return checked(self, state).change(state, REWEIGH)
+
 
 def engine_of(buffer: Any) -> Any:
     """The engine of a public buffer or wrapper, or None of anything else."""
@@ -76,6 +86,13 @@ def _update_priorities(core: Core, index: Index, ids: Ids, priority: Array, mask
     priority = jnp.broadcast_to(priority, ids.slot.shape).astype(jnp.float32)
     good = accepts(core.sampler, priority, core.capacity)
     return index.having(table=index.table.update(core.specs, ids, priority, mask, good))
+
+
+def _reweigh(core: Core, index: Index, _: None) -> Index:
+    return index.having(table=index.table.rebuild(core.specs, index.table.read()))
+
+
+REWEIGH = Change(_reweigh, None, (), "table")
 
 
 def set_version(version: ArrayLike) -> Change:

@@ -17,17 +17,17 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._backend.indexing import iota
-from jaxreplay._backend.jit import compiled
+from jaxreplay._backend.jit import compiled, replicated
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.stats import Stats, as_stats
 from jaxreplay._buffers.engine import Change, Engine, Rows
-from jaxreplay._buffers.state import Index
+from jaxreplay._buffers.state import Index, State
 from jaxreplay._index.table import Specs
 from jaxreplay._index.tree import Draw
-from jaxreplay._parts.part import Part, key_for, name_of, saved_form, traits, tree_specs
-from jaxreplay._parts.samplers import Order, Pool, Sampler, accepts, check_table
+from jaxreplay._parts.part import Part, name_of, saved_form, traits, tree_specs
+from jaxreplay._parts.samplers import Oldest, Order, Pool, Sampler, accepts, check_table
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,11 +36,15 @@ def operation(*static: str) -> Callable[[F], F]:
     """Compiles a method that takes a state whole, if its storage can be traced."""
 
     def decorate(method: F) -> F:
-        whole = compiled(*static)(method)
+        @compiled(*static)
+        @functools.wraps(method)
+        def whole(self: Any, state: Any, *args: Any, **options: Any) -> Any:
+            return method(self, state, *replicated(args), **options)
 
         @functools.wraps(method)
-        def run(self: "Core", state: Any, *args: Any, **options: Any) -> Any:
-            return (whole if state.store.traceable else method)(self, state, *args, **options)
+        def run(self: Any, state: Any, *args: Any, **options: Any) -> Any:
+            traceable = not isinstance(state, State) or state.store.traceable
+            return (whole if traceable else method)(self, state, *args, **options)
 
         return cast(F, run)
 
@@ -125,7 +129,11 @@ class Core(Engine):
                 f"state comes from a buffer of capacity {table.capacity} that differs in "
                 f"{self.fixed} from {self}."
             )
-        check_table(self.sampler, table)
+
+    def check_draw(self, index: Index, by: Sampler | None) -> None:
+        """Raises if it can tell, on the host, that a draw from this index would be wrong."""
+        if by is None:
+            check_table(self.sampler, index.table)
 
     def per_row(
         self,
@@ -135,7 +143,10 @@ class Core(Engine):
         mask: Any = None,
         priority: Any = None,
         version: Any = None,
+        **unknown: Any,
     ) -> Rows:
+        if unknown:
+            raise TypeError(f"add takes mask, priority and version, but got {min(unknown)}=.")
         where = checks.mask(mask, lead)
         if priority is not None:
             priority = self.priorities(priority, "priority", lead, where)
@@ -151,16 +162,15 @@ class Core(Engine):
     def add_key(self, key: Array | None) -> Array | None:
         return None
 
-    def draw_key(self, key: Array | None, by: Sampler | None) -> Array | None:
-        if by is not None:
-            checks.part("by", by, Sampler, "jxr.Highest()")
-        return key_for(by or self.sampler, key)
-
     # Operations.
 
     @operation("n", "replace")
     def sample(self, state: Any, key: Any, by: Sampler | None, *, n: int, replace: bool) -> Batch:
         return self.fetch(state, self._draw(state.index, key, by, n=n, replace=replace))
+
+    @operation()
+    def contents(self, state: Any) -> Batch:
+        return self.fetch(state, self._list(state.index))
 
     @operation()
     def get(self, state: Any, ids: Ids) -> Batch:
@@ -234,6 +244,10 @@ class Core(Engine):
         nodes = index.table.trees.get(name_of(sampler)) if by is None else None
         return Pool(sampler, index.table, self.order(index), nodes)
 
+    def lawful(self, index: Index, draw: Draw) -> Draw:
+        """The draw, less any rows that `check_draw` would have objected to."""
+        return draw
+
     def planned(self, index: Index, draw: Draw, key: Array | None = None) -> Batch:
         return index.table.batch(draw, self.plan(index, draw, key))
 
@@ -243,9 +257,13 @@ class Core(Engine):
     @compiled("n", "replace")
     def _draw(self, index: Index, key: Any, by: Sampler | None, *, n: int, replace: bool) -> Batch:
         pool = self.pool(index, by)
-        return self.planned(
-            index, pool.draw(key, n) if replace else pool.draw_distinct(key, n)[0], key
-        )
+        draw = pool.draw(key, n) if replace else pool.draw_distinct(key, n)[0]
+        return self.planned(index, self.lawful(index, draw), key)
+
+    @compiled()
+    def _list(self, index: Index) -> Batch:
+        no_key: Any = None
+        return self.planned(index, self.pool(index, Oldest()).draw(no_key, self.capacity))
 
     @compiled()
     def _locate(self, index: Index, ids: Ids) -> Batch:

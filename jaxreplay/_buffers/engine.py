@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
 import jax
 from jax import Array
 
+from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers.state import State
-from jaxreplay._parts.samplers import Oldest, Sampler
+from jaxreplay._parts.part import key_for
+from jaxreplay._parts.samplers import Sampler
 from jaxreplay._storage.storage import Storage
 
 if TYPE_CHECKING:
@@ -120,8 +122,15 @@ class Engine(Router):
         self, state: Any, key: Any, by: Sampler | None, *, n: int, replace: bool
     ) -> Batch: ...
 
-    def contents(self, state: Any) -> Batch:
-        return self.sample(state, None, Oldest(), n=self.core.capacity, replace=True)
+    def draw_key(self, state: Any, key: Array | None, by: Sampler | None) -> Array | None:
+        """Checks a draw, and gives the key if it needs one."""
+        if by is not None:
+            checks.part("by", by, Sampler, "jxr.Highest()")
+        self.core.check_draw(self.members(state).index, by)
+        return key_for(by or self.core.sampler, key)
+
+    @abc.abstractmethod
+    def contents(self, state: Any) -> Batch: ...
 
     @abc.abstractmethod
     def get(self, state: Any, ids: Ids) -> Batch: ...

@@ -90,7 +90,7 @@ class Replay(Generic[S]):
         give distinct items in order, and take `key=None`.
         """
         engine = checked(self, state)
-        key, n = engine.core.draw_key(key, by), checks.whole_number("n", n)
+        key, n = engine.draw_key(state, key, by), checks.whole_number("n", n)
         return engine.sample(state, key, by, n=n, replace=replace)
 
     def set_version(self, state: S, version: ArrayLike) -> S:

@@ -67,7 +67,7 @@ def index_of(
 
     cuts = snapshot.get("cuts", jnp.zeros(2, jnp.uint32))
     counts = Count.of_words(jnp.vstack([snapshot["counts"], cuts]))
-    table = SlotTable.empty(core.capacity, {}).rebuild(core.specs, entries.pack())
+    table = SlotTable.empty(core.capacity, {}).rebuild(core.specs, entries)
     table = dataclasses.replace(table, largest=snapshot["default_priority"], counts=counts)
     if "weight" in snapshot:
         name = name_of(core.sampler)

@@ -200,7 +200,10 @@ class TrajectoryCore(Core):
             return slot, table.read(jnp.where(turn < first_new[None], slot, self.capacity))
 
         def write(table: SlotTable, slot: Array, entries: Entries) -> SlotTable:
-            entries = entries._replace(hidden=entries.stored & ~new.drawable(slot))
+            hidden = entries.stored & ~new.drawable(slot)
+            # An old step keeps its weight for as long as it can be drawn.
+            same = entries.stored & (entries.serial <= table.added) & (hidden == entries.hidden)
+            slot, entries = jnp.where(same, self.capacity, slot), entries._replace(hidden=hidden)
             return table.write(specs, *jax.tree.map(jnp.ravel, (slot, entries)))
 
         def ripen(block: Array, table: SlotTable) -> SlotTable:

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import jax
 
-from jaxreplay._base.pytrees import PyTree, flatten
+from jaxreplay._base.pytrees import PyTree, flatten, is_traced
 from jaxreplay._base.signals import signals_held
 from jaxreplay._index.table import SlotTable
 from jaxreplay._storage.storage import Storage
@@ -160,6 +160,6 @@ _donating = jax.jit(_run, static_argnums=(0, 1, 2), donate_argnums=3)
 
 
 def _refuse_tracers(values: PyTree) -> PyTree:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+    if is_traced(values):
         raise ValueError("Stateful cannot be used in traced code. Use the buffer's pure methods.")
     return values

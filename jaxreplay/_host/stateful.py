@@ -1,6 +1,5 @@
 """A buffer that owns its state, for Python loops and threads."""
 
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.signals import signals_held
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.buffer_core import BufferCore
@@ -33,7 +33,8 @@ class Stateful:
     """Owns a state of `buffer`, and changes it in place: an add costs the same at any capacity.
 
     The methods are the buffer's own, less `state` and `key`. Any number of threads may call them.
-    A call that raises changes nothing.
+    A call that raises changes nothing. If a signal handler raises, as on Ctrl-C, the call has
+    happened whole or not at all, and a `pop` not at all. The state stays on its device.
 
     >>> queue = jxr.Stateful(jxr.fifo(100), example=0)
     >>> queue.add(np.arange(3))
@@ -57,6 +58,7 @@ class Stateful:
         self._lock = threading.RLock()  # Unlike a condition, it is taken and released in C.
         self._changed = threading.Condition(self._lock)
         self._closed = False
+        self._assigned = False  # Whether the state came from outside, and has not been drawn from.
         self._lengths = Lengths()
 
     @property
@@ -78,7 +80,7 @@ class Stateful:
         with self._lock:
             with jax.default_device(self._owner.device):  # Unless it is committed to another.
                 state, key = _copy(state, self._storage), jnp.asarray(np.asarray(self._owner.key))
-            self._owner = Owner(state, key)
+            self._owner, self._assigned = Owner(state, key), True
             self._changed.notify_all()
 
     def __len__(self) -> int:
@@ -127,14 +129,17 @@ class Stateful:
         if not isinstance(self._engine, Buckets):
             raise TypeError(f"A {self._engine.core.kind} has no pop_ready.")
         call = Call(calls.pop_ready, "state", True, (checks.whole_number("n", n),))
-        bucket, batch = self._pop(call, call, timeout, self._drawing(None, None))
-        return bucket, batch
+        return self._pop(call, call, timeout, self._drawing(None, None))
 
     def update_priorities(
         self, ids: Ids, priorities: ArrayLike, *, mask: ArrayLike | None = None
     ) -> None:
         """Sets the priorities of the items that are still stored."""
         self._change(changes.update_priorities(self._engine.core, ids, priorities, mask))
+
+    def reweigh(self) -> None:
+        """Recomputes every weight, as for a state that another `alpha` or `temperature` filled."""
+        self._change(changes.REWEIGH)
 
     def evict(self, which: Ids | Predicate, *, mask: ArrayLike | None = None) -> None:
         """Removes items by ids, or by a predicate of one item."""
@@ -206,6 +211,10 @@ class Stateful:
         """The engine for a draw. It checks `bucket=` while that is still a host value."""
         if by is not None:
             checks.part("by", by, Sampler, "jxr.Highest()")
+        with self._lock:
+            if self._assigned:
+                engine_of(self._buffer).draw_key(self._owner.state, self._owner.key, by)
+                self._assigned = by is not None
         return self._engine if where is None else self._engine.at(**where)
 
     def _change(self, change: Change) -> None:
@@ -232,20 +241,36 @@ class Stateful:
 
     def _pop(self, whole: Call, last: Call, timeout: float | None, *args: Any) -> Any:
         """Tries for a `whole` batch until the wait is over, and then a `last` time."""
-        deadline = (
-            math.inf
-            if timeout is None
-            else time.monotonic() + checks.hyperparameter("timeout", timeout)
-        )
+        deadline = time.monotonic() + checks.seconds("timeout", timeout)
         if timeout != 0 and (n := whole.static[0]) > self._buffer.capacity:
             raise ValueError(f"Waiting for {n} items cannot end: the capacity is smaller.")
-        with self._lock:
-            while True:
-                over = self._closed or time.monotonic() >= deadline
-                *bucket, batch = self._owner.run(last if over else whole, *args)
-                if over or np.asarray(batch.valid).all():
-                    return *map(int, bucket), batch
-                self._changed.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+        outputs: list[Any] = []
+        try:
+            with self._lock:
+                try:
+                    while True:
+                        over, outputs = self._closed or time.monotonic() >= deadline, []
+                        *bucket, batch = self._owner.run(
+                            last if over else whole, *args, outputs=outputs
+                        )
+                        if over or np.asarray(batch.valid).all():
+                            return *map(int, bucket), batch
+                        self._changed.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+                except BaseException:
+                    self._put_back(outputs)  # Before another thread can fill their slots.
+                    raise
+        except BaseException:
+            self._put_back(outputs)  # A handler also runs as the lock is released.
+            raise
+
+    def _put_back(self, outputs: list[Any]) -> None:
+        """Returns the items of a pop that its caller will not get."""
+        with signals_held(), self._lock:
+            results = self._owner.results(outputs)
+            if results and np.asarray((batch := results[-1]).valid).any():
+                self._change(
+                    Change(BufferCore.put_back, batch.ids, (batch.priority, batch.version))
+                )
 
 
 def _copy(state: PyTree, storage: type[Storage]) -> PyTree:

@@ -45,8 +45,8 @@ class StepInfo(NamedTuple):
         return self.terminated | self.truncated
 
     def pack(self) -> Array:
-        flags = self.first + 2 * self.terminated + 4 * self.truncated
-        return jnp.stack([self.row, self.clock, flags.astype(jnp.int32)], axis=-1)
+        first, terminated, truncated = (flag.astype(jnp.int32) for flag in self[2:])
+        return jnp.stack([self.row, self.clock, first + 2 * terminated + 4 * truncated], axis=-1)
 
     @classmethod
     def unpack(cls, packed: Array) -> "StepInfo":

@@ -150,20 +150,29 @@ class SlotTable:
         packed = self._tiling.put(self.entries, slot, entries.pack(), unique=True)
         return self._follow(specs, packed, slot, entries, unique=True)
 
-    def free(self, specs: Specs, slot: Array, leaving: Array) -> "SlotTable":
-        """Frees distinct slots where `leaving`, and puts the others back into the trees."""
-        kept = jnp.where(leaving[:, None], 0, self._tiling.take(self.entries, slot))
-        return self.write(specs, slot, Entries.unpack(kept))
+    def free(
+        self, specs: Specs, slot: Array, leaving: Array, cleared: dict[str, Array]
+    ) -> "SlotTable":
+        """Frees distinct slots where `leaving`. The others get back what a draw `cleared`."""
+        freed, trees = jnp.where(leaving, slot, self.capacity), {}
+        for name, (tree, _) in specs.items():
+            old = cleared.get(name, jnp.zeros((len(slot), *tree.blank.shape), tree.blank.dtype))
+            at = slot if name in cleared else freed
+            trees[name] = tree.write(self.trees[name], at, tree.blanked(old, leaving), unique=True)
+        packed = self._tiling.put(
+            self.entries, freed, jnp.zeros((len(slot), 4), jnp.int32), unique=True
+        )
+        return dataclasses.replace(self, entries=packed, trees=trees)
 
     def sweep(self, specs: Specs, leaving: Array) -> "SlotTable":
         """Frees the slots marked in bool[capacity], at O(capacity)."""
-        return self.rebuild(
-            specs, jnp.where(leaving[:, None], 0, self._tiling.untile(self.entries))
-        )
+        packed = jnp.where(leaving[:, None], 0, self._tiling.untile(self.entries))
+        trees = {name: spec.tree.without(self.trees[name], leaving) for name, spec in specs.items()}
+        return dataclasses.replace(self, entries=self._tiling.tile(packed), trees=trees)
 
-    def rebuild(self, specs: Specs, packed: Array) -> "SlotTable":
-        """Replaces all entries, at O(capacity)."""
-        table = dataclasses.replace(self, entries=self._tiling.tile(packed))
+    def rebuild(self, specs: Specs, entries: Entries) -> "SlotTable":
+        """Replaces all entries, and builds the trees from them, at O(capacity)."""
+        table = dataclasses.replace(self, entries=self._tiling.tile(entries.pack()))
         trees = {name: spec.build(table) for name, spec in specs.items()}
         return dataclasses.replace(table, trees=trees)
 

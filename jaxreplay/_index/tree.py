@@ -110,6 +110,13 @@ class Tree(abc.ABC):
     def leaves(self, nodes: Nodes) -> Array:
         return self.tilings[0].untile(nodes.levels[0])[: self.capacity]
 
+    def without(self, nodes: Nodes, leaving: Array) -> Nodes:
+        """Blanks the leaves marked in bool[capacity], and leaves the others as they are."""
+        return self.build(self.blanked(self.leaves(nodes), leaving))
+
+    def blanked(self, leaves: Array, where: Array) -> Array:
+        return jax.vmap(jnp.where)(where, self._blanks(len(leaves)), leaves)
+
     def write(self, nodes: Nodes, index: Array, leaves: Array, *, unique: bool = False) -> Nodes:
         """Sets the leaves whose index is in range, and recomputes all that lies above them."""
         if not len(index):
@@ -195,8 +202,8 @@ class WeightTree(Tree):
         probability = self.share(leaves, nodes.root)
         return Draw.where(self.can_draw(nodes), index, probability, self.capacity)
 
-    def draw_distinct(self, nodes: Nodes, key: Array, n: int) -> tuple[Nodes, Draw]:
-        """Up to `n` draws, each from the leaves not yet drawn, and the tree without those.
+    def draw_distinct(self, nodes: Nodes, key: Array, n: int) -> tuple[Nodes, Draw, Array]:
+        """Up to `n` draws, each from the leaves not yet drawn; the tree without those; and those.
 
         Independent draws with their repeats dropped are distributed so. They come in rounds,
         and each round clears its leaves, so that a few heavy ones cannot stall the next.
@@ -233,7 +240,7 @@ class WeightTree(Tree):
         end = lax.while_loop(unfinished, one_round, vary(start, like=start))
         valid = iota(n) < end.drawn
         probability = self.share(end.leaves, nodes.root)
-        return end.nodes, Draw.where(valid, end.indices, probability, self.capacity)
+        return end.nodes, Draw.where(valid, end.indices, probability, self.capacity), end.leaves
 
     def _descend(self, nodes: Nodes, key: Array, n: int) -> tuple[Array, Array]:
         """`n` random leaves: their indexes, and their nodes."""
@@ -325,8 +332,8 @@ class SoftmaxTree(WeightTree):
     """A node is (top score below it, sum of `exp((score - top) / temperature)` below it).
 
     Scores are subtracted before they are divided, so large ones lose no precision. The state also
-    has the temperature of the sums, or NaN if they mix several. A draw at any other would
-    have wrong probabilities, so it finds nothing.
+    has the temperature of the sums, which writes keep to until it is empty or built anew. A draw at
+    any other would have wrong probabilities, so it finds nothing.
     """
 
     temperature: Array
@@ -349,17 +356,25 @@ class SoftmaxTree(WeightTree):
         return (nodes.root[1] > 0) & (nodes.temperature == self.temperature)
 
     def empty(self) -> Nodes:
-        return self._stamp(super().empty(), True)
+        return super().empty()._replace(temperature=self.temperature)
 
     def build(self, leaves: Array) -> Nodes:
-        return self._stamp(super().build(leaves), True)
+        return super().build(leaves)._replace(temperature=self.temperature)
+
+    def without(self, nodes: Nodes, leaving: Array) -> Nodes:
+        return Tree.without(self._of(nodes), nodes, leaving)
 
     def write(self, nodes: Nodes, index: Array, leaves: Array, *, unique: bool = False) -> Nodes:
-        written = super().write(nodes, index, leaves, unique=unique)
-        return self._stamp(written, (nodes.root[1] == 0) | (nodes.temperature == self.temperature))
+        own = self._of(nodes)
+        return Tree.write(own, nodes, index, leaves, unique=unique)._replace(
+            temperature=own.temperature
+        )
 
-    def _stamp(self, nodes: Nodes, pure: Array | bool) -> Nodes:
-        return nodes._replace(temperature=jnp.where(pure, self.temperature, jnp.nan))
+    def _of(self, nodes: Nodes) -> "SoftmaxTree":
+        assert nodes.temperature is not None
+        return SoftmaxTree(
+            self.capacity, jnp.where(nodes.root[1] > 0, nodes.temperature, self.temperature)
+        )
 
     def _mass(self, nodes: Array, top: Array) -> Array:
         # Every program must round alike, so that a rebuilt tree has the same bits. XLA turns only a

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.indexing import iota, peek
 from jaxreplay._backend.numbers import count, flush, is_negative
 from jaxreplay._base import checks, random
-from jaxreplay._base.pytrees import description
+from jaxreplay._base.pytrees import description, is_traced
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.table import Entries, SlotTable, TreeSpec, rank_of
 from jaxreplay._index.tree import FLOAT_MAX, Draw, Nodes, SoftmaxTree, SumTree, WeightTree
@@ -36,6 +35,9 @@ class Order(Protocol):
     def at(self, place: Array) -> Array: ...
 
 
+Cleared = tuple[Nodes, Array] | None  # A kept tree less the leaves that were drawn, and those.
+
+
 class Pool(NamedTuple):
     """A sampler, and what it draws from."""
 
@@ -53,12 +55,13 @@ class Pool(NamedTuple):
     def draw(self, key: Array, n: int) -> Draw:
         return self.sampler._draw(self, key, n)
 
-    def draw_distinct(self, key: Array, n: int) -> tuple[Draw, SlotTable]:
-        """Also the table, with the drawn slots cleared from the sampler's tree."""
-        draw, nodes = self.sampler._draw_distinct(self, key, n)
-        return draw, self.table if nodes is None else self.table.with_tree(
-            name_of(self.sampler), nodes
-        )
+    def draw_distinct(self, key: Array, n: int) -> tuple[Draw, SlotTable, dict[str, Array]]:
+        """Also the table with the drawn leaves cleared from the sampler's tree, and those."""
+        draw, cleared = self.sampler._draw_distinct(self, key, n)
+        if cleared is None:
+            return draw, self.table, {}
+        (nodes, leaves), name = cleared, name_of(self.sampler)
+        return draw, self.table.with_tree(name, nodes), {name: leaves}
 
     def remove(self, ring: Ring, slot: Array) -> Ring:
         return self.sampler._remove(ring, slot)
@@ -83,7 +86,7 @@ class Sampler(Part, abc.ABC):
         return jnp.isfinite(priority)
 
     def _check(self, table: SlotTable) -> None:
-        """Raises if it can tell, on the host, that this sampler would be wrong on this table."""
+        """Raises if it can tell, on the host, that a draw from this table would be wrong."""
         return
 
     def _can_draw(self, pool: Pool) -> Array:
@@ -97,8 +100,8 @@ class Sampler(Part, abc.ABC):
         return self._draw_distinct(pool, key, n)[0]
 
     @abc.abstractmethod
-    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, Nodes | None]:
-        """Up to `n` distinct slots, valid rows first, and `pool.nodes` with those cleared."""
+    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, Cleared]:
+        """Up to `n` distinct slots, valid rows first."""
 
     def _remove(self, ring: Ring, slot: Array) -> Ring:
         """Frees the slots of such a draw."""
@@ -158,10 +161,10 @@ class TreeSampler(Sampler):
         tree, nodes = self._open(pool)
         return tree.draw(nodes, key, n)
 
-    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, Nodes | None]:
+    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, Cleared]:
         tree, nodes = self._open(pool)
-        nodes, draw = tree.draw_distinct(nodes, key, n)
-        return draw, None if pool.nodes is None else nodes
+        nodes, draw, leaves = tree.draw_distinct(nodes, key, n)
+        return draw, None if pool.nodes is None else (nodes, leaves)
 
 
 @description()
@@ -178,6 +181,7 @@ class Prioritized(TreeSampler):
     """Draws in proportion to `(priority + epsilon) ** alpha`, as in Schaul et al. 2016.
 
     An item's weight is computed when it is added or updated, with the `alpha` of that call.
+    `reweigh` renews them all.
     """
 
     alpha: float | Array = 0.6
@@ -194,7 +198,7 @@ class Prioritized(TreeSampler):
 
     def _accepts(self, priority: Array, capacity: int) -> Array:
         # The limit on weights, as one on priorities: one power instead of one per row.
-        limit = SumTree(capacity).limit ** (1 / jnp.float32(self.alpha))
+        limit = SumTree(capacity).limit ** (1 / jnp.abs(jnp.float32(self.alpha)))
         base = priority + jnp.float32(self.epsilon)
         return ~is_negative(priority) & (base <= jnp.minimum(limit, FLOAT_MAX))
 
@@ -208,9 +212,9 @@ class Prioritized(TreeSampler):
 class Softmax(TreeSampler):
     """Draws in proportion to `exp(priority / temperature)`, for scores of any size and sign.
 
-    A state keeps sums at the temperature with which it was filled. To draw at another one, pass
-    `by=Softmax(other)`. A buffer of another temperature raises on that state, or in traced code
-    draws no valid row from it.
+    A state keeps sums at the temperature with which it was filled, until `reweigh`. A buffer of
+    another temperature raises on a draw from it, or in traced code draws no valid row. For one draw
+    at another, pass `by=Softmax(other)`.
     """
 
     temperature: float | Array
@@ -223,14 +227,14 @@ class Softmax(TreeSampler):
 
     def _check(self, table: SlotTable) -> None:
         nodes = table.trees[name_of(self)]
-        if isinstance(nodes.crown, jax.core.Tracer) or not isinstance(self.temperature, float):
+        if is_traced((nodes, self)):
             return
         masses = np.asarray(nodes.crown)[..., -1, 1]
         for mass, temperature in zip(masses.flat, np.asarray(nodes.temperature).flat, strict=True):
             if mass > 0 and temperature != np.float32(self.temperature):
                 raise ValueError(
                     f"state was filled at temperature {temperature!s}, not {self.temperature}. "
-                    f"To draw at this one, pass by={self} to the buffer that filled it."
+                    f"Call reweigh(state) first, or for one draw pass by={self}."
                 )
 
     def _tree(self, capacity: int) -> SoftmaxTree:

@@ -103,7 +103,7 @@ class Bucketed(Changeable):
     ) -> Batch:
         """Draws `n` rows from one bucket."""
         one, n = checked(self, state).at(bucket=bucket), checks.whole_number("n", n)
-        return one.sample(state, one.core.draw_key(key, by), by, n=n, replace=replace)
+        return one.sample(state, one.draw_key(state, key, by), by, n=n, replace=replace)
 
     def pop(
         self,
@@ -117,7 +117,7 @@ class Bucketed(Changeable):
     ) -> tuple[BucketedState, Batch]:
         """Removes up to `n` items from one bucket. With `partial=False`, `n` or none."""
         one, n = checked(self, state).at(bucket=bucket), checks.whole_number("n", n)
-        return one.pop(state, one.core.draw_key(key, by), by, 0 if partial else n, n=n)
+        return one.pop(state, one.draw_key(state, key, by), by, 0 if partial else n, n=n)
 
     def pop_ready(
         self, state: BucketedState, key: Array | None, n: int
@@ -127,7 +127,7 @@ class Bucketed(Changeable):
         If there is none, the bucket is -1, every row is invalid and nothing is removed.
         """
         engine, n = checked(self, state), checks.whole_number("n", n)
-        return engine.pop_ready(state, engine.core.draw_key(key, None), n=n)
+        return engine.pop_ready(state, engine.draw_key(state, key, None), n=n)
 
     def evict(
         self, state: BucketedState, which: Ids | Predicate, *, mask: ArrayLike | None = None

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._backend.indexing import iota, take
-from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, shifted
 from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.stats import Count, Stats, as_stats, zero_counts
 from jaxreplay._buffers.buffer_core import BufferCore
+from jaxreplay._buffers.core import operation
 from jaxreplay._buffers.engine import Change, Engine, Rows
 from jaxreplay._buffers.state import BufferState, describe
 from jaxreplay._storage.storage import Storage
@@ -78,7 +78,7 @@ class Buckets(Engine):
         buckets = jax.vmap(lambda: self.core.init(spec, storage), axis_size=self.num_buckets)()
         return BucketedState(buckets, Count.of(0))
 
-    @compiled()
+    @operation()
     def offer(self, state: BucketedState, rows: Rows, key: Any) -> tuple[BucketedState, Receipt]:
         def offer(one: BufferState, number: Array) -> tuple[BufferState, Receipt]:
             mine = rows._replace(mask=rows.mask & (bucket == number), route=None)
@@ -93,21 +93,21 @@ class Buckets(Engine):
         strays = count(rows.mask & ((bucket < 0) | (bucket >= self.num_buckets)))
         return BucketedState(buckets, state.strays + strays), self._pick(receipts, bucket)
 
-    @compiled()
+    @operation()
     def change(self, state: BucketedState, change: Change) -> BucketedState:
         def one(member: BufferState, number: Array) -> BufferState:
             return self.core.change(member, change.aimed_at(self._local(change.target, number)))
 
         return dataclasses.replace(state, buckets=self._each(one, state))
 
-    @compiled("n", "replace")
+    @operation("n", "replace")
     def sample(self, state: BucketedState, key: Any, by: Any, *, n: int, replace: bool) -> Batch:
         batches = self._each(
             lambda one, _: self.core.sample(one, key, by, n=n, replace=replace), state
         )
         return self._pick(batches, self.bucket)
 
-    @compiled("n")
+    @operation("n")
     def pop(
         self, state: BucketedState, key: Any, by: Any, least: Any, *, n: int
     ) -> tuple[BucketedState, Batch]:
@@ -117,7 +117,7 @@ class Buckets(Engine):
         buckets, batches = self._each(pop, state)
         return dataclasses.replace(state, buckets=buckets), self._pick(batches, self.bucket)
 
-    @compiled("n")
+    @operation("n")
     def pop_ready(
         self, state: BucketedState, key: Any, *, n: int
     ) -> tuple[BucketedState, Array, Batch]:
@@ -130,12 +130,16 @@ class Buckets(Engine):
         state, batch = self.at(bucket=bucket).pop(state, key, None, n, n=n)
         return state, bucket, batch
 
-    @compiled()
+    @operation()
+    def contents(self, state: BucketedState) -> Batch:
+        return self._pick(jax.vmap(self.core.contents)(state.buckets), self.bucket)
+
+    @operation()
     def get(self, state: BucketedState, ids: Ids) -> Batch:
         batches = self._each(lambda one, i: self.core.get(one, self._local(ids, i)), state)
         return self._pick(batches, ids.slot // self.core.capacity)
 
-    @compiled()
+    @operation()
     def find(self, state: BucketedState, items: PyTree, keys: PyTree) -> Batch:
         batches = self._each(lambda one, _: self.core.find(one, items, keys), state)
         return self._pick(batches, self.bucket)
@@ -151,7 +155,7 @@ class Buckets(Engine):
     def total_weight(self, state: BucketedState) -> Array:
         return take(jax.vmap(self.core.total_weight)(state.buckets), self.bucket)
 
-    @compiled()
+    @operation()
     def stats(self, state: BucketedState) -> Stats:
         counts = state.buckets.index.table.counts
         if self.bucket is not None:

@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreplay._backend.jit import compiled, named_scopes
+from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks, random
 from jaxreplay._base.batch import Batch, Data, Ids, shifted
 from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._buffers.changes import Changeable, checked, engine_of
-from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.core import Core, operation
 from jaxreplay._buffers.engine import Change, Router
 from jaxreplay._parts.part import traits
 
@@ -98,7 +98,11 @@ class Mixed(Changeable):
     def sample(self, states: States, key: Array, n: int) -> MixedBatch:
         """Draws `n` rows, with replacement. They are all valid, unless no source can give any."""
         engine, n = checked(self, states), checks.whole_number("n", n)
-        return engine.sample(tuple(states), engine.cores[0].draw_key(key, None), n=n)
+        keys = [
+            core.draw_key(state, key, None)
+            for core, state in zip(engine.cores, states, strict=True)
+        ]
+        return engine.sample(tuple(states), keys[0], n=n)
 
     def update_priorities(  # type: ignore[override]
         self, states: States, ids: Ids, priorities: ArrayLike, *, mask: ArrayLike | None = None
@@ -144,7 +148,7 @@ class Sources(Router):
     def can_sample(self, state: States, n: Any) -> Array:
         return (self.size(state) >= n) & self._ready(state).any()
 
-    @compiled()
+    @operation()
     def change(self, state: States, change: Change) -> States:
         # The slots of the other sources are out of each one's range.
         ids = change.target
@@ -153,7 +157,7 @@ class Sources(Router):
             for core, one, start in zip(self.cores, state, self._offsets, strict=False)
         )
 
-    @compiled("n")
+    @operation("n")
     def sample(self, states: States, key: Any, *, n: int) -> MixedBatch:
         share_key, *keys = jax.random.split(key, 1 + len(states))
         source, shares = _allot(self.shares, self._ready(states), share_key, n)

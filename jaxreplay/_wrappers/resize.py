@@ -20,6 +20,7 @@ from jaxreplay._buffers.trajectory_core import TrajectoryCore
 from jaxreplay._parts.cursor import Cursor, Reads
 from jaxreplay._storage.device import DeviceStorage
 from jaxreplay._wrappers.buckets import BucketedState, Buckets
+from jaxreplay._wrappers.episodes import deal
 from jaxreplay._wrappers.mesh import Shard
 from jaxreplay._wrappers.shards import Shards
 
@@ -31,8 +32,8 @@ def resize(buffer: Any, state: PyTree, new_buffer: Any, *, key: Array | None = N
     that finds no room is `displaced`, and a duplicate or a stale one is `evicted`.
     An earlier id names its own item or nothing, so take new ones. `Reservoir` needs a `key`.
 
-    The parts may differ too, but not the mesh, a view's sizes, or how many buckets or
-    environments there are.
+    The parts may differ too, but not the mesh, a view's sizes, or how many buckets there are.
+    With another `num_envs`, open episodes are cut, and each episode moves to one environment.
 
     >>> small, large = jxr.fifo(2), jxr.fifo(4)
     >>> state = jxr.resize(large, large.add(large.init(0), jnp.arange(3)), small)
@@ -42,7 +43,7 @@ def resize(buffer: Any, state: PyTree, new_buffer: Any, *, key: Array | None = N
     old, new = engine_of(buffer), engine_of(new_buffer)
     if not (isinstance(old, Engine) and isinstance(new, Engine)) or _shape(old) != _shape(new):
         raise ValueError(
-            "resize takes two buffers of one kind, with the same buckets, environments, mesh and "
+            "resize takes two buffers of one kind, with the same buckets, mesh and "
             f"sizes in their views, but got {buffer} and {new_buffer}."
         )
     old.check(state)
@@ -67,7 +68,7 @@ def _shape(engine: Engine) -> Any:
     return (
         engine.member_axis,
         mesh,
-        isinstance(core, TrajectoryCore) and (core.num_envs, core.reach),
+        isinstance(core, TrajectoryCore) and core.reach,
     )
 
 
@@ -84,8 +85,13 @@ def _resize_shards(old: Shards, state: PyTree, new: Core) -> tuple[PyTree, Array
 def _resize(old: Core, state: Any, new: Core, key: Any) -> tuple[PyTree, Array]:
     """The new state, and how many priorities it could not take."""
     table, ring = state.index.table, state.index.ring
-    if isinstance(old, TrajectoryCore):
-        slot = ring.at(ring.turns(ring.length)).ravel()
+    cut, dealt = jnp.zeros((), jnp.int32), False
+    if isinstance(old, TrajectoryCore) and isinstance(new, TrajectoryCore):
+        slot = ring.at(ring.turns(ring.length))
+        if dealt := old.num_envs != new.num_envs:
+            slot, cut = deal(state.index, slot, new), count((ring.sizes > 0) & ~ring.newest.ended)
+            ring = old.end_episodes(state.index, jnp.ones(old.num_envs, bool)).ring
+        slot = slot.ravel()
         reads: Reads = jax.vmap(lambda at: Cursor(ring, at, at < old.capacity).steps())(slot)
         items = reads.from_storage(state.store, state.obs).steps()
     else:
@@ -101,7 +107,9 @@ def _resize(old: Core, state: Any, new: Core, key: Any) -> tuple[PyTree, Array]:
     # episode each step is, which matters where the episode's start is gone.
     snapshot, target = snapshot_of(new, moved.index), moved.index.table.locate(receipt.ids)
     source = put(jnp.full_like(iota(new.capacity), old.capacity), target, slot, unique=True)
-    for name in {"serial", "clock", "first"} & snapshot.keys():
+    # Across episodes, the clock counts an environment's steps, and so does not move with them.
+    anew = {"clock"} if dealt and ring.reach.across else set()
+    for name in {"serial", "clock", "first"} & snapshot.keys() - anew:
         snapshot[name] = take(before[name], source)
     stats = new.stats(moved)
     bad, duplicate, stale = (
@@ -109,7 +117,12 @@ def _resize(old: Core, state: Any, new: Core, key: Any) -> tuple[PyTree, Array]:
         for refused in (stats.refused_invalid, stats.refused_duplicate, stats.refused_stale)
     )
     evicted = bad + duplicate + stale
-    displaced = count(entries.stored) - new.size(moved) - evicted
-    snapshot["counts"] = tally(table.counts, displaced=displaced, evicted=evicted)[:-1].words()
-    snapshot |= {name: before[name] for name in {"default_priority", "cuts"} & snapshot.keys()}
+    displaced = old.size(state) - new.size(moved) - evicted
+    counts = tally(table.counts, displaced=displaced, evicted=evicted, cuts=cut)
+    kept = {
+        "counts": counts[:-1].words(),
+        "cuts": counts[-1].words(),
+        "default_priority": table.largest,
+    }
+    snapshot |= {name: kept[name] for name in kept.keys() & snapshot.keys()}
     return state_of(new, snapshot, moved.stores), bad

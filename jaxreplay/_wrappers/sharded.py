@@ -83,7 +83,7 @@ class Sharded(Replay[ShardedState], Changeable):
         engine, n = checked(self, state), checks.whole_number("n", n)
         if not replace:
             raise ValueError("replace=False cannot be sharded: each row would wait for the last.")
-        key = engine.core.draw_key(key, by)
+        key = engine.draw_key(state, key, by)
         if by is not None:
             _refuse_unless_shardable(by)
         engine.check_split("n", n)

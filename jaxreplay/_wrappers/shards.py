@@ -131,9 +131,8 @@ class Shards(Engine):
             probability = 1 / totals.sum() if even else owner.probability * draw.probability
             mine = draw.valid & (owner.indices == shard.number)
             draw = Draw.where(mine, draw.indices, probability, core.capacity)
-            return shard.deliver(
-                core.fetch(shard.state, core.planned(shard.state.index, draw, key))
-            )
+            plan = core.planned(shard.state.index, core.lawful(shard.state.index, draw), key)
+            return shard.deliver(core.fetch(shard.state, plan))
 
         return self._read(one, state, key, by)
 

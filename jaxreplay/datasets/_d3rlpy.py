@@ -92,4 +92,5 @@ def read(file: Mapping[str, PyTree]) -> Episodes:
 
 
 def _is_whole(column: np.ndarray) -> bool:
-    return column.shape[1:] in ((), (1,)) and bool(np.all(column == np.round(column)))
+    """Whether it could number discrete actions. Negative whole numbers are torques or the like."""
+    return column.shape[1:] in ((), (1,)) and bool(np.all(column == np.abs(np.round(column))))

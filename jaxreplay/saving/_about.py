@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreplay._base.pytrees import PyTree, paths
 
-VERSION = 1
+VERSIONS = {"checkpoint": 1, "journal": 2}
 
 About = dict[str, Any]
 
@@ -16,21 +16,26 @@ About = dict[str, Any]
 def check_version(about: About, kind: str, source: Any) -> None:
     if not isinstance(about, dict) or about.get("format") != f"jaxreplay-{kind}":
         raise ValueError(f"{source} is not a jaxreplay {kind}.")
-    if about.get("version") != VERSION:
+    if about.get("version") not in range(1, VERSIONS[kind] + 1):
         raise ValueError(
-            f"{source} has format version {about.get('version')}, but this release reads version "
-            f"{VERSION}. It was written by a newer jaxreplay: upgrade to read it."
+            f"{source} has format version {about.get('version')}, but this release reads up to "
+            f"{VERSIONS[kind]}. It was written by a newer jaxreplay: upgrade to read it."
         )
 
 
+def header(kind: str) -> About:
+    return {"format": f"jaxreplay-{kind}", "version": VERSIONS[kind]}
+
+
 def check_settings(saved: About, given: About, source: Any) -> None:
-    for name in saved | given:
-        if saved.get(name) != given.get(name):
-            raise ValueError(
-                f"{source} is of a buffer with {name}={saved.get(name)}, but this one has "
-                f"{name}={given.get(name)}. Open it with the buffer that wrote it; jxr.resize "
-                "then carries the items over to another."
-            )
+    other = [name for name in saved | given if saved.get(name) != given.get(name)]
+    if other:
+        movable = not {"kind", "view", "num_buckets", "num_shards"} & set(other)
+        advice = "; jxr.resize then carries the items over to another" * movable
+        raise ValueError(
+            f"{source} is of a buffer with {other[0]}={saved.get(other[0])}, but this one has "
+            f"{other[0]}={given.get(other[0])}. Open it with the buffer that wrote it{advice}."
+        )
 
 
 def named(tree: PyTree) -> list[tuple[str, Any]]:

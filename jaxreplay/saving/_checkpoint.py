@@ -4,10 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.pytrees import PyTree, is_traced
 from jaxreplay._wrappers.mixed import Mixed
 from jaxreplay.saving import _about, _extras, _folder
 from jaxreplay.saving._about import About
@@ -103,9 +102,9 @@ def _tables(buffer: Any, each: PyTree, name: str) -> list[tuple[Table, PyTree]]:
 
 
 def _pack(buffer: Any, state: PyTree) -> tuple[About, dict[str, Any]]:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+    if is_traced(state):
         raise ValueError("A state cannot be saved in traced code. Return it, and save it then.")
-    about: About = {"format": "jaxreplay-checkpoint", "version": _about.VERSION, "tables": []}
+    about: About = _about.header("checkpoint") | {"tables": []}
     arrays: dict[str, Any] = {}
     for i, (table, one) in enumerate(_tables(buffer, state, "state")):
         told, own = table.pack(one)

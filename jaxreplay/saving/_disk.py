@@ -1,7 +1,9 @@
 """What checkpoints and journals both need of a file system."""
 
 import errno
+import io
 import os
+import weakref
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
@@ -28,19 +30,66 @@ def sync(path: Path) -> None:
     """Waits until a file's bytes, or a folder's names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        flush(descriptor)
     finally:
         os.close(descriptor)
 
 
-def lock(descriptor: int, *, shared: bool = False, wait: bool = True) -> None:
-    """Locks an open file until it is closed, or its process dies."""
+def flush(descriptor: int) -> None:
     import fcntl  # Here, since Windows has none, and can use the rest of the library.
 
-    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-    try:
-        fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
-    except OSError as error:
-        # Some cluster file systems have no locks. To refuse to save there would lose more.
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF):
+    # On macOS, `fsync` stops at the drive's cache. Some network file systems have nothing more.
+    if full := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
+class LockedFile(io.FileIO):
+    """Locked until it is closed, or its process dies. A forked process gets it closed.
+
+    NFS passes a lock on to other hosts only for a file, and an exclusive one only if it is open to
+    write. So this is, unless `shared`.
+    """
+
+    def __init__(self, path: Path, *, shared: bool = False, wait: bool = True) -> None:
+        import fcntl
+
+        def create(name: str, flags: int) -> int:
+            return os.open(name, flags | os.O_CREAT, 0o666)
+
+        self._pid = os.getpid()
+        super().__init__(path, "r" if shared else "r+", opener=create)
+        _OPEN.add(self)
+        try:
+            self._flock((fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB * (not wait))
+        except BaseException:
+            self.close()
             raise
+
+    def close(self) -> None:
+        import fcntl
+
+        # A child shares the lock until it has closed its copy, and must not be the one to end it.
+        if not self.closed and os.getpid() == self._pid:
+            self._flock(fcntl.LOCK_UN)
+        super().close()
+
+    def _flock(self, operation: int) -> None:
+        import fcntl
+
+        try:
+            fcntl.flock(self, operation)
+        except OSError as error:
+            # Some cluster file systems have no locks. To refuse to save there would lose more.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+
+
+_OPEN: weakref.WeakSet[LockedFile] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: list(map(LockedFile.close, list(_OPEN))))

@@ -2,6 +2,10 @@
 
 The arrays are written to a new subfolder. Once they are on the disk, a rename of the manifest
 switches to them, and only then do the old ones go.
+
+Saves take turns by a lock, but not every file system keeps one. So a save makes the draft of its
+manifest before its subfolder, and whoever deletes a subfolder first deletes that draft. The rename
+has then either happened, which the manifest shows, or can no longer happen.
 """
 
 import contextlib
@@ -23,8 +27,9 @@ from jaxreplay.saving._about import About
 from jaxreplay.saving._team import Team
 
 MANIFEST = "jaxreplay-checkpoint.json"
-_DRAFT = f"{MANIFEST}.tmp"
+_LOCK = "jaxreplay-checkpoint.lock"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}")
+_DRAFT = re.compile(rf"{re.escape(MANIFEST)}(\.{_ARRAYS.pattern})?\.tmp")
 
 
 def write(path: Path, about: About, arrays: dict[str, Any]) -> None:
@@ -33,10 +38,11 @@ def write(path: Path, about: About, arrays: dict[str, Any]) -> None:
 
         def begin() -> str:
             _claim(path)
-            leaving.enter_context(_locked(path, shared=False))
+            leaving.enter_context(_disk.LockedFile(path / _LOCK))
             _tidy(path)
             leaving.callback(_tidy, path)
-            (path / (name := f"arrays-{secrets.token_hex(8)}")).mkdir()
+            _draft(path, name := f"arrays-{secrets.token_hex(8)}").touch()
+            (path / name).mkdir()
             return name
 
         def commit() -> None:
@@ -47,15 +53,22 @@ def write(path: Path, about: About, arrays: dict[str, Any]) -> None:
                 _disk.sync(folder)
             manifest = about | {"arrays": name, "files": files}
             manifest["checksum"] = _checksum(manifest)
-            (path / _DRAFT).write_text(json.dumps(manifest, indent=1))
-            _disk.sync(path / _DRAFT)
-            os.replace(path / _DRAFT, path / MANIFEST)
+            with open(_draft(path, name), "r+", encoding="utf-8") as draft:
+                json.dump(manifest, draft, indent=1)
+            _disk.sync(_draft(path, name))
+            os.replace(_draft(path, name), path / MANIFEST)
             _disk.sync(path)
 
         name = team.first(begin)
-        team.each(lambda: _arrays.write(path / name, arrays, team))
-        files = _survey(path / name, team, sync=True)
-        team.first(commit)
+        try:
+            team.each(lambda: _arrays.write(path / name, arrays, team))
+            files = _survey(path / name, team, sync=True)
+            team.first(commit)
+        except OSError as error:
+            if _draft(path, name).exists() or _named(path) == name:
+                raise
+            message = "Another save to this folder ran at the same time, and undid this one"
+            raise OSError(errno.EBUSY, message, str(path)) from error
 
 
 @contextlib.contextmanager
@@ -65,7 +78,9 @@ def opened(path: Path) -> Iterator["Folder"]:
         if path.exists() and not (path.is_dir() and all(map(_is_ours, path.iterdir()))):
             raise ValueError(f"{path} is not a jaxreplay checkpoint: it has no {MANIFEST}.")
         raise FileNotFoundError(errno.ENOENT, "No checkpoint has been saved here", str(path))
-    with _locked(path, shared=True):
+    with contextlib.ExitStack() as leaving:
+        if (path / _LOCK).exists() or os.access(path, os.W_OK):  # Else it is a read-only copy.
+            leaving.enter_context(_disk.LockedFile(path / _LOCK, shared=True))
         yield Folder(path)
 
 
@@ -108,7 +123,7 @@ def _survey(folder: Path, team: Team, *, prefix: str = "", sync: bool = False) -
             while length := file.readinto(block):
                 digest.update(block[:length])
             if sync:
-                os.fsync(file.fileno())
+                _disk.flush(file.fileno())
             return [file.tell(), digest.hexdigest()]
 
     def share() -> dict[str, Any]:
@@ -146,7 +161,9 @@ def _checksum(manifest: About) -> str:
 
 
 def _is_ours(entry: Path) -> bool:
-    return entry.name in (MANIFEST, _DRAFT) or bool(_ARRAYS.fullmatch(entry.name))
+    return entry.name in (MANIFEST, _LOCK) or any(
+        kind.fullmatch(entry.name) for kind in (_ARRAYS, _DRAFT)
+    )
 
 
 def _claim(path: Path) -> None:
@@ -160,22 +177,19 @@ def _claim(path: Path) -> None:
     _disk.make_folder(path)
 
 
+def _draft(path: Path, name: str) -> Path:
+    return path / f"{MANIFEST}.{name}.tmp"
+
+
+def _named(path: Path) -> str | None:
+    return _manifest(path)["arrays"] if (path / MANIFEST).exists() else None
+
+
 def _tidy(path: Path) -> None:
     """Deletes the arrays that the manifest does not name: older ones, and unfinished ones."""
-    try:
-        current = _manifest(path)["arrays"] if (path / MANIFEST).exists() else None
-    except _DamagedError:
-        return
-    for entry in path.iterdir():
-        if _ARRAYS.fullmatch(entry.name) and entry.name != current:
-            shutil.rmtree(entry, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _locked(path: Path, *, shared: bool) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        _disk.lock(descriptor, shared=shared)
-        yield
-    finally:
-        os.close(descriptor)
+    folders = list(filter(_ARRAYS.fullmatch, os.listdir(path)))
+    for draft in filter(_DRAFT.fullmatch, os.listdir(path)):
+        (path / draft).unlink(missing_ok=True)
+    with contextlib.suppress(_DamagedError):
+        for name in set(folders) - {_named(path)}:
+            shutil.rmtree(path / name, ignore_errors=True)

@@ -1,4 +1,8 @@
-"""A file that only grows, by whole frames, each with its own checksums."""
+"""A file that only grows, by whole frames, each with its own checksums.
+
+A frame's header is on the disk before its payload is written. So a write that was torn leaves
+either a good header, or no more bytes than a header has. Anything else is damage.
+"""
 
 import mmap
 import os
@@ -8,7 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-SIGNATURE = b"jaxreplay-journal\n"
+from jaxreplay.saving import _disk
+
+SIGNATURE = b"jaxreplay-journal 2\n"
+_SIGNATURE_1 = b"jaxreplay-journal\n"  # Its frames were written in one piece.
 # The frame's own offset, so that no item's bytes pass for a header; the payload's length and CRC.
 _FACTS = struct.Struct("<4sQQI")
 _MARK = b"JXRF"
@@ -28,9 +35,14 @@ def read(file: BinaryIO, path: Path) -> Iterator[Frame]:
     """The whole frames. It stops before a torn last one, and raises at any other damage."""
     size = os.fstat(file.fileno()).st_size
     file.seek(0)
-    if not SIGNATURE.startswith(file.read(len(SIGNATURE))):
-        raise ValueError(f"{path} is not a jaxreplay journal.")
-    at = len(SIGNATURE)
+    start = file.read(len(SIGNATURE))
+    if not ((old := start.startswith(_SIGNATURE_1)) or SIGNATURE.startswith(start)):
+        newer = start.startswith(SIGNATURE[:-2])
+        problem = (
+            "is of a newer jaxreplay: upgrade to read it" if newer else "is not a jaxreplay journal"
+        )
+        raise ValueError(f"{path} {problem}.")
+    at = len(_SIGNATURE_1 if old else SIGNATURE)
     while at < size:
         file.seek(at)
         if facts := _parse(file.read(HEADER), at):
@@ -40,9 +52,10 @@ def read(file: BinaryIO, path: Path) -> Iterator[Frame]:
                 yield frame
                 at = frame.end
                 continue
-        if at + HEADER + facts[0] < size if facts else _has_frame_after(file, at):
+        end = at + HEADER + (facts[0] if facts else 0)
+        if _has_frame_after(file, at) if old and not facts else end < size:
             raise ValueError(
-                f"{path} is damaged at byte {at:,}, before its last write. Cutting a copy to that "
+                f"{path} is damaged at byte {at:,}, in a finished write. Cutting a copy to that "
                 "length keeps what came earlier."
             )
         return
@@ -50,17 +63,24 @@ def read(file: BinaryIO, path: Path) -> Iterator[Frame]:
 
 def append(file: BinaryIO, end: int, payload: bytes) -> Frame:
     """Writes a frame after the first `end` bytes, and returns once it is on the disk."""
-    file.truncate(end)
+    cut(file, end)
     try:
         if not end:
             # On the disk first: a torn file must still be known for a journal.
             end = _write(file, 0, SIGNATURE)
         facts = _FACTS.pack(_MARK, end, len(payload), zlib.crc32(payload))
-        _write(file, end, facts + struct.pack("<I", zlib.crc32(facts)) + payload)
+        _write(file, _write(file, end, facts + struct.pack("<I", zlib.crc32(facts))), payload)
     except OSError:
-        file.truncate(end)
+        cut(file, end)
         raise
     return Frame(end + HEADER, payload)
+
+
+def cut(file: BinaryIO, end: int) -> None:
+    """Drops a torn write for good, so that its bytes cannot come back behind a later one."""
+    if os.fstat(file.fileno()).st_size > end:
+        os.ftruncate(file.fileno(), end)
+        _disk.flush(file.fileno())
 
 
 def _write(file: BinaryIO, at: int, data: bytes) -> int:
@@ -68,7 +88,7 @@ def _write(file: BinaryIO, at: int, data: bytes) -> int:
     while rest:
         written = os.pwrite(file.fileno(), rest, at)
         rest, at = rest[written:], at + written
-    os.fsync(file.fileno())
+    _disk.flush(file.fileno())
     return at
 
 

@@ -1,7 +1,7 @@
 """`Journal`: a buffer's items, written once each as they come."""
 
 import dataclasses
-import os
+import io
 import threading
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import compiled
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.pytrees import PyTree, paths
+from jaxreplay._base.signals import signals_held
 from jaxreplay._base.stats import NAMES, words
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.buffer_core import BufferCore, lookup, stored_keys
@@ -42,17 +43,15 @@ class Journal:
         self._path = _disk.local_path(path)
         self._lock = threading.Lock()
         _disk.make_folder(self._path.parent)
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        self._file = open(descriptor, "r+b")  # noqa: SIM115 (until `close`)
         try:
-            try:
-                _disk.lock(descriptor, wait=False)
-            except BlockingIOError as error:
-                message = "Another writer has this journal open"
-                raise BlockingIOError(error.errno, message, str(self._path)) from None
+            self._file = io.BufferedRandom(_disk.LockedFile(self._path, wait=False))
+        except BlockingIOError as error:
+            message = "Another writer has this journal open"
+            raise BlockingIOError(error.errno, message, str(self._path)) from None
+        try:
             _disk.sync(self._path.parent)
             self._history = History(self._file, self._path)
-            self._file.truncate(self._history.end)
+            _frames.cut(self._file, self._history.end)
         except BaseException:
             self._file.close()
             raise
@@ -79,7 +78,7 @@ class Journal:
             engine_of(buffer).check(state)
             about, history = self._describe(buffer, state), self._history
             if history.about is None:
-                history.take(_frames.append(self._file, 0, _about.encode(about)))
+                self._write(_about.encode(about))
             table, before = state.index.table, history.added
             serial, added = np.asarray(_serials(state)), int(table.added)
             self._check_lineage(state, serial, added)
@@ -89,8 +88,7 @@ class Journal:
             )
             if tally != history.tally:
                 records = self._records(state, new[np.argsort(serial[new])])
-                payload = tally.tobytes() + records.tobytes()
-                history.take(_frames.append(self._file, history.end, payload))
+                self._write(tally.tobytes() + records.tobytes())
             return Appended(len(new), added - before - len(new))
 
     def restore(self, buffer: Buffer, example: PyTree) -> BufferState:
@@ -140,18 +138,27 @@ class Journal:
             return _lawful(engine_of(buffer), state)
         return state
 
+    def _write(self, payload: bytes) -> None:
+        with signals_held():  # Or the history could be left between two appends.
+            self._history.take(_frames.append(self._file, self._history.end, payload))
+
     def _check_buffer(self, buffer: Buffer) -> None:
         if self._file.closed:
-            raise ValueError(f"The journal {self._path} is closed.")
+            raise ValueError(f"The journal {self._path} is closed, or was opened before a fork.")
         if not isinstance(buffer, Buffer):
             raise ValueError(f"A journal is for a Buffer, not a {type(buffer).__name__}. Use save.")
 
     def _describe(self, buffer: Buffer, state: BufferState) -> About:
         """What the first frame must say, checked against what it says."""
-        about: About = {"format": "jaxreplay-journal", "version": _about.VERSION}
-        about |= {"buffer": engine_of(buffer).settings()} | _about.fields(state)
+        about = (
+            _about.header("journal")
+            | {"buffer": engine_of(buffer).settings()}
+            | _about.fields(state)
+        )
         if saved := self._history.about:
-            _about.check_settings(saved["buffer"], about["buffer"], self._path)
+            # A journal holds no weights, so these may be annealed.
+            annealed = {name: about["buffer"][name] for name in paths(buffer.sampler)}
+            _about.check_settings(saved["buffer"] | annealed, about["buffer"], self._path)
             _about.check_fields(saved, state, self._path)
         return about
 

@@ -30,12 +30,14 @@ def summary(path: PathLike) -> dict[str, Any]:
                 "buffers": [_table(folder, i) for i in range(len(about["tables"]))],
                 "extras": sorted({name.partition("/")[0] for name in about["extras"]}),
             }
+    if not path.stat().st_size:
+        raise ValueError(f"{path} is empty.")
     with open(path, "rb") as file:
         history = History(file, path)
     counts = dict(zip(NAMES, history.tally["counts"].tolist(), strict=True))
     return {
         "format": "jaxreplay-journal",
-        "version": _about.VERSION,
+        "version": (history.about or _about.header("journal"))["version"],
         "bytes": history.end,
         "buffers": [_buffer(history.about, counts)] if history.about else [],
         "appends": history.appends,

@@ -21,9 +21,11 @@ from jaxreplay.testing import assert_in_place, compile_report
 
 BUFFER = jxr.prioritized(100_000)
 STATE = jax.eval_shape(BUFFER.init, jnp.zeros(111))
-HAS_COMPILERS = importlib.util.find_spec("libtpu") is not None
-compilers = pytest.mark.skipif(not HAS_COMPILERS, reason="needs the accelerators extra")
-TARGETS = [None, *(pytest.param(name, marks=compilers) for name in ("tpu-v5e", "h100"))]
+HAS_TPU, HAS_GPU = map(importlib.util.find_spec, ["libtpu", "jax_cuda12_plugin"])
+tpu, gpu = (
+    pytest.mark.skipif(not has, reason="needs the accelerators extra") for has in (HAS_TPU, HAS_GPU)
+)
+TARGETS = [None, pytest.param("tpu-v5e", marks=tpu), pytest.param("h100", marks=gpu)]
 
 
 def step(state, key):
@@ -59,7 +61,8 @@ def test_a_copy_of_the_tree_alone_is_caught(target):
         assert_in_place(distinct, STATE, target=target)
 
 
-@compilers
+@tpu
+@gpu
 def test_a_tpus_change_of_layout_is_caught_and_a_store_too_large_is_refused():
     def write(array, index):
         return array.at[index].set(1.0)
@@ -73,7 +76,8 @@ def test_a_tpus_change_of_layout_is_caught_and_a_store_too_large_is_refused():
         compile_report(huge.add, jax.eval_shape(huge.init, jnp.zeros(111)), jnp.ones((8, 111)))
 
 
-@compilers
+@tpu
+@gpu
 def test_the_compilers_load_in_a_process_that_has_used_jax_and_leave_its_settings_alone():
     code = """if True:
         import os, jax.numpy as jnp, jaxreplay as jxr
@@ -99,7 +103,7 @@ def test_libtpu_is_told_to_ask_no_server_before_it_loads():
         jxr._backend.targets.devices.__wrapped__("tpu-v5e")
 
 
-@pytest.mark.skipif(HAS_COMPILERS, reason="needs a machine without the accelerators extra")
+@pytest.mark.skipif(bool(HAS_TPU), reason="needs a machine without the accelerators extra")
 def test_a_missing_compiler_is_named():
     with pytest.raises(ImportError, match='"tpu-v5e" needs its compiler, from the extra'):
         compile_report(step, STATE, KEY)

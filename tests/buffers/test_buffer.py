@@ -151,6 +151,17 @@ def test_counts_behave_as_python_integers(one, other):
     assert Count.of(one).astype(jnp.int32) == min(one, 2**31 - 1)
 
 
+def test_a_count_formats_and_computes_as_an_integer_on_the_host():
+    def uses(n):
+        numbers = [n / 2, 3 / n, n / n, n * 3, 0.5 * n, n // 7, n % 7, 2**41 - n, n + 0.5, n + -1]
+        return [*numbers, f"{n:,}", f"{n:>16d}", f"{n}", range(n), n > 1e6, n >= -1, n != 0.5]
+
+    assert uses(Count.of(2**40 + 1)) == uses(2**40 + 1)
+    assert jax.jit(lambda count: count / 4)(Count.of(2**40)) == 2.0**38
+    with pytest.raises(TypeError, match="no exact form"):
+        jax.jit(lambda count: count % 7)(Count.of(1))
+
+
 def test_mapped_stats_read_as_an_array():
     buffer = jxr.uniform(2)
     states = jax.vmap(lambda mask: filled(buffer, range(3), mask=mask))(jnp.tri(3, dtype=bool))

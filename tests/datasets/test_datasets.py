@@ -135,7 +135,13 @@ def test_a_time_limit_is_never_taken_for_a_termination(write, flags, time_limit,
 
 
 @pytest.mark.parametrize(
-    "columns", [D3RLPY | {"discrete_action": False}, d3rlpy_2([0, 1, 0, 1, 1, 0.5])]
+    "columns",
+    [
+        D3RLPY | {"discrete_action": False},
+        d3rlpy_2([0, 1, 0, 1, 1, 0.5]),
+        d3rlpy_2([0, 1, 0, 2, -2, 0]),
+        D4RL | {"actions": [-2.0, 0, 2, 2, 0, -2]},
+    ],
 )
 def test_whole_numbers_among_continuous_actions_stay_continuous(write, columns):
     assert datasets.load(write(columns)).steps.action.dtype == np.float32
@@ -175,7 +181,7 @@ def test_files_that_do_not_go_together_are_named(write):
         ({"Rewards": [0] * 6}, "both Rewards and rewards"),
         ({"rewards": [b"1"] * 6}, "rewards must hold numbers"),
         ({"actions": [0.5] * 6, "discrete_action": True}, "actions[0] is 0.5"),
-        ({"actions": [0, 0, 0, -1, 0, 0]}, "actions[3] is -1"),
+        ({"actions": [0, 0, 0, -1, 0, 0], "discrete_action": True}, "actions[3] is -1"),
         ({"actions": [2**32] * 6}, "actions[0] is 4294967296"),
         ({"terminals": [0, 0, 0.5, 0, 0, 0]}, "terminals[2] is 0.5"),
         ({"terminals": [0] * 6, "episode_terminals": [1] * 6}, "no transition"),

@@ -86,6 +86,22 @@ def test_a_wait_that_runs_out_gives_what_partial_allows(queue):
         queue.pop(65, timeout=None)
 
 
+@pytest.mark.parametrize("timeout", [1e10, 1e300, np.inf])
+def test_any_long_timeout_waits(timeout):
+    queue = jxr.Stateful(jxr.fifo(4), 0)
+    queue.add(1), queue.pop(1, partial=False)
+    threading.Timer(0.1, queue.add, [2]).start()
+    assert queue.pop(1, timeout=timeout).data.tolist() == [2]
+
+
+def test_a_wrong_keyword_or_timeout_is_named(queue):
+    with pytest.raises(TypeError, match=r"^add takes mask, priority and version, but got colour="):
+        queue.add(1, colour="red")
+    for timeout in (-1, np.nan, "1"):
+        with pytest.raises(ValueError, match="timeout must be None or a number of seconds"):
+            queue.pop(1, timeout=timeout)
+
+
 def test_close_wakes_a_waiter_and_refuses_adds(queue):
     with ThreadPoolExecutor(1) as threads:
         waiting = threads.submit(queue.pop, 2, timeout=60)

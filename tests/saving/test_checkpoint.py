@@ -110,7 +110,9 @@ def test_orbax_itself_reads_the_arrays_and_no_file_is_a_pickle(path):
     rows = ocp.PyTreeCheckpointHandler(use_ocdbt=False).restore(arrays, args=args)
     assert rows["table0_store_0"][:, 3].tolist() == [4, 1, 2, 3, 0]
     for file in filter(Path.is_file, path.rglob("*")):
-        if "c" not in file.relative_to(path).parts:  # Zarr's chunks are raw bytes.
+        if (
+            "c" not in file.relative_to(path).parts and file.suffix != ".lock"
+        ):  # Zarr's chunks are raw bytes.
             assert json.loads(file.read_bytes())
 
 
@@ -127,7 +129,7 @@ def test_saving_works_inside_a_notebooks_event_loop_and_from_host_arrays(path):
         return loaded(path)
 
     assert asyncio.run(cell()) == 2
-    assert len(list(path.iterdir())) == 2
+    assert len(list(path.iterdir())) == 3  # The manifest, its arrays and the lock.
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,7 @@ def test_a_mismatch_is_named(path, buffer, example, message):
 
 
 def test_damage_to_any_file_is_found_and_a_new_save_mends_it(path):
-    files = [file for file in path.rglob("*") if file.is_file()]
+    files = [file for file in path.rglob("*") if file.is_file() and file.suffix != ".lock"]
     for file in files:
         good = file.read_bytes()
         middle = len(good) // 2
@@ -171,7 +173,7 @@ def test_damage_to_any_file_is_found_and_a_new_save_mends_it(path):
     (path / MANIFEST).write_text("{")
     jxr.save(path, BUFFER, state_of(2))
     assert loaded(path) == 2
-    assert len(list(path.iterdir())) == 2
+    assert len(list(path.iterdir())) == 3  # The manifest, its arrays and the lock.
 
 
 def test_a_newer_format_is_neither_read_nor_replaced(path):
@@ -199,7 +201,7 @@ def test_a_first_save_that_was_killed_reads_as_none_and_is_cleared(path):
         with pytest.raises(FileNotFoundError, match="No checkpoint has been saved"):
             loaded(empty)
     jxr.save(path, BUFFER, state_of(2))
-    assert len(list(path.iterdir())) == 2
+    assert len(list(path.iterdir())) == 3  # The manifest, its arrays and the lock.
 
 
 @pytest.mark.parametrize("room", [100, 2000], ids=["in the arrays", "in the manifest"])

@@ -2,7 +2,11 @@
 
 import random
 import resource
+import subprocess
+import sys
 import warnings
+import zipfile
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +18,7 @@ from jaxreplay import saving
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
-FIFO = jxr.fifo(5)
+FIFO, HEADER = jxr.fifo(5), 28
 
 
 @pytest.fixture
@@ -104,9 +108,11 @@ def test_a_last_write_torn_anywhere_is_dropped_with_a_warning(path):
     for batch in ([1, 2], [3]):
         write(path, batch)
         ends[path.stat().st_size] = restored(path)
-    whole = path.read_bytes()
+    whole, last = path.read_bytes(), sorted(ends)[1]
     for cut in range(1, len(whole), 3):
-        for tail in (b"", bytes(len(whole) - cut))[: 1 + (cut > sorted(ends)[1])]:
+        # A file may grow before its bytes arrive: first by the header, and then by the payload.
+        zeros = bytes((last + HEADER if cut < last + HEADER else len(whole)) - cut)
+        for tail in (b"", zeros)[: 1 + (cut > last)]:
             if whole[:cut] + tail == whole:
                 continue
             path.write_bytes(whole[:cut] + tail)
@@ -121,6 +127,81 @@ def test_a_last_write_torn_anywhere_is_dropped_with_a_warning(path):
     assert restored(path) == [1, 2, 4]
 
 
+def test_finished_appends_that_were_zeroed_are_damage_and_stay_in_the_file(path):
+    starts = [len(b"jaxreplay-journal 2\n")]
+    for item in range(4):
+        write(path, [item])
+        starts.append(path.stat().st_size)
+    whole = path.read_bytes()
+    for start in [*starts[:-1], starts[1] + 5, starts[1] + HEADER + 5]:
+        path.write_bytes(bad := whole[:start].ljust(len(whole), b"\0"))
+        for read in (jxr.Journal, saving.summary):
+            with pytest.raises(ValueError, match="is damaged at byte"):
+                read(path)
+        assert path.read_bytes() == bad
+
+
+def test_a_header_is_on_the_disk_before_its_payload(path, monkeypatch):
+    write(path, [1])
+    before, synced = path.stat().st_size, []
+    monkeypatch.setattr(saving._disk, "flush", lambda _: synced.append(path.stat().st_size))
+    write(path, [2])
+    assert synced[-2:] == [before + HEADER, path.stat().st_size]
+
+
+def test_a_journal_of_format_1_still_opens_with_a_torn_tail_and_goes_on(path):
+    path.parent.mkdir()
+    with zipfile.ZipFile(Path(__file__).with_name("format_1.zip")) as archive:
+        whole = archive.read("journal")
+    for tail in (bytes(500), b"JXRF" + bytes(200), b"JX"):
+        path.write_bytes(whole + tail)
+        with pytest.warns(RuntimeWarning, match="was torn"):
+            jxr.Journal(path).close()
+        assert (path.read_bytes(), saving.summary(path)["version"]) == (whole, 1)
+
+
+def test_a_journal_of_format_2_opens(path):
+    path.parent.mkdir()
+    path.write_bytes(Path(__file__).with_name("format_2.journal").read_bytes())
+    assert restored(path) == [2, 3, 4, 5, 6]
+
+
+def test_a_forked_process_neither_keeps_the_lock_nor_ends_it_nor_writes(path):
+    code = """if True:
+        import os, sys, jaxreplay as jxr
+        def locked():
+            try:
+                jxr.Journal(sys.argv[1]).close()
+            except BlockingIOError:
+                return True
+            return False
+        journal, (started, start), (ended, end) = jxr.Journal(sys.argv[1]), os.pipe(), os.pipe()
+        if not (child := os.fork()):
+            try:
+                journal.restore(jxr.fifo(5), 0)
+            except ValueError as error:
+                print("fork" in str(error), flush=True)
+            os.write(start, b"x"), os.read(ended, 1), os._exit(0)
+        os.read(started, 1)
+        print(locked()), journal.close(), print(locked())
+        os.write(end, b"x"), os.waitpid(child, 0)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", code, path], text=True, timeout=120)
+    assert printed.split() == ["True", "True", "False"]
+
+
+def test_it_goes_on_while_alpha_is_annealed(path):
+    write(path, [1], buffer=jxr.prioritized(5, alpha=1))
+    write(path, [2], buffer=jxr.prioritized(5, alpha=0.5))
+    assert restored(path, jxr.prioritized(5)) == [1, 2]
+
+
+def test_an_empty_file_is_called_empty(path):
+    jxr.Journal(path).close()
+    with pytest.raises(ValueError, match="is empty"):
+        saving.summary(path)
+
+
 def test_damage_to_any_earlier_byte_is_an_error_and_changes_nothing(path):
     write(path, [1, 2])
     earlier = path.stat().st_size
@@ -128,7 +209,9 @@ def test_damage_to_any_earlier_byte_is_an_error_and_changes_nothing(path):
     whole = path.read_bytes()
     for at in range(earlier):
         path.write_bytes(bad := whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
-        with pytest.raises(ValueError, match=r"is damaged at byte|is not a jaxreplay journal"):
+        with pytest.raises(
+            ValueError, match=r"is damaged at byte|is not a jaxreplay journal|newer"
+        ):
             jxr.Journal(path)
         assert path.read_bytes() == bad
 
@@ -175,7 +258,7 @@ def test_a_mismatch_or_a_newer_format_is_named(path, monkeypatch):
             with pytest.raises(ValueError, match=message):
                 journal.restore(buffer, example)
     with monkeypatch.context() as later:
-        later.setattr("jaxreplay.saving._about.VERSION", 2)
+        later.setitem(saving._about.VERSIONS, "journal", 3)
         write(path.with_name("later"), [1])
     with pytest.raises(ValueError, match="newer jaxreplay"):
         jxr.Journal(path.with_name("later"))

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_distributed, bits, counts, filled, held, keys
+from helpers import KEY, assert_distributed, bits, counts, filled, held, keys, slow_but
 
 import jaxreplay as jxr
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
-OLD = jxr.fifo(5)
+OLD, STACKED = jxr.fifo(5), jxr.NStep(2, history=3)
 
 
 @pytest.fixture
@@ -82,6 +82,58 @@ def test_trajectories_keep_their_ends_and_invent_no_start(capacity):
     assert (data.discount == 0).sum() == (capacity == 40)
     stats = counts(new.stats(state))
     assert stats == {"added": 26, "displaced": 26 - int(new.size(state))}
+
+
+def episodes_of(buffer, lengths):
+    """Environment e shows 1000 e + 100 k + t at time t of its k-th episode. The last is open."""
+    state = buffer.init(jxr.Step(0, 0, 0.0, 0, False, False))
+    rows = [
+        [
+            (1000 * e + 100 * k + t, t == n - 1 and k < len(own) - 1)
+            for k, n in enumerate(own)
+            for t in range(n)
+        ]
+        for e, own in enumerate(lengths)
+    ]
+    obs, ends = np.array(rows).T
+    return buffer.add(state, jxr.Step(obs, obs, obs / 2, obs + 1, ends > 0, ends < 0), priority=obs)
+
+
+def windows(buffer, state):
+    batch = jax.device_get(buffer.contents(state)).trim()
+    return sorted(
+        zip(*(x.tolist() for x in jax.tree.leaves((batch.data, batch.priority))), strict=True)
+    )
+
+
+@pytest.mark.parametrize("envs", slow_but([1, 2, 5], 2))
+@pytest.mark.parametrize("view", slow_but([STACKED, jxr.Sequences(3, 2, 1)], STACKED))
+def test_with_another_num_envs_and_room_every_window_stays_as_it_was(view, envs):
+    old, new = (jxr.TrajectoryBuffer(100, num_envs=n, view=view) for n in (3, envs))
+    state = episodes_of(old, [[4, 1, 4], [9], [2, 5, 2]])
+    moved = jxr.resize(old, state, new)
+    assert windows(new, moved) == windows(old, old.end_episodes(state))
+    assert counts(new.stats(moved)) == {"added": 27, "cuts": 3}
+
+
+@pytest.mark.parametrize(("envs", "capacity"), [(1, 40), (3, 15)])
+def test_episodes_that_lost_their_start_or_find_no_room_invent_no_window(envs, capacity):
+    old = jxr.TrajectoryBuffer(20, num_envs=2, view=STACKED)
+    new = jxr.TrajectoryBuffer(capacity, num_envs=envs, view=STACKED)
+    state = episodes_of(old, [[9, 3], [10, 2]])
+    moved = jxr.resize(old, state, new)
+    kept, true = windows(new, moved), windows(old, old.end_episodes(state))
+    assert all(window in true for window in kept)
+    assert {100, 101, 102, 1100, 1101} < {window[1] for window in kept}
+    assert counts(new.stats(moved)) == {"added": 24, "displaced": 24 - new.size(moved), "cuts": 2}
+
+
+@pytest.mark.slow
+def test_each_shard_deals_its_own_episodes():
+    mesh = jax.make_mesh((2,), ("data",))
+    old, new = (jxr.Sharded(jxr.TrajectoryBuffer(30, num_envs=n), mesh, "data") for n in (2, 3))
+    state = episodes_of(old, [[2, 3], [5], [1, 4], [4, 1]])
+    assert windows(new, jxr.resize(old, state, new)) == windows(old, old.end_episodes(state))
 
 
 def test_what_cannot_be_carried_over_is_refused(state):

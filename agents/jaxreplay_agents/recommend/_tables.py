@@ -1,7 +1,8 @@
 """The named columns of a CSV, Parquet or JSON file.
 
 PyArrow reads CSV and Parquet. It cannot read a JSON field that is 7 in one record and "7" in the
-next, so `json` reads those. Nor does it count lines, so `csv` finds the one that an error names.
+next, so `json` reads those. Nor does it count lines, so `csv` finds the one that an error names,
+and reads on from a row whose width differs.
 """
 
 import codecs
@@ -107,6 +108,7 @@ def _csv_blocks(path: Path, encoding: str, header: _Header) -> Iterator[pa.Table
     convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(fields, pa.string()))
     convert.check_utf8 = False  # Only the named columns need be UTF-8.
     check_rows = functools.cache(lambda: sum(1 for _ in _csv_lines(path, encoding, header)))
+    done = 0
     try:
         for block in pyarrow.csv.open_csv(path, read, parse, convert):
             text = b"".join(column.buffers()[2] for column in block.columns)
@@ -119,21 +121,27 @@ def _csv_blocks(path: Path, encoding: str, header: _Header) -> Iterator[pa.Table
             if b'"' in text:  # PyArrow keeps the quotes of a cell that starts with a space.
                 named = [pc.replace_substring_regex(cells, r'^ +"(.*)"$', r"\1") for cells in named]
             (table := pa.table(named, list(header.places))).validate(full=True)
+            done += len(table)
             yield table
     except pa.ArrowInvalid:
-        if check_rows():  # It names the fault, unless that was a lack of rows.
-            raise
+        # PyArrow stops at a row of another width. That is a fault only if a named cell is in doubt.
+        rest = itertools.islice(_csv_lines(path, encoding, header), done, None)
+        while rows := [row for _, row in itertools.islice(rest, 2**16)]:
+            yield pa.table({name: [row[at] for row in rows] for name, at in header.places.items()})
 
 
 def _csv_lines(path: Path, encoding: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the number of its first line. A faulty one raises."""
     with _open(path, encoding) as file:
         lines = itertools.islice(file, header.line, None)
-        rows, line = csv.reader(lines, delimiter=header.delimiter, strict=True), header.line + 1
+        rows, line = _rows(lines, delimiter=header.delimiter, strict=True), header.line + 1
         try:
             for row in rows:
                 if "".join(row).strip():
-                    if len(row) != header.width:
+                    if (
+                        len(row) <= max(header.places.values())
+                        or "".join(row[header.width :]).strip()
+                    ):
                         lost = [name for name, place in header.places.items() if place >= len(row)]
                         counts = f"it has {len(row)} fields, but the header has {header.width}"
                         raise csv.Error(f"{counts}, so {lost[0]!r} is missing" if lost else counts)

@@ -78,6 +78,8 @@ SAVED = {
     "exponent": CLEAN.replace("0.001", "1e-3"),
     "title": "Ads by user, January\n\n" + CLEAN,
     "blank rows": CLEAN.replace("DE\n", "DE\n\n,,,,,\n"),
+    "a separator after a row": CLEAN.replace("FR\n", "FR,\n"),
+    "an unused last column, left out": CLEAN.replace(HEADER, HEADER + ",note"),
     "blank rows of another width": CLEAN.replace("DE\n", "DE\n  \n,,\n"),
     "anything in an unused column": CLEAN.replace("\n", ',"caf#,\n""x"""\n')
     .replace('"caf#,\n""x"""', "note", 1)
