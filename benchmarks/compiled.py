@@ -46,7 +46,7 @@ class Compiled:
         arguments = step.state, step.inputs
         if target:
             arguments = placed(
-                arguments, jax.sharding.SingleDeviceSharding(targets.devices(target)[0])
+                arguments, jax.sharding.make_single_device_sharding(targets.devices(target)[0])
             )
         compiled = jax.jit(step.fn, donate_argnums=0, keep_unused=True).lower(*arguments).compile()
         memory, self.step = compiled.memory_analysis(), step

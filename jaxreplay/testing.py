@@ -114,7 +114,7 @@ def _placed(values: PyTree, target: str) -> PyTree:
                 f"A target is one chip, but an argument lies on {sharding.num_devices} devices. "
                 "Check one shard's buffer, or pass target=None."
             )
-    sharding = jax.sharding.SingleDeviceSharding(targets.devices(target)[0])
+    sharding = jax.sharding.make_single_device_sharding(targets.devices(target)[0])
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type),
         jax.eval_shape(lambda given: given, values),

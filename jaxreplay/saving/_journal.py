@@ -150,11 +150,8 @@ class Journal:
 
     def _describe(self, buffer: Buffer, state: BufferState) -> About:
         """What the first frame must say, checked against what it says."""
-        about = (
-            _about.header("journal")
-            | {"buffer": engine_of(buffer).settings()}
-            | _about.fields(state)
-        )
+        about = _about.header("journal") | {"buffer": engine_of(buffer).settings()}
+        about |= _about.fields(state)
         if saved := self._history.about:
             # A journal holds no weights, so these may be annealed.
             annealed = {name: about["buffer"][name] for name in paths(buffer.sampler)}
