@@ -30,6 +30,7 @@ def test_stale_rollouts_are_refused_and_evicted_in_any_order_of_arrival():
     assert (buffer.stats(state).refused_stale, buffer.stats(state).evicted) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_drained_pool_gives_every_item_once_with_its_fields_aligned():
     pool, number = jxr.shuffle(1000), np.arange(1000)
     state = pool.add(pool.init((0, np.zeros(2))), (number, np.stack([number, -number], axis=1)))

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay._base.pytrees import PyTree, flatten, is_traced
 from jaxreplay._base.signals import signals_held
@@ -33,7 +35,7 @@ class Call(NamedTuple):
 class Owner:
     """A state and a random key, as arrays by their number. One thread may use it at a time."""
 
-    def __init__(self, state: PyTree, key: jax.Array) -> None:
+    def __init__(self, state: PyTree, key: jax.Array, device: Any = None) -> None:
         leaves, self._structure = flatten(state)
         self._arrays = dict(enumerate(leaves)) | {_KEY: key}
         self._outputs: list[Any] = []  # of the last call
@@ -42,7 +44,7 @@ class Owner:
         nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, SlotTable))
         flags = (isinstance(node, SlotTable) for node in nodes for _ in jax.tree.leaves(node))
         self._table = tuple(itertools.compress(self._all, flags)) if self._traceable else self._all
-        self.device = next(leaf.device for leaf in leaves if isinstance(leaf, jax.Array))
+        self._device = device or next(leaf.device for leaf in leaves if isinstance(leaf, jax.Array))
         self._stay()
 
     @property
@@ -53,6 +55,11 @@ class Owner:
     @property
     def key(self) -> jax.Array:
         return self._current()[_KEY]
+
+    def successor(self, state: PyTree) -> "Owner":
+        """The owner of another state, which stays here unless it is committed to a device."""
+        placed = any(isinstance(x, jax.Array) and x.committed for x in jax.tree.leaves(state))
+        return Owner(state, jnp.asarray(np.asarray(self.key)), None if placed else self._device)
 
     def run(self, call: Call, engine: Any, *args: Any, outputs: list[Any] | None = None) -> Any:
         """The call's results. Given `outputs`, `results` can find them even if this raises."""
@@ -76,10 +83,10 @@ class Owner:
                 _keep(box, program if self._traceable else _run, (*given, _IfUnseen(prepare)))
         except _MisplacedError:
             self._stay()
-            args = jax.tree.map(
-                lambda x: jax.device_put(x, self.device) if self._is_away(x) else x, args
-            )
+            # By way of the host, or they would commit the state, and with it every batch.
+            args = jax.tree.map(lambda x: np.asarray(x) if self._is_away(x) else x, args)
             return self.run(call, engine, *args, outputs=box)
+        self._outputs = box  # Again, in case a signal handler made a call of its own.
         return self.results(box)
 
     def results(self, outputs: list[Any]) -> Any:
@@ -92,6 +99,7 @@ class Owner:
     def _current(self) -> dict[int, Any]:
         for arrays, _ in self._outputs:
             self._arrays.update(arrays)
+            arrays.clear()
         return self._arrays
 
     def _refuse_traced_outputs(self) -> None:
@@ -100,18 +108,20 @@ class Owner:
         self._outputs += _refuse_tracers(outputs)
 
     def _is_away(self, leaf: Any) -> bool:
-        return isinstance(leaf, jax.Array) and leaf.committed and leaf.device != self.device
+        return isinstance(leaf, jax.Array) and leaf.committed and leaf.device != self._device
 
     def _would_move(self) -> bool:
-        """Whether JAX would take the arrays to the default device, for not being committed."""
-        default = jax.default_device.value or jax.local_devices()[0]
-        return default != self.device and not self._arrays[_KEY].committed
+        """Whether JAX would take the arrays to a default device, for not being committed."""
+        first = jax.local_devices()[0]
+        return {first, jax.default_device.value or first} != {self._device} and not self._arrays[
+            _KEY
+        ].committed
 
     def _stay(self) -> None:
         if self._would_move():
             arrays = {i: x for i, x in self._arrays.items() if isinstance(x, jax.Array)}
             with jax.ensure_compile_time_eval():
-                self._arrays.update(jax.device_put(arrays, self.device))
+                self._arrays.update(jax.device_put(arrays, self._device))
 
 
 class _MisplacedError(Exception):

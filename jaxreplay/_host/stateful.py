@@ -78,9 +78,7 @@ class Stateful:
         if _layout(state) != _layout(self._blank):
             raise ValueError(f"state is a {state}, but this holds a {self._blank}.")
         with self._lock:
-            with jax.default_device(self._owner.device):  # Unless it is committed to another.
-                state, key = _copy(state, self._storage), jnp.asarray(np.asarray(self._owner.key))
-            self._owner, self._assigned = Owner(state, key), True
+            self._owner, self._assigned = self._owner.successor(_copy(state, self._storage)), True
             self._changed.notify_all()
 
     def __len__(self) -> int:

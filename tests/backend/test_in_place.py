@@ -1,5 +1,7 @@
 """Compiled loops do not copy the store, and `assert_in_place` notices those that do."""
 
+import contextlib
+
 import jax
 import jax.extend
 import jax.numpy as jnp
@@ -127,8 +129,12 @@ def test_a_sample_from_the_state_before_an_add_is_caught():
     def step(state, key, items, mask):
         return buffer.add(state, items), buffer.sample(state, key, 16).data
 
-    with pytest.raises(AssertionError, match="Add first"):
-        assert_in_place(scanned(step), empty(buffer), ITEMS, MASK)
+    # From JAX 0.12.2 on, XLA orders the two itself. The temporary bytes show whether it copied.
+    arguments = scanned(step), empty(buffer), ITEMS, MASK
+    copied = jxr.testing.compile_report(*arguments, target=None).temporary_bytes > CAPACITY
+    assert copied or jax.__version_info__ >= (0, 12, 2)
+    with pytest.raises(AssertionError, match="Add first") if copied else contextlib.nullcontext():
+        assert_in_place(*arguments)
 
 
 def test_keeping_the_old_state_is_caught_inside_a_larger_carry():

@@ -81,9 +81,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(
-    "kind", slow_but(KINDS, "prioritized", "shuffle", "versioned", "top_k", "reservoir", "stateful")
-)
+@pytest.mark.parametrize("kind", slow_but(KINDS, "prioritized", "top_k", "stateful"))
 def test_any_sequence_of_calls_keeps_the_laws(kind):
     check_machine(lambda: Laws(*KINDS[kind]))
 

@@ -91,3 +91,9 @@ def test_stateful_stays_on_its_device_wherever_its_rows_are(how):
     results = jax.tree.leaves((replay.state, replay.get(ids), replay.sample(2), replay.contents()))
     assert {leaf.device for leaf in results} == {first if how == "neither" else second}
     assert held(replay.buffer, replay.state) == [1, 2, 3]
+
+
+def test_rows_from_a_mesh_leave_the_batches_of_stateful_free_to_go_there():
+    replay, split = jxr.Stateful(jxr.uniform(4), 0), jax.NamedSharding(mesh(), jax.P("data"))
+    replay.add(rows := jax.device_put(np.int32([5, 5]), split))
+    assert jax.jit(lambda a, b: a.sum() + b.sum())(replay.sample(2).data, rows) == 20

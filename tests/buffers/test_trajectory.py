@@ -137,6 +137,7 @@ ENVS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("view", "sampler", "starts"),
     [

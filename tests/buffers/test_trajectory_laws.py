@@ -168,7 +168,7 @@ class Windows(RuleBasedStateMachine):
         return steps
 
 
-@pytest.mark.parametrize("kind", slow_but(KINDS, "n-step-zeros-prioritized", "future"))
+@pytest.mark.parametrize("kind", slow_but(KINDS, "n-step-zeros-prioritized"))
 def test_each_draw_is_a_true_window_and_each_true_window_can_be_drawn(kind):
     check(kind)
 

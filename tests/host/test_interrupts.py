@@ -95,6 +95,25 @@ def test_an_add_interrupted_at_each_moment_happens_whole_or_not_at_all():
     assert moment > 20
 
 
+def test_a_handler_may_itself_draw_at_each_moment_of_an_add():
+    replay, events = jxr.Stateful(jxr.uniform(1000), 0), itertools.count()
+
+    def handler(frame, event, _):
+        if event in ("call", "c_return") and ours(frame) and next(events) == moment:
+            assert replay.sample(1).data == 7
+
+    replay.add(7), replay.sample(1)
+    for moment in range(150):
+        events = itertools.count()
+        sys.setprofile(handler)
+        try:
+            replay.add(7)
+        finally:
+            sys.setprofile(None)
+        assert len(replay) == moment + 2
+    assert next(events) < moment
+
+
 def test_a_first_call_is_safe_too_although_jax_runs_python_after_it_donates():
     replay = jxr.Stateful(jxr.fifo(11), 0)
     (old, *_) = jax.tree.leaves(replay._owner.state)

@@ -112,6 +112,7 @@ def test_close_wakes_a_waiter_and_refuses_adds(queue):
         queue.add(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("array", [np.asarray, jax.device_put])
 def test_batches_of_a_hundred_lengths_compile_a_few_times(array):
     buffer, total = jxr.Stateful(jxr.uniform(10_000), 0), 0

@@ -54,6 +54,7 @@ def test_empty_exactly_full_and_wrapped_buffers_write_each_item_once(path):
     assert saving.summary(path)["records"] == 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "buffer",
     [jxr.top_k(5), jxr.roulette(5), jxr.reservoir(5), jxr.fifo(5, unique=lambda x: x % 7)],

@@ -61,6 +61,7 @@ def test_each_bucket_is_resized():
     assert counts(new.stats(state)) == {"added": 4, "displaced": 1, "refused_invalid": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [10, 40])
 def test_trajectories_keep_their_ends_and_invent_no_start(capacity):
     def buffer(capacity):
@@ -116,6 +117,7 @@ def test_with_another_num_envs_and_room_every_window_stays_as_it_was(view, envs)
     assert counts(new.stats(moved)) == {"added": 27, "cuts": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("envs", "capacity"), [(1, 40), (3, 15)])
 def test_episodes_that_lost_their_start_or_find_no_room_invent_no_window(envs, capacity):
     old = jxr.TrajectoryBuffer(20, num_envs=2, view=STACKED)

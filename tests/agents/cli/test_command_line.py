@@ -105,6 +105,7 @@ def test_a_run_replaces_only_an_earlier_run_and_a_failed_one_replaces_nothing(ca
     assert summary_of("out")["policy_step"] == [40]
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_what_was_learned(capsys, monkeypatch):
     advance, handler = driver._advance, signal.getsignal(signal.SIGINT)
 

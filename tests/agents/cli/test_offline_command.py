@@ -68,6 +68,7 @@ def replayed(policy, episodes):
     )
 
 
+@pytest.mark.slow
 def test_a_log_of_random_aims_gives_a_policy_that_hits_in_gymnasium(capsys):
     out = said(capsys, "offline a.npz b.npz --env Aim-v0 --steps 600 --out out")
     assert "1,000 transitions" in out

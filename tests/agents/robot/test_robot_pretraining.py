@@ -78,6 +78,7 @@ def counted(tmp_path):
     return write(tmp_path, {n: {"n": n, "action": [0, 0]} for n in (1, 2, 3, 4, 7, 8)})
 
 
+@pytest.mark.slow
 def test_a_history_stays_in_its_episode_and_the_policy_takes_one(counted):
     agent = TD3BC(Actor(UNIT.low, UNIT.high, hidden=()), gamma=0.5)
     done = robot.pretrain(counted, agent=agent, steps=1, history=3, **COUNTING)

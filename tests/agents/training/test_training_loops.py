@@ -209,6 +209,7 @@ def test_an_agent_with_the_wrong_kind_of_actions_is_refused():
         jax.eval_shape(lambda: trainer.advance(trainer.init(KEY), 1))
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 @pytest.mark.parametrize("vmapped", [False, True])
 def test_the_training_loop_never_copies_the_store(vmapped):
