@@ -98,13 +98,9 @@ def _csv_header(path: Path, encoding: str, names: Sequence[str]) -> _Header:
 
 
 def _csv_blocks(path: Path, encoding: str, header: _Header) -> Iterator[pa.Table]:
-    def skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
-        return "error" if row.text.replace(header.delimiter, "").strip() else "skip"
-
     fields, codec = list(map(str, range(header.width))), encoding.removesuffix("-sig")
     read = pyarrow.csv.ReadOptions(skip_rows=header.line, column_names=fields, encoding=codec)
     parse = pyarrow.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True)
-    parse.invalid_row_handler = skip_if_blank
     convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(fields, pa.string()))
     convert.check_utf8 = False  # Only the named columns need be UTF-8.
     check_rows = functools.cache(lambda: sum(1 for _ in _csv_lines(path, encoding, header)))
