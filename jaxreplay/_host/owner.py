@@ -87,14 +87,11 @@ class Owner:
             args = jax.tree.map(lambda x: np.asarray(x) if self._is_away(x) else x, args)
             return self.run(call, engine, *args, outputs=box)
         self._outputs = box  # Again, in case a signal handler made a call of its own.
-        return self.results(box)
+        return _results(box)
 
     def results(self, outputs: list[Any]) -> Any:
         """Of the call that filled `outputs`, if it has run and no other has since."""
-        if outputs and outputs is self._outputs:
-            ((structure, leaves),) = outputs[0][1].items()
-            return structure.unflatten(leaves)
-        return None
+        return _results(outputs) if outputs and outputs is self._outputs else None
 
     def _current(self) -> dict[int, Any]:
         for arrays, _ in self._outputs:
@@ -126,6 +123,11 @@ class Owner:
 
 class _MisplacedError(Exception):
     pass
+
+
+def _results(outputs: list[Any]) -> Any:
+    ((structure, leaves),) = outputs[0][1].items()
+    return structure.unflatten(leaves)
 
 
 def _keep(outputs: list[Any], program: Callable[..., Any], arguments: Any) -> None:

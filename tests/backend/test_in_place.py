@@ -74,7 +74,7 @@ def every_method(buffer, **where):
     return scanned(step)
 
 
-@pytest.mark.parametrize("name", slow_but(PRESETS, "uniform", "prioritized", "fifo"))
+@pytest.mark.parametrize("name", slow_but(PRESETS, "uniform", "prioritized"))
 def test_add_sample_update_and_pop_leave_the_store_in_place(name):
     assert_in_place(every_method(PRESETS[name]), empty(PRESETS[name]), ITEMS, MASK)
 

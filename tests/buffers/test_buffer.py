@@ -99,6 +99,7 @@ def test_the_ids_of_contents_with_a_mask_evict_by_priority():
     assert held(buffer, buffer.evict(state, everything.ids, mask=everything.priority < 1)) == [0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buffer", [jxr.prioritized(3), jxr.top_k(3), jxr.reservoir(3)], ids=repr)
 def test_an_empty_batch_does_nothing_and_a_draw_may_exceed_the_capacity(buffer):
     state = filled(buffer, [4, 5], priority=1.0, key=KEY)

@@ -81,7 +81,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", slow_but(KINDS, "prioritized", "top_k", "stateful"))
+@pytest.mark.parametrize("kind", slow_but(KINDS, "prioritized", "top_k"))
 def test_any_sequence_of_calls_keeps_the_laws(kind):
     check_machine(lambda: Laws(*KINDS[kind]))
 

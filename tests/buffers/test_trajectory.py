@@ -178,6 +178,7 @@ def aimed(steps):
     return steps._replace(obs=obs(steps.obs), next_obs=obs(steps.next_obs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["future", "final"])
 def test_hindsight_relabels_its_share_with_goals_of_the_same_episode(strategy):
     buffer = jxr.TrajectoryBuffer(12, view=reaching(strategy=strategy, share=0.6))
@@ -195,6 +196,7 @@ def test_hindsight_relabels_its_share_with_goals_of_the_same_episode(strategy):
     np.testing.assert_array_equal(data.discount, np.where(reached | (at == 5), 0, 0.5))
 
 
+@pytest.mark.slow
 def test_mapped_buffers_release_whole_episodes_of_their_own_lengths():
     def drawn(gamma, length):
         view = dataclasses.replace(reaching(strategy="final"), gamma=gamma)

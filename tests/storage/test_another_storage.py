@@ -39,14 +39,15 @@ class InNumpy(jxr.Stateful):
     _storage = NumpyStorage
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "buffer",
     [
         jxr.prioritized(5),
-        pytest.param(jxr.shuffle(5, unique=True, max_staleness=2), marks=pytest.mark.slow),
-        pytest.param(jxr.roulette(9, temperature=0.5, unique=by_x), marks=pytest.mark.slow),
-        pytest.param(jxr.reservoir(5), marks=pytest.mark.slow),
-        pytest.param(jxr.fifo(5), marks=pytest.mark.slow),
+        jxr.shuffle(5, unique=True, max_staleness=2),
+        jxr.roulette(9, temperature=0.5, unique=by_x),
+        jxr.reservoir(5),
+        jxr.fifo(5),
     ],
     ids=lambda buffer: type(buffer.overflow).__name__ + type(buffer.sampler).__name__,
 )
@@ -54,14 +55,16 @@ def test_it_keeps_the_laws(buffer):
     check_machine(lambda: Laws(lambda buffer: InNumpy(buffer, EXAMPLE), buffer))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "view",
     [
         jxr.NStep(3, history=2),
-        jxr.Sequences(3, period=2, burn_in=1),
-        jxr.Hindsight(
-            lambda obs: obs, lambda _, goal: goal, relabel_fn=lambda obs, goal: obs - goal
+        pytest.param(jxr.Sequences(3, period=2, burn_in=1), marks=pytest.mark.slow),
+        pytest.param(
+            jxr.Hindsight(
+                lambda obs: obs, lambda _, goal: goal, relabel_fn=lambda obs, goal: obs - goal
+            ),
+            marks=pytest.mark.slow,
         ),
     ],
     ids=lambda view: type(view).__name__,

@@ -222,6 +222,7 @@ def test_traffic_follows_the_batch_and_not_the_capacity_and_nothing_is_copied():
     assert program.memory_analysis().temp_size_in_bytes < capacity
 
 
+@pytest.mark.slow
 def test_a_step_has_four_collectives_and_local_draws_move_no_item():
     assert len(COLLECTIVE.findall(cycle(2**8, 64).as_text())) == 4
     assert traffic(cycle(2**8, 64, local=True).as_text()) == 64 * 16 + 4

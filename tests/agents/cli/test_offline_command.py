@@ -82,6 +82,7 @@ def test_a_log_of_random_aims_gives_a_policy_that_hits_in_gymnasium(capsys):
     assert mean_return(capsys, "evaluate out") == round(final, 2)
 
 
+@pytest.mark.slow
 def test_whole_torques_are_continuous_actions(capsys):
     with np.load("a.npz") as log:
         np.savez("whole.npz", **{**log, "actions": np.resize([-2, 0, 1], (500, 1))})

@@ -116,6 +116,7 @@ def by_taste(rng, user, item):
 WITH_USERS, WITHOUT_USERS = {"user": "user"}, {"user_features": ["kind"]}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize(
     ("clicks", "names"), [(by_user, WITH_USERS), (by_turns, WITH_USERS), (by_user, WITHOUT_USERS)]

@@ -298,6 +298,7 @@ def scored(buffer):
     return buffer.add(empty, EVERY_STEP, priority=SCORES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "buffer", [jxr.roulette(4), jxr.top_k(4), jxr.Buffer(4, sampler=jxr.Softmax(1.0))]
 )
