@@ -1,6 +1,7 @@
 """What `jaxreplay train`, `offline` and `evaluate` do. Each returns the exit status."""
 
 import argparse
+import dataclasses
 import time
 import zlib
 from collections.abc import Callable
@@ -11,14 +12,15 @@ import numpy as np
 
 import jaxreplay as jxr
 from jaxreplay import datasets
-from jaxreplay_agents._base.actions import Bounds
+from jaxreplay_agents._base.actions import Bounds, Choices
 from jaxreplay_agents._base.errors import INTERRUPTED, InputError, as_input_error
 from jaxreplay_agents._cli import trainers
 from jaxreplay_agents._cli.logs import match
 from jaxreplay_agents._cli.outputs import default_folder, prepare_folder, write_run
-from jaxreplay_agents._cli.resume import Checkpoints
+from jaxreplay_agents._cli.resume import Checkpoints, began_without
 from jaxreplay_agents._envs.catalog import make_env
 from jaxreplay_agents._envs.interface import example_step
+from jaxreplay_agents._learners.dqn import default_network
 from jaxreplay_agents._learners.networks import QNetwork
 from jaxreplay_agents._learners.policy import Policy, agent_of, load_policy, network_spec
 from jaxreplay_agents._learners.registry import AGENTS, agents_for
@@ -26,6 +28,8 @@ from jaxreplay_agents._training import driver, evaluators
 from jaxreplay_agents._training.evaluators import EPISODES, Evaluator
 from jaxreplay_agents._training.offline import OfflineTrainer
 from jaxreplay_agents._training.run import Run
+
+_CHANNELS_FIRST = "channel-first images"  # A setting that earlier releases did not record.
 
 
 def train(args: argparse.Namespace) -> int:
@@ -68,7 +72,14 @@ def offline(args: argparse.Namespace) -> int:
     subject = args.env or args.files[0].absolute().stem
     recipe = AGENTS[name].recipes["offline"](log.steps.obs.shape[1:], actions)
     buffer, steps = jxr.uniform(log.transitions), args.steps or recipe.steps
-    trainer = OfflineTrainer(recipe.agent, buffer, steps=steps, batch_size=recipe.batch_size)
+    agent: Any = recipe.agent
+    if args.resume and _has_channels_first(agent) and isinstance(actions, Choices):
+        folder = args.out or default_folder(f"{subject}-offline", latest=True)
+        if began_without(folder, _CHANNELS_FIRST):
+            print("This run read its images as channel-last, and goes on so. A new one would not.")
+            network = default_network(log.steps.obs.shape[1:], actions, last=True)
+            agent = dataclasses.replace(agent, network=network)
+    trainer = OfflineTrainer(agent, buffer, steps=steps, batch_size=recipe.batch_size)
     filled = log.fill(buffer)
     counts = {"rows": log.rows, "episodes": len(log), "transitions": log.transitions}
     source = {"files": list(map(str, args.files)), **counts, "mean_return": log.mean_return}
@@ -83,6 +94,10 @@ def offline(args: argparse.Namespace) -> int:
         title=f"{recipe.title} on {subject}",
         facts={"command": "offline", "log": source, "agent": name},
     )
+
+
+def _has_channels_first(agent: Any) -> bool:
+    return isinstance(agent.network, QNetwork) and bool(agent.network.channels_first)
 
 
 def _fit(
@@ -103,8 +118,8 @@ def _fit(
     folder = args.out or default_folder(name, latest=args.resume)
     replaces = prepare_folder(folder)
     flags = {"--env": args.env, "--seeds": args.seeds, "--steps": trainer.steps}
-    if isinstance(agent.network, QNetwork) and agent.network.channels_first:
-        settings["channel-first images"] = True
+    if _has_channels_first(agent):
+        settings[_CHANNELS_FIRST] = True
         print(f"Observations of shape {shape} are read as images with their channels first.")
     checkpoints = Checkpoints(folder, trainer, {"the command": facts["command"]} | flags | settings)
     if not args.resume:

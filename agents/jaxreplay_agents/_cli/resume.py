@@ -35,7 +35,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def refuse_to_replace_unfinished(self) -> None:
-        if (note := self._note()) and not note["finished"]:
+        if (note := _note(self._path)) and not note["finished"]:
             raise InputError(
                 f"{self._path.parent} holds an unfinished run. Pass --resume to go on with it, or "
                 f"delete {self._path} to start anew."
@@ -43,7 +43,7 @@ class Checkpoints:
 
     def load(self, fresh: Progress, example: Any) -> Progress | None:
         """The saved progress, if there is any. It takes over the memory of `fresh`'s buffers."""
-        if not (note := self._note()):
+        if not (note := _note(self._path)):
             return None
         for flag, value in self._settings.items():
             if flag not in note["settings"]:
@@ -69,9 +69,16 @@ class Checkpoints:
         points = [point._replace(step=int(point.step)) for point in points]
         return Progress(extras["run"]._replace(buffer_state=state), points, extras["sums"])
 
-    def _note(self) -> dict[str, Any] | None:
-        try:
-            with as_input_error():
-                return json.loads(jxr.saving.load_extras(self._path, {"note": ""})["note"])
-        except FileNotFoundError:
-            return None
+
+def began_without(folder: Path, flag: str) -> bool:
+    """Whether the folder has a run whose settings lack this one."""
+    note = _note(folder / CHECKPOINT)
+    return note is not None and flag not in note["settings"]
+
+
+def _note(path: Path) -> dict[str, Any] | None:
+    try:
+        with as_input_error():
+            return json.loads(jxr.saving.load_extras(path, {"note": ""})["note"])
+    except FileNotFoundError:
+        return None

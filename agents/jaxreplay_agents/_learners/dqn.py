@@ -92,7 +92,7 @@ class DQN:
 
 
 def _online(obs_shape: tuple[int, ...], actions: Choices) -> Recipe:
-    network = _network(obs_shape, actions)
+    network = default_network(obs_shape, actions)
     if not network.channels:
         return Recipe("DQN", DQN(network), steps=400_000)
     # After Young and Tian (2019), but with Adam, and an update for every four frames.
@@ -110,12 +110,15 @@ def _online(obs_shape: tuple[int, ...], actions: Choices) -> Recipe:
 
 def _offline(obs_shape: tuple[int, ...], actions: Choices) -> Recipe:
     # The penalty competes with squared errors, so it needs more weight than beside a Huber loss.
-    agent = DQN(_network(obs_shape, actions), cql_weight=15.0)
+    agent = DQN(default_network(obs_shape, actions), cql_weight=15.0)
     return Recipe("Offline DQN (CQL)", agent, steps=20_000)
 
 
-def _network(obs_shape: tuple[int, ...], actions: Choices) -> QNetwork:
-    first = has_channels_first(obs_shape)
+def default_network(
+    obs_shape: tuple[int, ...], actions: Choices, *, last: bool = False
+) -> QNetwork:
+    """With `last`, an image's channels are taken to be last whatever its shape."""
+    first = not last and has_channels_first(obs_shape)
     if first or (len(obs_shape) == 3 and min(obs_shape[:2]) >= 3):  # An image.
         return QNetwork(actions.count, hidden=(128,), channels=(16,), channels_first=first)
     return QNetwork(actions.count, layer_norm=True, dueling=True, value_scale=10.0)

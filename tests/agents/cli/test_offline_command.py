@@ -5,12 +5,12 @@ import json
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import numpy as np
 import pytest
 
-import jaxreplay as jxr
 from jaxreplay_agents import load_policy
 from jaxreplay_agents.cli import main
 
@@ -101,11 +101,10 @@ def test_channel_first_frames_are_convolved_over_height_and_width(capsys):
     assert params["conv_0"]["kernel"].shape == (1, 3 * 3 * 2, 16)
     assert params["dense_0"]["kernel"].shape == (1, 4 * 4 * 16, 128)
 
-    note = json.loads(jxr.saving.load_extras("out/checkpoint", {"note": ""})["note"])
-    del note["settings"]["channel-first images"]
-    buffer = jxr.uniform(1)
-    jxr.save("out/checkpoint", buffer, buffer.init(0), extras={"note": json.dumps(note)})
-    assert "did not know channel-first images" in said(capsys, f"{command} --resume", 2)
+    with mock.patch("jaxreplay_agents._learners.dqn.has_channels_first", return_value=False):
+        said(capsys, command := "offline frames.npz --steps 1 --out earlier")
+    assert "as channel-last, and goes on so" in said(capsys, f"{command} --resume")
+    assert "conv_0" not in load_policy("earlier").params["params"]
 
 
 def test_evaluate_plays_as_many_different_episodes_as_it_is_asked_for(capsys):
