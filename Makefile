@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install -q $(PINS) -e
 # JAX 0.12 needs this Python.
 NEW_PYTHON ?= python3.12
 
-.PHONY: demo test test-slow lint docs bench accelerators compilers gpu notebooks refresh-notebooks
+.PHONY: demo test test-slow soak lint docs bench accelerators compilers gpu notebooks refresh-notebooks
 
 demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
@@ -17,13 +17,21 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10 -m slow
 
+# The figures of docs/reliability.md. SOAK takes options, as in SOAK='--seed 1 --kills 0'.
+soak: $(VENV)/.dev
+	PYTHONPATH=tests:tests/support $(BIN)/python -m soak $(SOAK)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-docs: $(VENV)/.dev
-	$(BIN)/python docs/build_api.py
+# A broken link or a page that the README does not list fails the build.
+docs: $(VENV)/.docs
+	rm -rf site
+	$(BIN)/sphinx-build -q --fail-on-warning --conf-dir docs --doctree-dir site/.doctrees . site
+	cp site/README.html site/index.html
+	@echo "Open site/index.html"
 
 # In an environment of its own, since a peer may need an older gymnax than the tests do.
 bench:
@@ -37,7 +45,7 @@ accelerators:
 
 compilers: export JAX_PLATFORMS := cpu
 compilers: $(VENV)/.compilers
-	$(BIN)/pytest -q -m "" tests/backend/test_compile_report.py
+	$(BIN)/pytest -q -m "" tests/backend/test_compile_report.py tests/backend/test_in_place_everywhere.py
 	$(BIN)/python benchmarks/accelerators.py
 
 # On a machine with an NVIDIA GPU: the laws, the benchmarks and a training run. JAX fails if it
@@ -76,6 +84,10 @@ $(VENV)/.bench: $(VENV)/.plain
 
 $(VENV)/.compilers: pyproject.toml | $(BIN)/python
 	$(INSTALL) ".[accelerators,dev]" "flashbax>=0.1.3"
+	@touch $@
+
+$(VENV)/.docs: pyproject.toml | $(BIN)/python
+	$(INSTALL) ".[docs]"
 	@touch $@
 
 $(VENV)/.notebooks: pyproject.toml | $(BIN)/python

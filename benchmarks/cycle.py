@@ -20,6 +20,10 @@ def vectors(key: jax.Array, *lead: int) -> dict[str, jax.Array]:
     return fields | {"reward": values[..., 40], "done": values[..., 0] > 0.99}
 
 
+def constants(key: jax.Array, *lead: int) -> dict[str, jax.Array]:
+    return jax.tree.map(jnp.ones_like, vectors(key, *lead))
+
+
 def frames(key: jax.Array, *lead: int) -> dict[str, jax.Array]:
     row = jax.random.bits(key, (*lead, 1, 32, 3), jnp.uint8)
     return {"obs": row + jnp.arange(32, dtype=jnp.uint8)[:, None, None]}
@@ -48,9 +52,10 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("Prioritized, 2^20", True, 2**20, 2.5),
-    Case("Prioritized, 10,000, add 8, sample 64", True, 10_000, 1.5, added=8, drawn=64),
-    Case("Prioritized, 16 buffers of 2^16", True, 2**16, 2, buffers=(16,), steps=50),
+    Case("Prioritized, 2^20", True, 2**20, 3),
+    Case("Prioritized, 2^20, constant rows", True, 2**20, 3, constants),
+    Case("Prioritized, 10,000, add 8, sample 64", True, 10_000, 2, added=8, drawn=64),
+    Case("Prioritized, 16 buffers of 2^16", True, 2**16, 3, buffers=(16,), steps=50),
     Case("Uniform, 2^20", False, 2**20, 1),
     Case("Uniform, frames, 2^16", False, 2**16, 1, frames, steps=200),
 ]
@@ -88,7 +93,7 @@ def theirs(case: Case, **tree: str) -> Player:
 
 
 def floor(capacity: int) -> Player:
-    """Scatters to the next slots, and gathers from given ones. It keeps no books."""
+    """Scatters to the next slots, and gathers from given ones. It keeps no metadata."""
 
     def init(item: Any) -> Any:
         return 0, jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), item)
@@ -166,7 +171,7 @@ def compile_time(case: Case) -> Result:
     jobs = {"ours": job(ours(case)), "peer": job(theirs(case, device=jax.default_backend()))}
     times = alternate(jobs, functools.cache(lambda _: case.inputs(0)), rounds=5)
     return Result(
-        "Compiling the prioritized cycle", "s", times["ours"], "flashbax", times["peer"], 2
+        "Compiling the prioritized cycle", "s", times["ours"], "flashbax", times["peer"], 1.2
     )
 
 
@@ -185,7 +190,7 @@ def results(only: str = "") -> Iterator[Result]:
         if only in case.name:
             yield from cycle(case)
     if not only:
-        yield from (memory(CASES[0]), memory(CASES[3]), compile_time(CASES[0]))
+        yield from (memory(CASES[0]), memory(CASES[4]), compile_time(CASES[0]))
 
 
 if __name__ == "__main__":

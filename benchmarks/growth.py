@@ -1,4 +1,4 @@
-"""How the cost of each preset's verbs grows from 2^12 slots to 2^20, beside that of the floor."""
+"""How the cost of each preset's methods grows from 2^12 slots to 2^20, beside that of the floor."""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -1,6 +1,8 @@
 """The figures in docs/recommender.md.
 
 python benchmarks/recommender.py kuairand kuairand.parquet
+python benchmarks/recommender.py movielens u.data
+python benchmarks/recommender.py tastes
 python benchmarks/recommender.py bandit obd_bts_men.csv
 python benchmarks/recommender.py fatigue
 python benchmarks/recommender.py load parquet|csv [text]
@@ -8,12 +10,13 @@ python benchmarks/recommender.py load parquet|csv [text]
 
 import concurrent.futures
 import itertools
+import logging
 import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import jax
@@ -24,20 +27,52 @@ import pyarrow.parquet
 from race import machine
 
 import jaxreplay as jxr
-from jaxreplay_agents.recommend import Columns, Recommender, off_policy, read_impressions
+from jaxreplay_agents.recommend import (
+    Columns,
+    Impressions,
+    Recommender,
+    off_policy,
+    read_impressions,
+)
 
 SEEDS = range(3)
 COLUMNS = Columns(user="user", item="item", time="time", click="click")
 
 
-def kuairand(path: str) -> None:
-    columns = Columns(user="user_id", item="video_id", time="time_ms", click="is_click")
-    log = read_impressions(path, columns)
+def rank(log: Impressions, seeds: Iterable[int] = SEEDS) -> None:
     print(log)
-    for gamma, seed in itertools.product((0, 0.9), SEEDS):
+    for gamma, seed in itertools.product((0, 0.9), seeds):
+        print(f"Gamma {gamma}, seed {seed}.")
         model = Recommender(gamma=gamma, seed=seed)
         model.train(log.earliest(0.8))
-        print(f"Gamma {gamma}, seed {seed}. {model.evaluate(log)}")
+        print(model.evaluate(log))
+
+
+def as_log(table: pa.Table) -> Impressions:
+    with tempfile.TemporaryDirectory() as folder:
+        pyarrow.parquet.write_table(table, Path(folder, "log"))
+        return read_impressions(Path(folder, "log"), COLUMNS)
+
+
+def kuairand(path: str) -> None:
+    columns = Columns(user="user_id", item="video_id", time="time_ms", click="is_click")
+    rank(read_impressions(path, columns))
+
+
+def movielens(path: str) -> None:
+    rank(read_impressions(path, Columns(user="1", item="2", reward="3", time="4", header=False)))
+
+
+def tastes(users: int = 2000, visits: int = 40, items: int = 200) -> None:
+    """Items are shown at random. A click's log odds add the user's, the item's and their match."""
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        user, item = np.repeat(np.arange(users), visits), rng.integers(items, size=users * visits)
+        match = (rng.normal(size=(users, 4))[user] * rng.normal(size=(items, 4))[item]).sum(axis=1)
+        logit = rng.normal(-1, 0.5, users)[user] + rng.normal(0, 0.5, items)[item] + 0.75 * match
+        click = (rng.logistic(size=len(user)) < logit).astype(int)
+        columns = {"user": user, "item": item, "time": rng.permutation(len(user)), "click": click}
+        rank(as_log(pa.table(columns)), [seed])
 
 
 def bandit(path: str) -> None:
@@ -85,9 +120,7 @@ def fatigue() -> None:
         rng = np.random.default_rng(100 + seed)
         table, returns = simulate(lambda _, rng=rng: rng.integers(len(APPEAL)), 2000, seed)
         show(f"seed {seed}, logging", returns)
-        with tempfile.TemporaryDirectory() as folder:
-            pyarrow.parquet.write_table(table, Path(folder, "log"))
-            log = read_impressions(Path(folder, "log"), COLUMNS)
+        log = as_log(table)
         for gamma in (0, 0.9):
             model = Recommender(gamma=gamma, seed=seed)
             model.train(log)
@@ -147,8 +180,9 @@ def time_load(kind: str, path: Path) -> str:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (kuairand, bandit, fatigue, load)}
+    jobs = {job.__name__: job for job in (kuairand, movielens, tastes, bandit, fatigue, load)}
     if len(sys.argv) < 2 or sys.argv[1] not in jobs:
         sys.exit(__doc__)
+    logging.basicConfig(stream=sys.stdout, format="%(message)s")
     print(f"{machine()}, PyArrow {pa.__version__}")
     jobs[sys.argv[1]](*sys.argv[2:])

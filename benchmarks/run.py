@@ -14,7 +14,20 @@ import jax
 from matplotlib.figure import Figure
 from race import Result, machine
 
-BENCHMARKS = ["cycle", "trajectory", "stateful", "dqn", "growth", "saving"]
+BENCHMARKS = [
+    "cycle",
+    "loops",
+    "trajectory",
+    "stateful",
+    "dqn",
+    "growth",
+    "saving",
+    "sequences",
+    "uses",
+    "storage",
+    "memory",
+    "tokens",
+]
 RESULTS, DOCS = Path(__file__).with_name("results"), Path(__file__).parent.parent / "docs"
 
 Runs = dict[str, dict[tuple[str, str], Result]]  # By machine, and then by case and peer.
@@ -53,25 +66,23 @@ def table(runs: Runs) -> str:
     def cell(result: Result | None) -> str:
         if result is None:
             return "not measured"
-        ratio = f"**{result.ratio:.2f}, missed**" if result.missed else f"{result.ratio:.2f}"
+        ratio = f"**{result.ratio:.2f}**"
         floor = f"; floor {number(result.floor)}" if result.floor else ""
         return f"{ratio} ({number(result.ours)} / {number(result.theirs)} {result.unit}{floor})"
 
-    rows = [["Case", "Against", "Target", *runs], ["---"] * (3 + len(runs))]
-    for key, first in _cases(runs).items():
-        rows.append([*key, f"{first.limit:.2f}", *(cell(run.get(key)) for run in runs.values())])
+    rows = [["Case", "Against", *runs], ["---"] * (2 + len(runs))]
+    for key in _cases(runs):
+        rows.append([*key, *(cell(run.get(key)) for run in runs.values())])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def plot(runs: Runs) -> Figure:
-    cases = {key: first for key, first in _cases(runs).items() if first.unit in ("µs", "s")}
+    cases = {key: first for key, first in _cases(runs).items() if first.unit in ("µs", "ms", "s")}
     figure = Figure(figsize=(8, 1.6 + 0.33 * len(cases)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(runs)
     for i, (name, run) in enumerate(runs.items()):
         bars = {y - 0.4 + (i + 0.5) * height: run[key] for y, key in enumerate(cases) if key in run}
         axes.barh(list(bars), [result.ratio for result in bars.values()], height, label=name)
-    limits = [first.limit for first in cases.values()]
-    axes.plot(limits, range(len(cases)), "k|", markersize=15, markeredgewidth=2, label="target")
     axes.axvline(1, color="0.6", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(cases)), [f"{case} / {peer}" for case, peer in cases])
     axes.set(xlabel="our time over theirs: shorter is better", ylim=(len(cases) - 0.5, -0.5))

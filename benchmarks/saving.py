@@ -41,9 +41,9 @@ def numpy_save(folder: Path, state: Any) -> None:
             os.fsync(file.fileno())
 
 
-def peak(verb: str, folder: Path) -> None:
+def peak(method: str, folder: Path) -> None:
     """Prints the whole process's peak in GB, with Python, JAX and the state itself."""
-    if verb == "save":
+    if method == "save":
         jxr.save(folder / "ours", BUFFER, filled())
     else:
         jax.block_until_ready(jxr.load(folder / "ours", BUFFER, EXAMPLE))
@@ -54,11 +54,11 @@ def peak(verb: str, folder: Path) -> None:
 def results() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as name:
         folder, size = Path(name), BUFFER.nbytes(EXAMPLE) / 1e9
-        for verb in ("save", "load") if sys.platform == "linux" else ():
+        for method in ("save", "load") if sys.platform == "linux" else ():
             used = float(
-                subprocess.check_output([sys.executable, __file__, verb, folder], env=ON_CPU)
+                subprocess.check_output([sys.executable, __file__, method, folder], env=ON_CPU)
             )
-            yield Result(f"Peak memory of a {verb}", "GB", used, "the state", size, 2.5)
+            yield Result(f"Peak memory of a {method}", "GB", used, "the state", size, 2.5)
         state = filled()
         saves = {
             "ours": lambda _: jxr.save(folder / "ours", BUFFER, state),

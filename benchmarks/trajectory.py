@@ -1,5 +1,6 @@
 """Races flashbax's flat buffers over one-step draws: add 32 environments' steps, sample 256."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,7 +70,26 @@ def theirs(buffer: Any, state: Any, key: jax.Array, step: jxr.Step) -> Any:
     return state, data
 
 
-def results() -> Iterator[Result]:
+def windows() -> Iterator[Result]:
+    """An add of 1,024 environments' steps, with long windows and with short ones."""
+    many = 1024 // ENVS
+
+    def steps(turn: int, time: int = 200) -> jxr.Step:
+        parts = jax.vmap(rollout, (0, None), 1)(jax.random.split(jax.random.key(turn), many), time)
+        return jax.tree.map(lambda rows: rows.reshape(time, many * ENVS, *rows.shape[3:]), parts)
+
+    def adding(view: jxr.Sequences) -> Contender:
+        buffer = jxr.TrajectoryBuffer(CAPACITY, num_envs=1024, view=view, sampler=jxr.Prioritized())
+        first = steps(99, CAPACITY // 1024)
+        state = buffer.init(jax.tree.map(lambda rows: rows[0, 0], first))
+        return Contender(buffer.add, buffer.add(state, first))
+
+    views = {"long": jxr.Sequences(80, burn_in=40), "short": jxr.Sequences(2, burn_in=1)}
+    long, short = race({name: adding(view) for name, view in views.items()}, steps, 11).values()
+    yield Result("Add to 1,024 rings, windows of 120", "µs", long, "windows of 3", short, 1.5)
+
+
+def cycles() -> Iterator[Result]:
     sizes = {"min_length": ENVS, "sample_batch_size": DRAWN, "add_batch_size": ENVS}
     cases = {
         "uniform": (jxr.Uniform(), flashbax.make_flat_buffer(CAPACITY, **sizes)),
@@ -89,5 +109,10 @@ def results() -> Iterator[Result]:
         yield Result(f"Trajectories, {name}, 2^20", "µs", we, "flashbax", they, limit)
 
 
+def results(only: str = "") -> Iterator[Result]:
+    for part in (cycles, windows):
+        yield from part() if only in part.__name__ else ()
+
+
 if __name__ == "__main__":
-    show(results())
+    show(results(*sys.argv[1:]))

@@ -15,8 +15,11 @@ from jaxreplay._buffers.presets import (
     uniform,
     versioned,
 )
-from jaxreplay._buffers.state import BufferState, TrajectoryState
+from jaxreplay._buffers.sequence import SequenceBuffer
+from jaxreplay._buffers.state import BufferState, SequenceState, TrajectoryState
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
+from jaxreplay._host.limit import RateLimit
+from jaxreplay._host.packing import Packed, pack
 from jaxreplay._host.padding import stack_pad
 from jaxreplay._host.rollout import Rollout
 from jaxreplay._host.stateful import Stateful
@@ -24,6 +27,7 @@ from jaxreplay._index.segment_tree import SegmentTree
 from jaxreplay._parts.overflow import DropLowest, DropOldest, Reject, Reservoir
 from jaxreplay._parts.samplers import (
     Highest,
+    LeastUsed,
     Lowest,
     Newest,
     Oldest,
@@ -33,8 +37,12 @@ from jaxreplay._parts.samplers import (
     Weighted,
 )
 from jaxreplay._parts.views import Hindsight, NStep, Sequences
+from jaxreplay._storage.disk import DiskStorage
+from jaxreplay._storage.host import HostStorage
 from jaxreplay._wrappers.bucketed import Bucketed
 from jaxreplay._wrappers.buckets import BucketedState
+from jaxreplay._wrappers.grouped import Grouped
+from jaxreplay._wrappers.groups import GroupedState
 from jaxreplay._wrappers.mesh import ShardedState
 from jaxreplay._wrappers.mixed import Mixed, MixedBatch
 from jaxreplay._wrappers.resize import resize
@@ -48,24 +56,33 @@ __all__ = [
     "BucketedState",
     "Buffer",
     "BufferState",
+    "DiskStorage",
     "DropLowest",
     "DropOldest",
+    "Grouped",
+    "GroupedState",
     "Highest",
     "Hindsight",
+    "HostStorage",
     "Ids",
     "Journal",
+    "LeastUsed",
     "Lowest",
     "Mixed",
     "MixedBatch",
     "NStep",
     "Newest",
     "Oldest",
+    "Packed",
     "Prioritized",
+    "RateLimit",
     "Receipt",
     "Reject",
     "Reservoir",
     "Rollout",
     "SegmentTree",
+    "SequenceBuffer",
+    "SequenceState",
     "Sequences",
     "Sharded",
     "ShardedState",
@@ -82,6 +99,7 @@ __all__ = [
     "datasets",
     "fifo",
     "load",
+    "pack",
     "plots",
     "prioritized",
     "reservoir",

@@ -10,9 +10,11 @@ from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.stats import Count
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.changes import engine_of
+from jaxreplay._buffers.sequence import SequenceBuffer
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
 from jaxreplay._index.table import SlotTable
 from jaxreplay._wrappers.bucketed import Bucketed
+from jaxreplay._wrappers.grouped import Grouped
 from jaxreplay._wrappers.sharded import Sharded
 
 if TYPE_CHECKING:
@@ -20,16 +22,16 @@ if TYPE_CHECKING:
 
 __all__ = ["ages", "fill", "priorities"]
 
-_AnyBuffer = Buffer | TrajectoryBuffer | Bucketed | Sharded
+_AnyBuffer = Buffer | TrajectoryBuffer | SequenceBuffer | Bucketed | Grouped | Sharded
 _BINS = 40
 
 
 def priorities(
     buffer: _AnyBuffer, state: PyTree, *, ax: "Axes | None" = None, **style: Any
 ) -> "Axes":
-    """A histogram of the stored items' priorities, as they were given.
+    """Draws a histogram of the stored items' priorities, and returns the `Axes`.
 
-    It is drawn on `ax`, or on a new figure. `style` goes on to `Axes.hist`.
+    It is drawn on `ax`, or on a new figure. `style` is passed to `Axes.hist`.
     """
     stored, priority, _ = _slots(buffer, state)
     values = priority[stored].astype(np.float64)
@@ -41,9 +43,10 @@ def priorities(
 
 
 def ages(buffer: _AnyBuffer, state: PyTree, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
-    """A histogram of the stored items' ages: how many were added since, to that bucket or shard.
+    """Draws a histogram of the stored items' ages, and returns the `Axes`.
 
-    It is drawn on `ax`, or on a new figure. `style` goes on to `Axes.hist`.
+    An age is the number of items added since, to that bucket or shard. It is drawn on `ax`, or on a
+    new figure. `style` is passed to `Axes.hist`.
     """
     stored, _, age = _slots(buffer, state)
     values = age[stored]
@@ -58,9 +61,10 @@ def ages(buffer: _AnyBuffer, state: PyTree, *, ax: "Axes | None" = None, **style
 
 
 def fill(buffer: _AnyBuffer, state: PyTree, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
-    """A bar for the size of the buffer, or of each bucket or shard, under a line at its capacity.
+    """Draws a bar for the size of the buffer, or of each bucket or shard, and returns the `Axes`.
 
-    It is drawn on `ax`, or on a new figure. `style` goes on to `Axes.bar`.
+    A line marks the capacity. It is drawn on `ax`, or on a new figure. `style` is passed to
+    `Axes.bar`.
     """
     stored, _, _ = _slots(buffer, state)
     parts, capacity = stored.shape
@@ -81,8 +85,9 @@ def _slots(buffer: _AnyBuffer, state: PyTree) -> tuple[np.ndarray, ...]:
     """Whether each slot holds an item, its priority and its age: each [parts, capacity]."""
     if not isinstance(buffer, _AnyBuffer):
         raise ValueError(
-            "buffer must be a Buffer, TrajectoryBuffer, Bucketed or Sharded, but is of type "
-            f"{type(buffer).__name__}. Of a Stateful, pass .buffer and .state."
+            "buffer must be a Buffer, TrajectoryBuffer, SequenceBuffer, Bucketed, Grouped or "
+            "Sharded, but is of type "
+            f"{type(buffer).__name__}. For a Stateful, pass .buffer and .state."
         )
     engine = engine_of(buffer)
     engine.check(state)

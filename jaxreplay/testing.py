@@ -12,7 +12,7 @@ from jaxreplay._backend.copies import find_copies
 from jaxreplay._backend.hlo import Program
 from jaxreplay._base import checks
 from jaxreplay._base.pytrees import PyTree
-from jaxreplay._index.tree import Nodes
+from jaxreplay._index.table import SlotTable
 from jaxreplay._storage.device import DeviceStorage
 
 __all__ = ["CompileReport", "assert_in_place", "compile_report"]
@@ -20,9 +20,10 @@ __all__ = ["CompileReport", "assert_in_place", "compile_report"]
 Target = Literal["tpu-v5e", "h100"] | None
 
 _ADVICE = """\
-The usual causes:
-- lax.cond, lax.select or jnp.where over a state. Pass mask= to the method instead.
-- A sample or pop before an add in the same step. Add first.
+The usual causes, and what to write instead:
+- lax.cond under vmap, lax.select or jnp.where, over a state. Branch on your learner alone, and pass
+  the condition to the buffer: update_priorities(state, ids, errors, mask=ready).
+- A sample or pop before an add in the same step. Add first, or act with the updated parameters.
 - The old state is used after a method has returned a new one.
 - For a tree: a weighted sample with replace=False, or one whose ids the step does not update."""
 
@@ -42,8 +43,8 @@ def compile_report(
     """Compiles `fn(state, *args)` for a chip, with `state` donated, and reports on its memory.
 
     Nothing runs and nothing is donated, so `jax.eval_shape` results will do. `state` is a buffer's
-    state, or any pytree with such states in it. Their items and the leaves of their trees are
-    watched; if it has none, its largest arrays are.
+    state, or any pytree with such states in it. Their items, their slots' metadata and the leaves
+    of their trees are watched; if it has none, its largest arrays are.
 
     Args:
         target: "tpu-v5e" or "h100" for one such chip, which this machine need not have. They need
@@ -74,7 +75,7 @@ def compile_report(
 def assert_in_place(
     fn: Callable[..., Any], state: PyTree, *args: PyTree, target: Target = None
 ) -> None:
-    """Fails if `fn(state, *args)`, compiled with `state` donated, copies the items or a tree.
+    """Fails if `fn(state, *args)`, compiled with `state` donated, copies a buffer's large arrays.
 
     The arguments are those of `compile_report`, but by default it compiles for the local device.
     Use realistic sizes: XLA may copy a small array where it would not copy a large one.
@@ -93,14 +94,16 @@ def _watched(state: PyTree) -> dict[int, str]:
     sizes = [getattr(leaf, "size", 0) for leaf in jax.tree.leaves(state)]
     if not any(sizes):
         raise ValueError(f"state must hold arrays, but is {state!r}.")
-    flags = [
-        isinstance(node, DeviceStorage) or (isinstance(node, Nodes) and i == 0 and bool(node.lower))
-        for node in jax.tree.leaves(
-            state, is_leaf=lambda node: isinstance(node, DeviceStorage | Nodes)
-        )
-        for i in range(len(jax.tree.leaves(node)))
-    ]
-    numbers = [i for i, flag in enumerate(flags) if flag and sizes[i]]
+    numbered = jax.tree.unflatten(jax.tree.structure(state), range(len(sizes)))
+    large: list[Any] = []
+    for node in jax.tree.leaves(
+        numbered, is_leaf=lambda x: isinstance(x, DeviceStorage | SlotTable)
+    ):
+        if isinstance(node, DeviceStorage):
+            large += node.arrays
+        elif isinstance(node, SlotTable):
+            large += [node.entries, *(x for nodes in node.trees.values() for x in nodes.lower[:1])]
+    numbers = [i for i in large if sizes[i]]
     numbers = numbers or [i for i, size in enumerate(sizes) if size == max(sizes)]
     names = checks.field_names(state, "state")
     return {i: names[i] for i in numbers}

@@ -93,9 +93,9 @@ def test_softmax_probabilities_hold_for_large_scores(score):
     wheel = jxr.roulette(100, temperature=0.1)
     state = filled(wheel, [0, 1], priority=[score, score + 0.125])
     batch = wheel.sample(state, KEY, 100_000)
-    odds = np.array([1, math.exp(1.25)]) / (1 + math.exp(1.25))
-    assert_distributed(batch.data, odds)
-    np.testing.assert_allclose(batch.probability, odds[batch.data], rtol=1e-6)
+    chances = np.array([1, math.exp(1.25)]) / (1 + math.exp(1.25))
+    assert_distributed(batch.data, chances)
+    np.testing.assert_allclose(batch.probability, chances[batch.data], rtol=1e-6)
     with pytest.raises(ValueError, match="has no total weight"):
         wheel.total_weight(state)
 

@@ -61,6 +61,14 @@ def test_evenly_spread_ages_give_bars_of_one_height():
     assert bars(plots.ages, buffer, state, bins=[0, 10, 100]) == {5: 10, 55: 89}
 
 
+def test_sequences_show_their_records_and_groups_count_as_one_item():
+    records, groups = jxr.SequenceBuffer(8, length=3), jxr.Grouped(BUFFER, 2, max_open=2)
+    state = records.add(records.init(0), np.arange(3)[:, None], priority=[[5.0], [2], [5]])
+    assert priorities(records, state) == {2: 1, 5: 2}
+    state = groups.add(groups.init(0), np.arange(3), group=[7, 8, 7], priority=[1.0, 9, 4])
+    assert (priorities(groups, state), bars(plots.fill, groups, state)) == ({4: 1}, {0: 1})
+
+
 def test_trajectories_show_every_stored_step_even_if_it_cannot_be_drawn_yet():
     buffer = jxr.TrajectoryBuffer(8, view=jxr.NStep(3))
     time, no = np.arange(3)[:, None], np.zeros((3, 1), bool)
@@ -98,7 +106,7 @@ def test_empty_state_gives_empty_axes_on_a_new_figure(plot):
 
 
 def test_wrong_arguments_are_named():
-    with pytest.raises(ValueError, match=r"Of a Stateful, pass \.buffer and \.state"):
+    with pytest.raises(ValueError, match=r"For a Stateful, pass \.buffer and \.state"):
         plots.fill(jxr.Stateful(BUFFER, 0), BUFFER.init(0))
     with pytest.raises(ValueError, match="capacity 4"):
         plots.ages(jxr.prioritized(5), BUFFER.init(0))

@@ -1,15 +1,17 @@
 """What users may rely on changes only on purpose."""
 
 import argparse
-import runpy
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+from public_names import MODULES, public
+
+import jaxreplay
 from jaxreplay_agents import cli
 
 ROOT = Path(__file__).parent.parent
-REFERENCE = runpy.run_path(str(ROOT / "docs" / "build_api.py"))
 
 
 def commands(parser):
@@ -25,7 +27,7 @@ def commands(parser):
 
 
 def listing():
-    names = [f"{module}.{signature}" for module, signature, _ in REFERENCE["public"]()]
+    names = [f"{module}.{signature}" for module, signature in public()]
     return [*names, *commands(cli._parser())]
 
 
@@ -34,8 +36,13 @@ def test_names_signatures_and_flags_are_those_on_the_list():
     assert sorted(listing()) == sorted(listed)
 
 
-def test_the_reference_is_up_to_date():
-    assert REFERENCE["page"]() == (ROOT / "docs" / "api.md").read_text(), "Run make docs."
+def test_the_api_reference_lists_every_public_name():
+    page = (ROOT / "docs" / "api.rst").read_text()
+    names = re.findall(r"^\.\. auto(?:class|function):: (\w+)$", page, re.MULTILINE)
+    modules = re.findall(r"^\.\. automodule:: (\S+)$", page, re.MULTILINE)
+    assert sorted(modules) == sorted(MODULES[1:])
+    submodules = [name.removeprefix("jaxreplay.") for name in modules if "_" not in name]
+    assert sorted(names + submodules) == sorted(jaxreplay.__all__)
 
 
 def test_importing_the_library_loads_nothing_heavy():

@@ -9,8 +9,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxreplay_agents._base.errors import INTERRUPTED, MISTAKE, InputError
-from jaxreplay_agents._cli import commands, recommend, trainers
+from jaxreplay_agents._cli import recommend
+from jaxreplay_agents._cli.convert import convert
+from jaxreplay_agents._cli.evaluate import evaluate
 from jaxreplay_agents._cli.inspect import inspect
+from jaxreplay_agents._cli.offline import offline as train_offline
+from jaxreplay_agents._cli.settings import LONGEST_N_STEP, REPLAYS
+from jaxreplay_agents._cli.train import train as train_online
+from jaxreplay_agents._cli.trainers import STORAGES
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._training.evaluators import EPISODES
 
@@ -63,33 +69,41 @@ def _parser() -> argparse.ArgumentParser:
     group = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     count: dict[str, Any] = {"type": _count, "metavar": "N"}
 
-    purpose = "Train DQN, or TD3 for continuous actions, online."
-    train = _command(group, "train", commands.train, purpose)
+    train = _command(group, "train", train_online, "Train an agent in an environment.")
     add = train.add_argument
-    envs = "CartPole-v1 (the default), CartPole-v0, Pendulum-v1, or a gymnax name"
+    envs = "CartPole-v1 (the default), any name of gymnax or Gymnasium, or MODULE:NAME"
     add("--env", default="CartPole-v1", help=envs)
-    add("--replay", choices=list(trainers.SAMPLERS), default="uniform", help="default: uniform")
-    n_step = functools.partial(_count, most=trainers.LONGEST_N_STEP)
-    add("--n-step", type=n_step, metavar="N", default=1, help="rewards in each target (default: 1)")
-    steps = "environment steps for each seed (default: 400000, or 1000000 for images)"
-    add("--steps", **count, help=steps)
+    agents = [name for name, spec in AGENTS.items() if "train" in spec.recipes]
+    add("--agent", choices=agents, help="default: dqn, or td3 for continuous actions")
+    add("--replay", choices=REPLAYS, help="default: the agent's")
+    n_step = functools.partial(_count, most=LONGEST_N_STEP)
+    add("--n-step", type=n_step, metavar="N", help="rewards in each target (default: the agent's)")
+    add("--steps", **count, help="environment steps for each seed (default: the agent's)")
+    logs = "a log that gives half of each batch; with sac, this is RLPD"
+    add("--offline-data", nargs="+", type=Path, metavar="FILE", help=logs)
+    where = "where the buffer lies (default: device); host and disk train in Gymnasium"
+    add("--storage", choices=STORAGES, default="device", help=where)
     add("--devices", **count, default=1, help="how many share the work (default: 1)")
 
-    offline = _command(group, "offline", commands.offline, "Train an agent on logged episodes.")
+    offline = _command(group, "offline", train_offline, "Train an agent on logged episodes.")
     add = offline.add_argument
-    add("files", nargs="+", type=Path, metavar="FILE", help="Minari, D4RL, d3rlpy or NPZ")
+    kinds = "Minari, LeRobot, RLDS, HDF5, NPZ, CSV, Parquet, or a robot's YAML"
+    add("files", nargs="+", type=Path, metavar="FILE", help=kinds)
     add("--env", help="the Gymnasium environment to evaluate in (default: none)")
     agents = [name for name, spec in AGENTS.items() if "offline" in spec.recipes]
-    add("--agent", choices=agents, help="default: dqn, or td3bc for continuous actions")
+    default = "default: dqn, or td3bc for continuous actions, or bc without rewards"
+    add("--agent", choices=agents, help=default)
     add("--steps", **count, help="updates (default: 20000)")
 
     for add in (train.add_argument, offline.add_argument):
+        change = "change a setting, as in hidden=256,256; a wrong name lists them all"
+        add("--set", action="append", default=[], metavar="NAME=VALUE", help=change)
         add("--seeds", **count, default=1, help="how many seeds (default: 1)")
         add("--out", type=Path, metavar="DIR", help="where to write (default: a new one in runs/)")
         add("--resume", action="store_true", help="go on from the run's checkpoint, if it has one")
         add("--checkpoint-every", type=_seconds, default=60, metavar="SECONDS", help="default: 60")
 
-    add = _command(group, "evaluate", commands.evaluate, "Play a saved policy.").add_argument
+    add = _command(group, "evaluate", evaluate, "Play a saved policy.").add_argument
     add("folder", type=Path, metavar="DIR", help="the --out of a run")
     add("--env", help="default: the run's own")
     add("--episodes", **count, default=EPISODES, help=f"default: {EPISODES}")
@@ -98,8 +112,15 @@ def _parser() -> argparse.ArgumentParser:
     add = look.add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="several are one data set")
     add("--json", action="store_true", help="print JSON")
-    for add in (offline.add_argument, look.add_argument):
+
+    copy = _command(group, "convert", convert, "Write logged episodes as a Minari data set.")
+    copy.add_argument("files", nargs="+", type=Path, metavar="IN", help=kinds)
+    copy.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+
+    for add in (each.add_argument for each in (train, offline, look, copy)):
         add("--time-limit", **count, help="for files that do not flag theirs")
+        columns = "the observation's columns in the log, or another role's, as in action=force"
+        add("--fields", nargs="+", action="extend", metavar="[ROLE=]NAME", help=columns)
 
     outer = _command(group, "recommend", None, "Learn what to show from a log of impressions.")
     inner = outer.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -17,6 +17,8 @@ T = TypeVar("T")
 PyTree = Any
 
 BLOCK = 512  # Rows. The work on a block grows with the square of this.
+_CACHE_LINE, _CACHED = 64, 2**22  # Bytes, as is the next.
+_SHORT_ROW = 512  # The processor prefetches the rest of a longer one by itself.
 
 
 def on_cpu(tuned: Callable[[], T], plain: Callable[[], T]) -> T:
@@ -51,10 +53,51 @@ def pin(values: Array) -> Array:
     return on_cpu(lambda: settle(values), lambda: lax.optimization_barrier(values))
 
 
+def pin_together(tree: T) -> T:
+    """`pin` as one array, so a write that uses any leaf comes after the reads behind all of them.
+
+    The leaves are flags, or numbers of 32 bits.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    words = [x.astype(jnp.int32) if x.dtype == bool else x.view(jnp.int32) for x in leaves]
+    pinned = pin(jnp.concatenate([each.ravel() for each in words]))
+    parts = jnp.split(pinned, np.cumsum([x.size for x in leaves])[:-1])
+
+    def restored(part: Array, like: Array) -> Array:
+        return (part != 0 if like.dtype == bool else part.view(like.dtype)).reshape(like.shape)
+
+    return jax.tree.unflatten(structure, map(restored, parts, leaves))
+
+
+def pin_off_cpu(tree: T) -> T:
+    """For reads that a CPU has settled already."""
+    return on_cpu(lambda: tree, lambda: lax.optimization_barrier(tree))
+
+
 @jax.jit
 def fence(values: Array) -> Array:
     """An optimization barrier, which also keeps XLA from splitting a gather among its users."""
     return on_cpu(lambda: lax.optimization_barrier(values), lambda: values)
+
+
+def prefetched(array: Array, stride: int, index: Array) -> Array:
+    """The same index, after a CPU has touched each cache line of those rows of `stride` elements.
+
+    A loop that copies rows waits for their cache misses one by one. One that only touches them has
+    many on their way at once.
+    """
+    size = array.dtype.itemsize
+    is_slow = _CACHE_LINE < stride * size <= _SHORT_ROW and array.size * size > _CACHED
+    if not is_slow or index.size < 16 or array.dtype == bool:
+        return index
+
+    def touch() -> Array:
+        columns = np.r_[: stride - 1 : _CACHE_LINE // size, stride - 1].astype(np.int32)
+        at = settle((index.reshape(-1, 1) * stride + columns[None]).ravel())
+        nothing = (settle(peek(array.ravel(), at))[-1] != 0).astype(jnp.int32) >> 1
+        return settle(index + nothing)
+
+    return on_cpu(touch, lambda: index)
 
 
 def skip_unless(needed: Array, work: Callable[[], Array], result: Array) -> Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 
@@ -37,6 +37,14 @@ def put(array: Array, index: Any, values: ArrayLike, *, unique: bool = False) ->
 def put_largest(array: Array, index: Any, values: Array) -> Array:
     """`put`, where the largest value wins among rows with the same index."""
     return put(array, index, values).at[index].max(values, mode="drop", wrap_negative_indices=False)
+
+
+def is_last(index: Array) -> Array:
+    """bool[n]: the rows whose index no later row has. Only those may be written."""
+    n = len(index)
+    ordered, row = lax.sort((index, iota(n)), num_keys=1, is_stable=True)
+    last = (ordered != jnp.roll(ordered, -1)) | (iota(n) == n - 1)
+    return put(index < 0, row, last, unique=True)
 
 
 def iota(n: int) -> Array:

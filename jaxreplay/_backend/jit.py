@@ -12,11 +12,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
 
-def compiled(*static: str) -> Callable[[F], F]:
+def compiled(*static: str, donate: str | tuple[()] = ()) -> Callable[[F], F]:
     """`jax.jit`, with the named arguments static and the signature kept for type checkers.
 
     Under `shard_map`, all arguments and results vary over every mesh axis that any argument does.
-    Strict dtype promotion is for the caller's own code, and does not reach in.
+    Strict dtype promotion is for the caller's own code, and does not reach in. `donate`
+    has an effect only in a call from Python, outside any other compiled function.
     """
 
     def decorate(fn: F) -> F:
@@ -26,7 +27,7 @@ def compiled(*static: str) -> Callable[[F], F]:
             with jax.numpy_dtype_promotion("standard"):
                 return vary(fn(*args, **options), like=args)
 
-        return cast(Any, jax.jit(alike, static_argnames=static))
+        return cast(Any, jax.jit(alike, static_argnames=static, donate_argnames=donate))
 
     return decorate
 

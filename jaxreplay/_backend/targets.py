@@ -62,7 +62,7 @@ def devices(target: str, tpu_grid: str = "2x2") -> list[Any]:
 
 def _require(module: str, target: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise ImportError(f'target="{target}" needs its compiler, from the extra "accelerators".')
+        raise ImportError(f'target="{target}" needs its compiler: pip install ".[accelerators]"')
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Records, batches, counts, argument checks and random words."""
+"""Records, batches, counters, argument checks and random numbers."""

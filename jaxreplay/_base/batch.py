@@ -1,7 +1,7 @@
 """What the methods of a buffer return."""
 
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,13 @@ Data = TypeVar("Data", default=Any, covariant=True)
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Ids:
-    """Names of items, one per row. Index, slice or concatenate them; their fields are private."""
+    """Opaque item ids, one per row or per step of a window. Index, slice or concatenate them.
+
+    An id matches its item until that item is removed. A null id matches no item.
+    """
 
     slot: Array  # int32[n]
-    serial: Count  # [n]; the item was the serial-th to be added, and 0 names nothing
+    serial: Count  # [n]; the item was the serial-th to be added, and 0 is the null id
 
     def __getitem__(self, rows: Any) -> "Ids":
         return Ids(self.slot[rows], self.serial[rows])
@@ -36,20 +39,26 @@ class Ids:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch(Generic[Data]):
-    """Rows from a buffer. Where `valid` is false, the row is all zeros and its id names nothing.
+    """`n` rows from a buffer. For a type checker, `Batch[Transition]` has `Transition` data.
 
-    For a type checker, `Batch[Transition]` is a batch whose `data` is a `Transition`.
+    Attributes:
+        data: A pytree like the item, or the view's record. Each field is [n, ...].
+        valid: bool[n]. An invalid row is all zeros, and has a null id.
+        ids: [n], for `update_priorities`, `update_items`, `get` and `evict`.
+        probability: float32[n], the sampling probability. It is 1 if the choice was not random.
+        priority: float32[n], as passed to `add` or `update_priorities`.
+        version: int32[n], the item's policy version.
     """
 
-    data: Data  # the item's structure, each field [n, ...]
-    valid: Array  # bool[n]
-    ids: Ids  # [n]
-    probability: Array  # float32[n]; 1 where nothing was left to chance
-    priority: Array  # float32[n], as it was given
-    version: Array  # int32[n]
+    data: Data
+    valid: Array
+    ids: Ids
+    probability: Array
+    priority: Array
+    version: Array
 
     def importance_weights(self, beta: ArrayLike) -> Array:
-        """float32[n]: `probability ** -beta` over the batch's largest, and 0 on invalid rows."""
+        """Returns float32[n]: `probability ** -beta` over its maximum, and 0 on invalid rows."""
         # In logarithms, so that neither a tiny probability nor a ratio of two overflows.
         log = jnp.log(jnp.maximum(self._bias, np.finfo(np.float32).tiny))
         rarest = jnp.min(log, axis=-1, keepdims=True, where=self.valid, initial=100)
@@ -57,13 +66,13 @@ class Batch(Generic[Data]):
 
     @property
     def _bias(self) -> Array:
-        """What importance weights undo."""
+        """The probabilities that importance weights correct for."""
         return self.probability
 
     def trim(self) -> "Batch[Data]":
-        """The valid rows alone, as NumPy arrays. Their number varies, so this cannot be traced."""
+        """Returns only the valid rows, as NumPy arrays. It cannot be traced."""
         if isinstance(self.valid, jax.core.Tracer):
-            raise ValueError("trim() needs real values. In traced code, mask by batch.valid.")
+            raise ValueError("trim() needs concrete values. In traced code, mask by batch.valid.")
         valid = np.asarray(self.valid)
         return jax.tree.map(lambda field: np.asarray(field)[valid], self)
 
@@ -71,10 +80,15 @@ class Batch(Generic[Data]):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Receipt:
-    """What became of each offered row. One item counts as a batch of one."""
+    """The outcome of each row passed to `offer`. One item counts as a batch of one.
 
-    accepted: Array  # bool[n]; on the row's turn, so a later row may have displaced it
-    ids: Ids  # [n]; a refused row's id names nothing
+    Attributes:
+        accepted: bool[n]. A later row of the same batch may have displaced an accepted one.
+        ids: [n]. A refused row has a null id.
+    """
+
+    accepted: Array
+    ids: Ids
 
 
 def receipt_of(accepted: Array, ids: Ids) -> Receipt:
@@ -82,5 +96,21 @@ def receipt_of(accepted: Array, ids: Ids) -> Receipt:
 
 
 def shifted(ids: Ids, offset: Array | int) -> Ids:
-    """A wrapper numbers the slots of its members end to end."""
+    """Offsets the slots, since a wrapper numbers its members' slots consecutively."""
     return Ids(ids.slot + offset, ids.serial)
+
+
+class Offsets(NamedTuple):
+    """The ids of a window's steps, relative to its own id, so wrappers need not renumber them."""
+
+    named: Array  # bool[n, time]
+    ids: Ids  # [n, time]; slots minus the window's, and serial numbers XOR the window's
+
+    @classmethod
+    def between(cls, own: Ids, steps: Ids) -> "Offsets":
+        serial = jax.tree.map(jnp.bitwise_xor, steps.serial, own.serial[:, None])
+        return cls(steps.serial != 0, Ids(steps.slot - own.slot[:, None], serial))
+
+    def from_ids(self, own: Ids) -> Ids:
+        serial = jax.tree.map(jnp.bitwise_xor, self.ids.serial, own.serial[:, None])
+        return receipt_of(self.named, Ids(self.ids.slot + own.slot[:, None], serial)).ids

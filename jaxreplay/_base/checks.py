@@ -17,9 +17,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxreplay._base.batch import Ids
-from jaxreplay._base.pytrees import PyTree, flatten
+from jaxreplay._base.pytrees import Path, PyTree, children, flatten, is_traced
 
-MAX_CAPACITY = 2**30  # Indexes into the trees are int32.
+MAX_CAPACITY = 2**30  # Indices into the trees are int32.
 
 Values = Array | np.ndarray
 Lead = tuple[int | str, ...]  # Leading axes. A name stands for any length.
@@ -41,7 +41,7 @@ def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) 
 
 
 def hyperparameter(name: str, value: Any, *, positive: bool = False, most: float = math.inf) -> Any:
-    """A real setting, at least 0. It may be an array, for a sweep, or traced."""
+    """Checks a real hyperparameter, at least 0. It may be traced, or an array for a sweep."""
     if isinstance(value, jax.core.Tracer):
         return value
     rule = "above 0" if positive else "at least 0" if most == math.inf else f"from 0 to {most}"
@@ -58,8 +58,19 @@ def hyperparameter(name: str, value: Any, *, positive: bool = False, most: float
     return float(value) + 0 if isinstance(value, numbers.Real) else value
 
 
+def whole_hyperparameter(name: str, value: Any, least: int, most: float = math.inf) -> Any:
+    """Checks an integer hyperparameter that sets no array's shape."""
+    number = typed(value, np.dtype(np.int32), name)
+    if not is_traced(number) and not np.all(
+        (least <= (known := np.asarray(number))) & (known <= most)
+    ):
+        rule = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {rule}, but is {value!r}.")
+    return int(number) if isinstance(value, numbers.Integral) else number
+
+
 def seconds(name: str, value: Any) -> float:
-    """A time to wait, where None is for ever."""
+    """Checks a timeout. None means no limit."""
     if value is not None and not (
         np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf" and value >= 0
     ):
@@ -78,7 +89,7 @@ def kind_of_state(value: Any, kind: type) -> None:
     if not isinstance(value, kind):
         raise ValueError(
             f"state must come from this buffer's init, but is of type {type(value).__name__}. "
-            "(offer and pop return a pair, whose first half is the state.)"
+            "(offer and pop return a pair, whose first element is the state.)"
         )
 
 
@@ -93,13 +104,13 @@ def part(name: str, value: Any, kind: type, example: str) -> None:
         raise ValueError(f"{name} must be a part such as {example}, but is {value!r}.")
 
 
-def ids(value: Any) -> Ids:
-    """Ids with one leading axis."""
+def ids(value: Any, *, any_shape: bool = False) -> Ids:
+    """Ids with one axis, or with at least one."""
     if not isinstance(value, Ids):
         raise ValueError(
             f"ids must be the ids of a batch or a receipt, but is of type {type(value).__name__}."
         )
-    if value.slot.ndim > 1:
+    if value.slot.ndim > 1 and not any_shape:
         raise ValueError(f"ids has shape {value.slot.shape}, but must have one axis.")
     return value if value.slot.ndim else value[None]
 
@@ -136,6 +147,14 @@ def item_rows(
         typed(value, like.dtype, field)
         for value, like, field in zip(given, stored, fields, strict=True)
     ]
+    lead = leaves[0].shape[: max(leaves[0].ndim - stored[0].ndim, 0)]
+    alike = all(leaf.shape == lead + like.shape for leaf, like in zip(leaves, stored, strict=True))
+    if not (alike and any(_matches(lead, form) for form in leads)):
+        _name_misfit(leaves, stored, fields, leads)
+    return structure.unflatten(leaves), lead
+
+
+def _name_misfit(leaves: Any, stored: Any, fields: list[str], leads: Sequence[Lead]) -> None:
     found = []
     for leaf, like, field in zip(leaves, stored, fields, strict=True):
         shape = like.shape
@@ -151,7 +170,34 @@ def item_rows(
                 f"has shape {leaves[0].shape}, which is {_describe(found[0])}. "
                 "Give every field the same rows: none is broadcast."
             )
-    return structure.unflatten(leaves), found[0]
+
+
+def some_fields(
+    items: PyTree, spec: PyTree, lead: tuple[int, ...], name: str = "items", path: Path = ()
+) -> dict[Path, Values]:
+    """Checks rows that may omit fields, and returns the given fields by path.
+
+    A dict may stand for any record, and None for any field.
+    """
+    if items is None:
+        return {}
+    if isinstance(spec, jax.ShapeDtypeStruct):
+        rows, _ = item_rows(items, spec, name, leads=[lead, *[()] * (lead == (1,))])
+        return {path: rows if rows.ndim > spec.ndim else rows[None]}
+    stored = children(spec)
+    if not (isinstance(items, dict) or type(items) is type(spec)):
+        stores = ", ".join(field_names(spec, name)) or "nothing there"
+        raise ValueError(f"{name} is a {type(items).__name__}, but this buffer stores {stores}.")
+    fields: dict[Path, Values] = {}
+    for key, (entry, value) in children(items).items():
+        if value is not None and (key not in stored or stored[key][1] is None):
+            raise ValueError(
+                f"{_field(name, (entry,))} cannot be written. The fields that can are "
+                f"{', '.join(field_names(spec, name))}."
+            )
+        if value is not None:
+            fields |= some_fields(value, stored[key][1], lead, _field(name, (entry,)), (*path, key))
+    return fields
 
 
 def per_row(value: Any, dtype: DTypeLike, name: str, *shapes: tuple[int, ...]) -> Values:
@@ -183,7 +229,7 @@ def priorities(
     if bad.any() and not isinstance(where, jax.core.Tracer):
         bad = bad & np.asarray(where)
     if bad.any():
-        rule = "finite" if signed else "finite and, being a weight, at least 0"
+        rule = "finite" if signed else "finite and at least 0"
         raise ValueError(f"{_first(name, value, bad)}, but must be {rule}.")
     return value
 
@@ -193,10 +239,10 @@ def typed(value: Any, dtype: np.dtype, name: str) -> Values:
     value = as_array(value, name)
     if value.dtype == dtype:
         # JAX may read a NumPy array after the call returns, when the caller has reused it.
-        return value if isinstance(value, Array) else value.copy()
+        return value.copy() if isinstance(value, np.ndarray) else value
     if _kind(value.dtype, name) > _kind(dtype, name) and value.size:
         raise ValueError(
-            f"{name} has dtype {value.dtype}, but is stored as {dtype}, which would cut it. "
+            f"{name} has dtype {value.dtype}, but is stored as {dtype}, which would truncate it. "
             "Convert it yourself if you mean that."
         )
     if isinstance(value, Array):
@@ -210,7 +256,7 @@ def typed(value: Any, dtype: np.dtype, name: str) -> Values:
 
 
 def cast(values: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    """Converts JAX values, and says which of them survived it."""
+    """Returns the converted JAX values, and which of them fit the dtype."""
     result = values.astype(dtype)
     if values.dtype == result.dtype:
         return result, jnp.array(True)
@@ -218,7 +264,7 @@ def cast(values: Array, dtype: DTypeLike) -> tuple[Array, Array]:
 
 
 def cast_rows(items: PyTree, spec: PyTree) -> tuple[PyTree, Array]:
-    """Checked items as a batch in the stored dtypes, and bool[n]: which rows survived that."""
+    """Returns checked items as a batch in the stored dtypes, and bool[n]: which rows fit those."""
     stored, structure = flatten(spec)
     fields, fit = [], []
     for values, like in zip(structure.flatten_up_to(items), stored, strict=True):
@@ -243,12 +289,10 @@ def _fits(xp: Any, value: Any, result: Any) -> Any:
 
 
 def as_array(value: Any, name: str) -> Values:
-    if isinstance(value, Array | np.ndarray):
+    if isinstance(value, np.ndarray | Array):
         return value
     try:
-        if isinstance(value, list | tuple) and any(
-            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
-        ):
+        if isinstance(value, list | tuple) and is_traced(value):
             return jnp.asarray(value)
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -300,7 +344,7 @@ def _other_fields(items: PyTree, spec: PyTree, name: str) -> str:
         if missing := [field for field in stored if not field.startswith(tuple(given))]:
             return f"{missing[0]} is missing. This buffer stores {', '.join(stored)}."
         if extra := [field for field in given if not field.startswith(tuple(stored))]:
-            return f"{extra[0]} has no place in this buffer, which stores {', '.join(stored)}."
+            return f"{extra[0]} is not a field of this buffer, which stores {', '.join(stored)}."
     return (
         f"{name} has the structure {jax.tree.structure(items)!s:.200}, but this buffer stores "
         f"{jax.tree.structure(spec)}. A batch has that structure too, with rows in each field."

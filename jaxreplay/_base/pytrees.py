@@ -1,4 +1,4 @@
-"""Pytrees: registering descriptions, and naming leaves."""
+"""Registers configuration dataclasses as pytrees, and names leaves."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -9,19 +9,20 @@ import jax
 C = TypeVar("C", bound=type)
 
 PyTree = Any
+Path = tuple[str, ...]  # The keys or attribute names that lead to a leaf.
 
 
 def description(*static: str) -> Callable[[C], C]:
     """Makes a frozen dataclass a pytree whose fields are leaves, except those named.
 
     JAX rebuilds pytrees around tracers, axis numbers and placeholders. Unlike
-    `register_dataclass`, this does so without running the constructor's checks on them.
+    `register_dataclass`, this does so without running the constructor's checks on them. It
+    also keeps classes apart: JAX takes two registered dataclasses with like fields for equal, and
+    so may run the program that it compiled for the other.
     """
 
     def register(cls: C) -> C:
         traced = [f.name for f in dataclasses.fields(cast(Any, cls)) if f.name not in static]
-        if not hasattr(cls, "__post_init__"):  # Nothing to skip, and JAX's own way is quicker.
-            return jax.tree_util.register_dataclass(cls, traced, static)
 
         def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
             return [getattr(self, n) for n in traced], tuple(getattr(self, n) for n in static)
@@ -50,6 +51,21 @@ def paths(tree: PyTree) -> list[str]:
     """The name of each leaf, such as "obs/image"."""
     leaves = jax.tree_util.tree_leaves_with_path(tree)
     return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+
+
+def leaf_paths(tree: PyTree) -> list[Path]:
+    leaves = jax.tree_util.tree_leaves_with_path(tree)
+    return [tuple(map(_name, path)) for path, _ in leaves]
+
+
+def children(tree: PyTree) -> dict[str, tuple[Any, PyTree]]:
+    """By name, the path entry and the value of each child of a node."""
+    nodes = jax.tree_util.tree_leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+    return {_name(entry): (entry, child) for (entry,), child in nodes}
+
+
+def _name(entry: Any) -> str:
+    return jax.tree_util.keystr((entry,), simple=True)
 
 
 def is_traced(tree: PyTree) -> bool:

@@ -1,4 +1,4 @@
-"""Random numbers for draws: cheap, and fine enough for any capacity."""
+"""Cheap random numbers for sampling, with enough resolution for any capacity."""
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +47,13 @@ def integers(key: Array, n: int, stop: Array) -> Array:
     rest = high * span
     carry = rest + _high_product(low, span) < rest
     return (_high_product(high, span) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def geometric(key: Array, ratio: Array | float, stop: Array) -> Array:
+    """int32[]: k < `stop`, with probability proportional to `ratio ** k`. `ratio` is 0 to 1."""
+    luck, rate = fractions(words(key, 1, 1))[0, 0], jnp.log(jnp.float32(ratio))
+    k = jnp.where(rate < 0, jnp.log1p(luck * jnp.expm1(rate * stop)) / rate, luck * stop)
+    return jnp.clip(k.astype(jnp.int32), 0, stop - 1)
 
 
 def _high_product(a: Array, b: Array) -> Array:

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 
 class Step(NamedTuple):
-    """One step of an environment.
+    """One environment step. In a batch, every field has the same leading axes.
 
-    `next_obs` is the true next observation, from before any reset. `terminated` says that the
-    episode ended by its own rules, and `truncated` that it was cut short, as by a time limit.
+    `next_obs` is the true next observation, from before any reset. `terminated` means that the
+    episode reached a terminal state, and `truncated` that it was cut short, as by a time limit.
     """
 
     obs: Any
@@ -20,7 +20,11 @@ class Step(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """What a one-step or n-step learner needs: the target is `reward + discount * V(next_obs)`."""
+    """A one-step or n-step transition. The TD target is `reward + discount * V(next_obs)`.
+
+    In a batch, `discount` is [n] and the other fields are [n, ...]. With a frame history, both
+    observations are [n, history, ...].
+    """
 
     obs: Any
     action: Any
@@ -31,9 +35,14 @@ class Transition(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Consecutive steps: the fields of a `Step` along a time axis, and three flags for each.
+    """A sequence of steps: the fields of a `Step` as [n, time, ...], and three bool[n, time] flags.
 
-    Learn from the steps where `mask & ~burn_in`.
+    Compute the loss where `mask & ~burn_in`.
+
+    Attributes:
+        mask: True on real steps. The others are padding, and all zeros.
+        burn_in: True on real steps that only warm up a recurrent state.
+        first: True on the first step of an episode.
     """
 
     obs: Any
@@ -43,6 +52,6 @@ class Window(NamedTuple):
     terminated: Any
     truncated: Any
     extras: Any
-    mask: Any  # a real step; the others are padding, and all zeros
-    burn_in: Any  # a real step that only warms a recurrent state up
-    first: Any  # the first step of its episode
+    mask: Any
+    burn_in: Any
+    first: Any

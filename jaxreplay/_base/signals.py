@@ -1,4 +1,4 @@
-"""Holds signal handlers back for a moment, since any of them may raise."""
+"""Defers signal handlers for a moment, since any of them may raise."""
 
 import contextlib
 import signal
@@ -19,7 +19,7 @@ def signals_held() -> Iterator[None]:
     holding = True
 
     def hold(number: int, frame: Any) -> None:
-        # It passes signals on afterwards, in case a handler raises before all are put back.
+        # It passes signals on afterwards, in case a handler raises before all are restored.
         caught.setdefault(number, frame) if holding else handlers[number](number, frame)
 
     try:

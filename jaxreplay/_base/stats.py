@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 
 def _as_number(op: Callable[[Any, Any], Any], *, reverse: bool = False) -> Any:
-    """An operator of a plain number. A traced count gives a float, which is fit only to divide."""
+    """Applies `op` to counts as plain numbers. A traced count supports only division."""
 
     def number(value: Any) -> Any:
         if not isinstance(value, Count):
@@ -22,16 +22,14 @@ def _as_number(op: Callable[[Any, Any], Any], *, reverse: bool = False) -> Any:
         if not isinstance(value.low, jax.core.Tracer):
             return np.asarray(value) if value.low.ndim else int(value)
         if op is not operator.truediv:
-            raise TypeError(
-                "A traced count has no exact form of this. Use count.astype(jnp.float32)."
-            )
+            raise TypeError("A traced count cannot do this exactly. Use count.astype(jnp.float32).")
         return value.astype(jnp.float32)
 
     return lambda *pair: op(*map(number, pair[::-1] if reverse else pair))
 
 
 def _if_whole(method: Callable[[Any, Any], Any]) -> Any:
-    """On the host, a float or a negative number meets the count as a plain number."""
+    """On the host, treats the count as a plain number if the operand is a float or negative."""
     plain = _as_number(getattr(operator, method.__name__))
 
     def run(self: "Count", other: Any) -> Any:
@@ -171,10 +169,11 @@ class Count:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stats:
-    """What became of every row.
+    """A buffer's counters. Each is a 64-bit scalar, and `int(count)` reads it.
 
     Rows offered = `added` + all `refused_*`, and `added` = size + `displaced` + `evicted` +
-    `popped`. `ignored_updates` counts bad priorities that were meant for stored items.
+    `popped`. `displaced` counts items that were overwritten to make room. `ignored_updates` counts
+    updates to stored items that had an invalid priority or field.
     """
 
     added: Count
@@ -196,8 +195,19 @@ class TrajectoryStats(Stats):
     cuts: Count  # open episodes that were cut as truncated
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class GroupedStats(Stats):
+    """`Stats` in units of groups, and counts of the rows that are in no finished group."""
+
+    open_rows: Count  # in unfinished groups
+    dropped_rows: Count  # of unfinished groups that had to make room
+    invalid_rows: Count  # refused for a bad value
+
+
 NAMES = tuple(field.name for field in dataclasses.fields(Stats))  # In files, in this order.
 _KEPT = tuple(field.name for field in dataclasses.fields(TrajectoryStats))
+_PLACES = {name: place for place, name in enumerate(_KEPT)} | {"rewrites": len(NAMES)}
 
 
 def whole(pairs: Any) -> np.ndarray:
@@ -206,18 +216,22 @@ def whole(pairs: Any) -> np.ndarray:
 
 
 def words(values: np.ndarray) -> np.ndarray:
-    """The reverse."""
+    """int64[...] as uint32[..., 2], on the host."""
     return np.stack([values >> 32, values & 0xFFFFFFFF], axis=-1).astype(np.uint32)
 
 
 def zero_counts() -> Count:
-    """A state keeps its counts in one vector, to update them at once: `NAMES`, and then `cuts`."""
+    """A state keeps its counts in one vector, to update them at once: `NAMES`, and one more.
+
+    The last is `cuts` in a trajectory buffer. In a `Buffer` it is `rewrites`, the number of calls
+    of `update_items`.
+    """
     return Count(jnp.zeros(len(_KEPT), jnp.uint32), jnp.zeros(len(_KEPT), jnp.uint32))
 
 
 def tally(counts: Count, **amounts: ArrayLike) -> Count:
     place = np.arange(len(_KEPT))
-    return counts + sum(jnp.where(place == _KEPT.index(k), n, 0) for k, n in amounts.items())
+    return counts + sum(jnp.where(place == _PLACES[k], n, 0) for k, n in amounts.items())
 
 
 def as_stats(counts: Count) -> Stats:

@@ -1,20 +1,16 @@
-"""The one `Buffer`."""
+"""`Buffer`: a store of independent items."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
-from jaxreplay._base.batch import Batch, Ids
 from jaxreplay._base.pytrees import PyTree, description
-from jaxreplay._buffers import changes
 from jaxreplay._buffers.buffer_core import BufferCore
-from jaxreplay._buffers.changes import Changeable, Predicate, checked
-from jaxreplay._buffers.replay import Replay, check_common
+from jaxreplay._buffers.replay import Removing, check_common
 from jaxreplay._buffers.state import BufferState
 from jaxreplay._parts.overflow import DropOldest, Overflow, Reservoir
 from jaxreplay._parts.samplers import Sampler, Uniform
@@ -23,17 +19,18 @@ from jaxreplay._parts.samplers import Sampler, Uniform
 @named_scopes
 @description("capacity", "unique")
 @dataclass(frozen=True, repr=False)
-class Buffer(Replay[BufferState], Changeable):
-    """Holds up to `capacity` items. A frozen description, whose pure methods take a state.
+class Buffer(Removing[BufferState]):
+    """A buffer of up to `capacity` items. It holds only settings: its pure methods take a state.
 
     Args:
-        capacity: The most items that it holds.
-        sampler: Who is drawn by `sample` and `pop`.
-        overflow: Who leaves when it is full.
-        unique: If true, no two items have the same bits. If a function of one item, no two have
-            the same result.
-        max_staleness: If given, an item with `version < current - max_staleness` is refused, and
-            is evicted once it becomes so.
+        capacity: The maximum number of items.
+        sampler: How `sample`, `take` and `pop` choose items.
+        overflow: What happens when a row is added to a full buffer.
+        unique: If true, bitwise duplicates are refused. If a function of one item, items with equal
+            results count as duplicates.
+        max_staleness: An item with `version < current - max_staleness` is refused, or is evicted
+            once it becomes that stale.
+        max_uses: An item is removed once `take` has returned it this many times.
 
     >>> buffer = jxr.Buffer(3)
     >>> state = buffer.add(buffer.init(0), jnp.arange(5))
@@ -47,6 +44,7 @@ class Buffer(Replay[BufferState], Changeable):
     overflow: Overflow = DropOldest()  # noqa: RUF009
     unique: bool | Callable[[PyTree], PyTree] = False
     max_staleness: int | Array | None = None
+    max_uses: int | Array | None = None
 
     def __post_init__(self) -> None:
         check_common(self)
@@ -58,45 +56,21 @@ class Buffer(Replay[BufferState], Changeable):
         if self.max_staleness is not None:
             checks.typed(self.max_staleness, np.dtype(np.int32), "max_staleness")
             checks.hyperparameter("max_staleness", self.max_staleness)
+        if self.max_uses is not None:
+            vars(self).update(max_uses=checks.whole_hyperparameter("max_uses", self.max_uses, 1))
         if isinstance(self.overflow, Reservoir) and (self.unique or self.max_staleness is not None):
             raise ValueError(
-                "Reservoir() gives every row the same chance to be kept, which "
+                "Reservoir() gives every row the same chance of being kept, which "
                 f"{'unique' if self.unique else 'max_staleness'} would undo. Use one or the other."
             )
-
-    def pop(
-        self,
-        state: BufferState,
-        key: Array | None,
-        n: int,
-        *,
-        partial: bool = True,
-        by: Sampler | None = None,
-    ) -> tuple[BufferState, Batch]:
-        """Draws up to `n` distinct items and removes them. With `partial=False`, `n` or none."""
-        core, n = checked(self, state), checks.whole_number("n", n)
-        return core.pop(state, core.draw_key(state, key, by), by, 0 if partial else n, n=n)
-
-    def evict(
-        self, state: BufferState, which: Ids | Predicate, *, mask: ArrayLike | None = None
-    ) -> BufferState:
-        """Removes the items with the given ids, or those for which `which(item)` is true.
-
-        `mask` is a scalar, or with ids one flag per row. This costs O(capacity).
-        """
-        core = checked(self, state)
-        return core.change(state, changes.evict(core, state, which, mask))
-
-    def find(self, state: BufferState, items: PyTree = None, *, keys: PyTree = None) -> Batch:
-        """The stored item that duplicates each of `items`, or that has each of `keys`.
-
-        This needs `unique`, and `keys` are results of its function.
-        """
-        core = checked(self, state)
-        return core.find(state, *core.queries(state, items, keys)[0])
 
     @property
     def _engine(self) -> BufferCore:
         return BufferCore(
-            self.capacity, self.sampler, self.overflow, self.unique, self.max_staleness
+            self.capacity,
+            self.sampler,
+            self.overflow,
+            self.unique,
+            self.max_staleness,
+            self.max_uses,
         )

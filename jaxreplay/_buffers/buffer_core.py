@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +18,19 @@ from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, receipt_of
 from jaxreplay._base.pytrees import PyTree, description, is_traced
 from jaxreplay._base.stats import tally, zero_counts
-from jaxreplay._buffers.core import Core, operation
-from jaxreplay._buffers.engine import Rows
+from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.engine import operation
+from jaxreplay._buffers.rows import Rows, cast, first_rows
 from jaxreplay._buffers.state import BufferState, Index
-from jaxreplay._index.hash_table import HashTable
+from jaxreplay._index.hash_table import HashTable, heads_of
 from jaxreplay._index.ring import Ring
-from jaxreplay._index.table import Entries, SlotTable
+from jaxreplay._index.table import Entries
 from jaxreplay._index.tree import Draw
 from jaxreplay._parts.duplicates import newcomers
-from jaxreplay._parts.overflow import Overflow, placer
+from jaxreplay._parts.overflow import Overflow, Reject, placer
 from jaxreplay._parts.part import Part, key_for, saved_form, traits
-from jaxreplay._parts.samplers import Sampler
-from jaxreplay._storage.storage import Storage
+from jaxreplay._parts.samplers import Pool, Sampler
+from jaxreplay._storage.storage import Maker, Storage
 
 
 class Arrivals(NamedTuple):
@@ -48,10 +49,12 @@ class BufferCore(Core):
     overflow: Overflow
     unique: bool | Callable[[PyTree], PyTree]
     max_staleness: int | Array | None
+    max_uses: int | Array | None
 
     kind = "Buffer"
     state_type = BufferState
     fixed = "capacity or parts"
+    marks_of_rewrite: ClassVar[dict[str, int]] = {"rewrites": 1}  # For a journal.
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -63,8 +66,24 @@ class BufferCore(Core):
         return True in wishes and False not in wishes
 
     @property
+    def keeps_uses(self) -> bool:
+        return self.wears_out or super().keeps_uses
+
+    @property
+    def wears_out(self) -> bool:
+        return self.max_uses is not None
+
+    @property
     def adds_at_random(self) -> bool:
         return traits(self.overflow).random
+
+    @property
+    def limits(self) -> tuple[Any, ...]:
+        return self.max_staleness, self.max_uses
+
+    @property
+    def rejects(self) -> bool:
+        return isinstance(self.overflow, Reject)
 
     def add_key(self, key: Array | None) -> Array | None:
         return key_for(self.overflow, key)
@@ -77,6 +96,7 @@ class BufferCore(Core):
                 "unique": "function" if callable(self.unique) else self.unique,
                 "max_staleness": np.asarray(self.max_staleness).tolist(),
             }
+            | ({} if self.max_uses is None else {"max_uses": np.asarray(self.max_uses).tolist()})
         )
 
     def misfit(self, state: BufferState) -> bool:
@@ -93,6 +113,13 @@ class BufferCore(Core):
             raise ValueError(
                 f"state was filled under a looser limit than max_staleness={self.max_staleness}, "
                 f"and holds {stale} stale items. set_version(state, version) evicts them."
+            )
+
+    def check_rewrite(self) -> None:
+        if self.unique:
+            raise ValueError(
+                "update_items could make duplicates, so a buffer with unique has none. "
+                "Evict the item, and add its new form."
             )
 
     def lawful(self, index: Index, draw: Draw) -> Draw:
@@ -132,15 +159,15 @@ class BufferCore(Core):
 
     # Operations.
 
-    def init(self, spec: PyTree, storage: type[Storage]) -> BufferState:
+    def init(self, spec: PyTree, empty: Maker) -> BufferState:
         n, keys = self.capacity, None
         if callable(self.unique):
             like = checks.item_spec(jax.eval_shape(self.unique, spec), "unique(example)")
-            keys = storage.empty(like, n)
-        table, ring = SlotTable.empty(n, self.specs), Ring.empty(n, by_age=self.by_age)
+            keys = empty(like, n)
+        table, ring = self.empty_table(), Ring.empty(n, by_age=self.by_age)
         hashes = HashTable.empty(n) if self.unique else None
         index = Index(table, ring, jnp.zeros((), jnp.int32), hashes)
-        return BufferState(storage.empty(spec, n), keys, index)
+        return BufferState(empty(spec, n), keys, index)
 
     @operation()
     def offer(self, state: BufferState, rows: Rows, key: Any) -> tuple[BufferState, Receipt]:
@@ -151,7 +178,7 @@ class BufferCore(Core):
             keys = state.keys and state.keys.write(slot, new.keys)
             return BufferState(state.store.write(slot, items), keys, index), receipt
 
-        rows, fits, n = self.cast(state, rows)
+        rows, fits, n = cast(rows, state.like)
         keys = self._keys(state, rows.items)
         index, new = self._screen(state.index, rows._replace(items=None), fits, keys)
         state = dataclasses.replace(state, index=index)
@@ -163,15 +190,13 @@ class BufferCore(Core):
         if rows.priority is not None:
             index = state.index.having(table=state.index.table.saw(new.priority, receipt.accepted))
             state = dataclasses.replace(state, index=index)
-        return state, jax.tree.map(lambda field: field[:n], receipt)
+        return state, first_rows(receipt, n)
 
     @operation("n")
     def pop(
         self, state: BufferState, key: Any, by: Sampler | None, least: Any, *, n: int
     ) -> tuple[BufferState, Batch]:
-        """Removes up to `n` items, or none if that would be fewer than `least`."""
-        index, batch = self._remove(state.index, key, by, least, n=n)
-        return dataclasses.replace(state, index=index), self.fetch(state, batch)
+        return self.withdraw(state, BufferCore._remove, key, by, least, n=n)
 
     @operation()
     def find(self, state: BufferState, items: PyTree, keys: PyTree) -> Batch:
@@ -190,7 +215,7 @@ class BufferCore(Core):
 
     # Steps on the index.
 
-    @compiled()
+    @compiled(donate="index")
     def _screen(
         self, index: Index, rows: Rows, fits: Array, keys: PyTree
     ) -> tuple[Index, Arrivals]:
@@ -199,11 +224,11 @@ class BufferCore(Core):
         table = index.table.tally(
             refused_invalid=count(rows.mask & ~good), refused_stale=count(rows.mask & good & stale)
         )
-        heads = None if index.hashes is None else index.hashes.heads(keys)
+        heads = heads_of(keys, capacity=self.capacity) if self.unique else None
         new = Arrivals(rows.mask & good & ~stale, rows.priority, rows.version, keys, heads)
         return index.having(table=table), new
 
-    @compiled()
+    @compiled(donate="index")
     def _admit(
         self, index: Index, rows: Arrivals, real: Array, found: Array | None, key: Any
     ) -> tuple[Index, Array, Receipt]:
@@ -232,21 +257,24 @@ class BufferCore(Core):
     ) -> tuple[Index, Batch]:
         pool = self.pool(index, by)
         drawn, table, cleared = pool.draw_distinct(key, n)
-        found = count(self.lawful(index, drawn).valid)
-        leaving = drawn.valid & (found >= jnp.maximum(least, count(drawn.valid)))
-        draw = Draw.where(leaving, drawn.indices, drawn.probability, self.capacity)
-        batch = self.planned(index, draw)
-        # The same flags, but made from what was read. XLA then knows that the reads come before
-        # the writes below, and does not copy the entries or the ring to be safe.
-        leaving = batch.ids.serial != 0
+        batch, leaving = self.all_or_none(index, drawn, least, key)
         table = table.free(self.specs, drawn.indices, leaving, cleared).tally(popped=count(leaving))
-        ring = pool.remove(index.ring, jnp.where(leaving, draw.indices, self.capacity))
+        ring = pool.remove(index.ring, jnp.where(leaving, drawn.indices, self.capacity))
         return index.having(table=table, ring=ring), batch
 
+    def retire(
+        self, index: Index, pool: Pool, slot: Array, uses: Array, cleared: dict[str, Array]
+    ) -> Index:
+        if self.max_uses is None:
+            return super().retire(index, pool, slot, uses, cleared)
+        leaving = self.is_spent(uses)
+        table = index.table.free(self.specs, slot, leaving, cleared).tally(popped=count(leaving))
+        return index.having(table=table, ring=pool.remove_some(index.ring, slot, leaving))
+
     def put_back(self, index: Index, ids: Ids, priority: Array, version: Array) -> Index:
-        """Undoes the pop that gave these, if no slot was filled since. It costs O(capacity)."""
-        back = (ids.serial != 0) & (ids.slot >= 0) & (ids.slot < self.capacity)
-        entries = Entries(ids.serial, priority, version, jnp.zeros_like(back))
+        there = index.table.read(ids.slot)
+        back = (ids.serial != 0) & (ids.slot >= 0) & (ids.slot < self.capacity) & ~there.stored
+        entries = Entries(ids.serial, priority, version, jnp.zeros_like(back), there.uses)
         table = index.table.write(self.specs, jnp.where(back, ids.slot, self.capacity), entries)
         table = dataclasses.replace(
             table, counts=table.counts - tally(zero_counts(), popped=count(back))
@@ -280,6 +308,15 @@ class BufferCore(Core):
             return index
         return self.evict(index, self.is_stale(index.table.read().version, index.version), True)
 
+    def enforce(self, index: Index, _: None = None) -> Index:
+        """Evicts what a state holds only because its limits were looser."""
+        entries = index.table.read()
+        stale = self.is_stale(entries.version, index.version)
+        return self.evict(index, stale | self.is_spent(entries.uses), True)
+
+    def is_spent(self, uses: Any) -> Any:
+        return self.max_uses is not None and uses >= jnp.maximum(self.max_uses, 1)
+
     def is_stale(self, version: Array, current: Array) -> Array:
         if self.max_staleness is None:
             return jnp.zeros(version.shape, bool)
@@ -296,5 +333,5 @@ def lookup(state: BufferState, keys: PyTree, heads: Array | None = None) -> Arra
     """The slot that holds each key, or no slot."""
     hashes = state.index.hashes
     assert hashes is not None
-    heads = hashes.heads(keys) if heads is None else heads
+    heads = heads_of(keys, capacity=hashes.capacity) if heads is None else heads
     return hashes.find(state.index.table, stored_keys(state), keys, heads)

@@ -1,6 +1,6 @@
 """The methods that change stored items. Each is written here, once, for every buffer and wrapper.
 
-A function checks the arguments and gives a `Change`, which an engine or `Stateful` carries out.
+A function checks the arguments and returns a `Change`, which an engine or `Stateful` carries out.
 """
 
 import abc
@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
-from jaxreplay._base.batch import Ids
+from jaxreplay._base.batch import Batch, Ids
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.core import Core
@@ -25,6 +25,7 @@ from jaxreplay._buffers.engine import Change, Engine, Router
 from jaxreplay._buffers.state import Index
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
 from jaxreplay._parts.samplers import accepts
+from jaxreplay._parts.views import View
 from jaxreplay._storage.storage import Storage
 
 S = TypeVar("S")
@@ -48,12 +49,39 @@ class Changeable(abc.ABC):
     def update_priorities(
         self, state: S, ids: Ids, priorities: ArrayLike, *, mask: ArrayLike | None = None
     ) -> S:
-        """Sets the priorities of the items that are still stored. Of repeats, the largest wins."""
+        """Returns the state with new priorities. Ids of items that were removed are ignored.
+
+        `ids` may have any shape, and `priorities` and `mask` are scalars or have that shape. If an
+        id repeats, the largest priority wins.
+        """
         engine = checked(self, state)
         return engine.change(state, update_priorities(engine.core, ids, priorities, mask))
 
+    def update_items(
+        self, state: S, ids: Ids, items: PyTree, *, mask: ArrayLike | None = None
+    ) -> S:
+        """Returns the state with fields of stored items overwritten.
+
+        Priorities, versions and ages do not change. Ids of removed items are ignored, and if an id
+        repeats, the last row wins. A buffer with `unique` does not support this.
+
+        Args:
+            ids: Any shape, such as [n], or [n, time] from `window_ids`.
+            items: Each field starts with that shape. Fields that are omitted or None keep their
+                values. In a `Step`, only `action`, `reward` and `extras` can be written.
+            mask: A scalar, or one flag per id.
+
+        >>> buffer = jxr.fifo(4)
+        >>> state, receipt = buffer.offer(buffer.init({"a": 0, "b": 0}), {"a": [1, 2], "b": [3, 4]})
+        >>> state = buffer.update_items(state, receipt.ids, {"b": [30, 40]})
+        >>> {name: rows.tolist() for name, rows in buffer.get(state, receipt.ids).data.items()}
+        {'a': [1, 2], 'b': [30, 40]}
+        """
+        engine = checked(self, state)
+        return engine.change(state, update_items(engine, state, ids, items, mask))
+
     def reweigh(self, state: S) -> S:
-        """Recomputes every weight for this buffer's `alpha` or `temperature`, at O(capacity).
+        """Returns the state with weights for this buffer's `alpha` or `temperature`. O(capacity).
 
         >>> old, new = jxr.prioritized(4, alpha=1, epsilon=0), jxr.prioritized(4, 0.5, 0)
         >>> state = old.add(old.init(0), jnp.arange(2), priority=[9, 16])
@@ -63,20 +91,33 @@ class Changeable(abc.ABC):
         return checked(self, state).change(state, REWEIGH)
 
 
+@named_scopes
+class Windowed(Changeable):
+    """The public method of the buffers that can sample windows."""
+
+    def window_ids(self, state: Any, ids: Ids, *, view: View | None = None) -> Ids:
+        """Returns `Ids` of shape [n, time]: every step of these windows, burn-in included.
+
+        Padding has null ids, as does a whole window that can no longer be sampled. If you sampled
+        with `view=`, pass the same view.
+        """
+        return checked(self, state).through(view).window_ids(state, checks.ids(ids))
+
+
 def engine_of(buffer: Any) -> Any:
-    """The engine of a public buffer or wrapper, or None of anything else."""
+    """The engine of a public buffer or wrapper, or None for anything else."""
     return buffer._engine if isinstance(buffer, Changeable) else None
 
 
 def checked(buffer: Public[E], state: Any) -> E:
-    """The engine, once it has found that the state is its own."""
+    """Returns the buffer's engine, after checking that the state belongs to it."""
     engine = buffer._engine
     engine.check(state)
     return engine
 
 
 def update_priorities(core: Core, ids: Ids, priorities: ArrayLike, mask: Any) -> Change:
-    ids = checks.ids(ids)
+    ids = checks.ids(ids, any_shape=True)
     where = checks.mask(mask, ids.slot.shape)
     priorities = core.priorities(priorities, "priorities", ids.slot.shape, where)
     return Change(_update_priorities, ids, (priorities, where), "table")
@@ -84,8 +125,19 @@ def update_priorities(core: Core, ids: Ids, priorities: ArrayLike, mask: Any) ->
 
 def _update_priorities(core: Core, index: Index, ids: Ids, priority: Array, mask: Array) -> Index:
     priority = jnp.broadcast_to(priority, ids.slot.shape).astype(jnp.float32)
+    ids, priority, mask = jax.tree.map(jnp.ravel, (ids, priority, mask))
     good = accepts(core.sampler, priority, core.capacity)
     return index.having(table=index.table.update(core.specs, ids, priority, mask, good))
+
+
+def update_items(engine: Router, state: Any, ids: Ids, items: PyTree, mask: Any) -> Change:
+    ids = checks.ids(ids, any_shape=True)
+    for core, member in engine.plain(state):
+        core.check_rewrite()
+        fields = checks.some_fields(items, member.store.like, ids.slot.shape)
+    if not fields:
+        raise ValueError(f"items holds no field to write: it is {items!r}.")
+    return Change(Core.rewrite, ids, (fields, checks.mask(mask, ids.slot.shape)), "state")
 
 
 def _reweigh(core: Core, index: Index, _: None) -> Index:
@@ -93,6 +145,15 @@ def _reweigh(core: Core, index: Index, _: None) -> Index:
 
 
 REWEIGH = Change(_reweigh, None, (), "table")
+
+
+ENFORCE = Change(BufferCore.enforce, None)
+
+
+def undo(batch: Batch, *, taken: bool) -> Change:
+    """Undoes the last change, which was the `pop` or `take` that returned this batch."""
+    step = Core.untake if taken else BufferCore.put_back
+    return Change(step, batch.ids, (batch.priority, batch.version))
 
 
 def set_version(version: ArrayLike) -> Change:
@@ -118,6 +179,11 @@ def evict(engine: Engine, state: Any, which: Ids | Predicate, mask: Any) -> Chan
         return Change(BufferCore.evict, flags, (checks.mask(mask),))
     ids = checks.ids(which)
     return Change(BufferCore.evict, ids, (checks.mask(mask, ids.slot.shape),))
+
+
+def queries(engine: Engine, state: Any, items: PyTree, keys: PyTree) -> Any:
+    members: Any = engine.members(state)
+    return engine.core_as(BufferCore, "find").queries(members, items, keys)
 
 
 def _apply(predicate: Predicate, store: Storage) -> Array:

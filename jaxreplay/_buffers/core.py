@@ -1,4 +1,4 @@
-"""What the engines of `Buffer` and `TrajectoryBuffer` share.
+"""What the engines of the plain buffers share.
 
 An operation is compiled steps on the index, which yield slots, between reads and writes of the
 storage at those slots.
@@ -6,49 +6,30 @@ storage at those slots.
 
 import abc
 import dataclasses
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._backend.indexing import iota
-from jaxreplay._backend.jit import compiled, replicated
+from jaxreplay._backend.cpu import pin_off_cpu, pin_together
+from jaxreplay._backend.indexing import is_last
+from jaxreplay._backend.jit import compiled
+from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
-from jaxreplay._base.batch import Batch, Ids
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.batch import Batch, Ids, Offsets
+from jaxreplay._base.pytrees import Path, PyTree, leaf_paths
 from jaxreplay._base.stats import Stats, as_stats
-from jaxreplay._buffers.engine import Change, Engine, Rows
-from jaxreplay._buffers.state import Index, State
-from jaxreplay._index.table import Specs
+from jaxreplay._buffers.engine import Change, Engine, operation
+from jaxreplay._buffers.rows import Rows, cast, count_rows
+from jaxreplay._buffers.state import Index
+from jaxreplay._index.table import SlotTable, Specs
 from jaxreplay._index.tree import Draw
 from jaxreplay._parts.part import Part, name_of, saved_form, traits, tree_specs
 from jaxreplay._parts.samplers import Oldest, Order, Pool, Sampler, accepts, check_table
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def operation(*static: str) -> Callable[[F], F]:
-    """Compiles a method that takes a state whole, if its storage can be traced."""
-
-    def decorate(method: F) -> F:
-        @compiled(*static)
-        @functools.wraps(method)
-        def whole(self: Any, state: Any, *args: Any, **options: Any) -> Any:
-            return method(self, state, *replicated(args), **options)
-
-        @functools.wraps(method)
-        def run(self: Any, state: Any, *args: Any, **options: Any) -> Any:
-            traceable = not isinstance(state, State) or state.store.traceable
-            return (whole if traceable else method)(self, state, *args, **options)
-
-        return cast(F, run)
-
-    return decorate
+from jaxreplay._parts.views import View
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,6 +42,7 @@ class Core(Engine):
     kind: ClassVar[str]  # The name of that class.
     state_type: ClassVar[Any]
     fixed: ClassVar[str]  # The settings that shape a state.
+    marks_of_rewrite: ClassVar[dict[str, int]] = {}  # What `update_items` adds to the counts.
 
     def __repr__(self) -> str:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -93,6 +75,25 @@ class Core(Engine):
     @abc.abstractmethod
     def read(self, state: Any, plan: PyTree) -> PyTree: ...
 
+    def window(self, plan: PyTree) -> Array:
+        """int32[n, time]: the slots of each row's steps."""
+        raise ValueError(
+            f"{self} draws no windows. window_ids needs a SequenceBuffer, or the view Sequences."
+        )
+
+    @property
+    def windowed(self) -> bool:
+        """Whether it draws windows. Those are often written back to, in the step that drew them."""
+        return False
+
+    def through(self, view: View | None) -> Self:
+        if view is not None:
+            raise ValueError(f"view= is for a TrajectoryBuffer, and a {self.kind} has no views.")
+        return self
+
+    def check_rewrite(self) -> None:
+        """Raises if stored items cannot be written to."""
+
     # Descriptions.
 
     @property
@@ -109,11 +110,32 @@ class Core(Engine):
         return tree_specs(self.capacity, *self.parts)
 
     @property
+    def keeps_uses(self) -> bool:
+        return traits(self.sampler).counts_uses
+
+    def empty_table(self) -> SlotTable:
+        return SlotTable.empty(self.capacity, self.specs, uses=self.keeps_uses)
+
+    @property
     def adds_at_random(self) -> bool:
         return False
 
+    @property
+    def limits(self) -> tuple[Any, ...]:
+        """The hyperparameters by which items leave."""
+        return ()
+
+    @property
+    def wears_out(self) -> bool:
+        """Whether `take` removes items."""
+        return False
+
+    @property
+    def rejects(self) -> bool:
+        """Whether a row that finds it full is always refused."""
+        return False
+
     def settings(self) -> dict[str, Any]:
-        """All that gives a state its meaning, as JSON. Functions cannot be compared."""
         return {"kind": self.kind, "capacity": self.capacity} | saved_form("sampler", self.sampler)
 
     # Checks on arguments.
@@ -124,7 +146,8 @@ class Core(Engine):
         if (shape := state.index.version.shape) != stack:
             raise ValueError(f"state is a stack of {shape} states. Use jax.vmap.")
         trees = {name_of(part) for part in self.parts if traits(part).indexed}
-        if table.capacity != self.capacity or table.trees.keys() != trees or self.misfit(state):
+        kept = table.capacity, set(table.trees), table.uses is not None
+        if kept != (self.capacity, trees, self.keeps_uses) or self.misfit(state):
             raise ValueError(
                 f"state comes from a buffer of capacity {table.capacity} that differs in "
                 f"{self.fixed} from {self}."
@@ -134,6 +157,19 @@ class Core(Engine):
         """Raises if it can tell, on the host, that a draw from this index would be wrong."""
         if by is None:
             check_table(self.sampler, index.table)
+
+    def check_uses(self, user: str) -> None:
+        if not self.keeps_uses:
+            raise ValueError(
+                f"{user} goes by each item's uses, which {self} does not count. "
+                "Make it with sampler=jxr.LeastUsed(), or a Buffer with max_uses."
+            )
+
+    def check_by(self, by: Sampler | None) -> None:
+        if by is not None:
+            checks.part("by", by, Sampler, "jxr.Highest()")
+            if traits(by).counts_uses:
+                self.check_uses(f"by={by}")
 
     def per_row(
         self,
@@ -168,13 +204,18 @@ class Core(Engine):
     def sample(self, state: Any, key: Any, by: Sampler | None, *, n: int, replace: bool) -> Batch:
         return self.fetch(state, self._draw(state.index, key, by, n=n, replace=replace))
 
+    @operation("n")
+    def take(self, state: Any, key: Any, by: Sampler | None, least: Any, *, n: int) -> Any:
+        return self.withdraw(state, Core._use, key, by, least, n=n)
+
     @operation()
     def contents(self, state: Any) -> Batch:
         return self.fetch(state, self._list(state.index))
 
-    @operation()
-    def get(self, state: Any, ids: Ids) -> Batch:
-        return self.fetch(state, self._locate(state.index, ids))
+    @operation("window")
+    def get(self, state: Any, ids: Ids, *, window: bool = False) -> Batch:
+        batch = self._locate(state.index, ids)
+        return self._name_steps(state.index, batch) if window else self.fetch(state, batch)
 
     @operation()
     def change(self, state: Any, change: Change) -> Any:
@@ -198,21 +239,28 @@ class Core(Engine):
     def stats(self, state: Any) -> Stats:
         return as_stats(state.index.table.counts)
 
+    def withdraw(self, state: Any, step: Any, *args: Any, n: int) -> tuple[Any, Batch]:
+        """A draw that changes the index."""
+        index, batch = step(self, state.index, *args, n=n)
+        return dataclasses.replace(state, index=index), self.fetch(state, batch)
+
+    def rewrite(self, state: Any, ids: Ids, fields: dict[Path, Array], mask: Array) -> Any:
+        """Writes some fields of stored items."""
+        like = state.store.like
+        numbers, specs = leaf_paths(like), jax.tree.leaves(like)
+        given = {numbers.index(path): rows for path, rows in fields.items()}
+        rows, fits, _ = cast(Rows(given, mask, None, None), {i: specs[i] for i in given})
+        index, slot = self._claim(state.index, ids, rows.mask, fits)
+        store = state.store.write_fields(slot, rows.items)
+        return dataclasses.replace(state, store=store, index=index)
+
     def fetch(self, state: Any, batch: Batch) -> Batch:
-        """Reads the data of a batch that holds only its plan so far."""
+        if not state.store.readable:
+            return batch
         return dataclasses.replace(batch, data=self.read(state, batch.data))
 
-    def cast(self, state: Any, rows: Rows) -> tuple[Rows, Array, int]:
-        """The items along one axis and in the stored dtypes; which fit those; and how many.
-
-        A single row comes back with a second that is masked out. XLA makes a scatter of one row a
-        slice update, which it may repeat inside later reads, and so have to copy the array.
-        """
-        items, fits = checks.cast_rows(rows.items, state.like)
-        if (n := len(fits)) == 1:
-            items, fits = jax.tree.map(lambda field: jnp.concatenate([field, field]), (items, fits))
-            rows = rows._replace(mask=jnp.ravel(rows.mask) & (iota(2) == 0))
-        return rows._replace(items=items), fits, n
+    def demand(self, state: Any, rows: Rows) -> np.ndarray:
+        return np.broadcast_to(np.ravel(rows.mask), count_rows(rows.items, state.like)).sum()
 
     # Steps on the index.
 
@@ -258,7 +306,48 @@ class Core(Engine):
     def _draw(self, index: Index, key: Any, by: Sampler | None, *, n: int, replace: bool) -> Batch:
         pool = self.pool(index, by)
         draw = pool.draw(key, n) if replace else pool.draw_distinct(key, n)[0]
-        return self.planned(index, self.lawful(index, draw), key)
+        batch = self.planned(index, self.lawful(index, draw), key)
+        return pin_off_cpu(batch) if self.windowed else batch
+
+    def all_or_none(self, index: Index, drawn: Draw, least: Any, key: Any) -> tuple[Batch, Array]:
+        """The batch of a distinct draw, if it has `least` rows and all are lawful; and its rows."""
+        found = count(self.lawful(index, drawn).valid)
+        given = drawn.valid & (found >= jnp.maximum(least, count(drawn.valid)))
+        draw = Draw.where(given, drawn.indices, drawn.probability, self.capacity)
+        batch = self.planned(index, draw, key)
+        # The same flags, but made from what was read. XLA then knows that the reads come before
+        # the caller's writes, and does not copy the entries or the ring to be safe.
+        return batch, batch.ids.serial != 0
+
+    def retire(
+        self, index: Index, pool: Pool, slot: Array, uses: Array, cleared: dict[str, Array]
+    ) -> Index:
+        """Ends a `take`, after which these slots have these uses, or 0 if they were not given."""
+        return index.having(table=index.table.free(self.specs, slot, uses < 0, cleared))
+
+    def put_back(self, index: Index, ids: Ids, priority: Array, version: Array) -> Index:
+        """Undoes the removal of any of these, if no slot was filled since."""
+        return index
+
+    def untake(self, index: Index, ids: Ids, priority: Array, version: Array) -> Index:
+        """Undoes the `take` that gave these, if nothing has changed since."""
+        index = self.put_back(index, ids, priority, version)
+        slot = index.table.locate(ids)
+        uses, leaves = index.table.used(self.specs, slot, -jnp.ones_like(slot))
+        table = index.table.with_uses(slot, uses)
+        return index.having(table=table.free(self.specs, slot, slot < 0, leaves))
+
+    @compiled("n")
+    def _use(
+        self, index: Index, key: Any, by: Sampler | None, least: Any, *, n: int
+    ) -> tuple[Index, Batch]:
+        pool = self.pool(index, by)
+        drawn, table, cleared = pool.draw_distinct(key, n)
+        batch, given = self.all_or_none(index, drawn, least, key)
+        read = batch, given, drawn.indices, *table.used(self.specs, drawn.indices, given)
+        batch, given, slot, uses, leaves = pin_together(read)
+        index = index.having(table=table.with_uses(slot, uses))
+        return self.retire(index, pool, slot, jnp.where(given, uses, 0), cleared | leaves), batch
 
     @compiled()
     def _list(self, index: Index) -> Batch:
@@ -268,3 +357,19 @@ class Core(Engine):
     @compiled()
     def _locate(self, index: Index, ids: Ids) -> Batch:
         return self.planned_at(index, index.table.locate(ids))
+
+    @compiled(donate="index")
+    def _claim(self, index: Index, ids: Ids, mask: Array, good: Array) -> tuple[Index, Array]:
+        """The slot to which each row of a rewrite goes."""
+        slot = index.table.locate(jax.tree.map(jnp.ravel, ids))
+        meant = mask.ravel() & (slot < self.capacity)
+        slot = jnp.where(meant & good, slot, self.capacity)
+        slot, bad = pin_together((jnp.where(is_last(slot), slot, self.capacity), meant & ~good))
+        table = index.table.tally(ignored_updates=count(bad), **self.marks_of_rewrite)
+        return index.having(table=table.after(slot)), slot
+
+    @compiled()
+    def _name_steps(self, index: Index, batch: Batch) -> Batch:
+        slot = self.window(batch.data)
+        steps = Ids(slot, index.table.read(slot).serial)
+        return pin_off_cpu(dataclasses.replace(batch, data=Offsets.between(batch.ids, steps)))

@@ -5,36 +5,51 @@ and pass them on to an *engine*, which is also what wrappers, `Stateful` and sav
 """
 
 import abc
+import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 import jax
+import numpy as np
 from jax import Array
 
-from jaxreplay._base import checks
+from jaxreplay._backend.jit import compiled, replicated
 from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.stats import Stats
-from jaxreplay._buffers.state import State
+from jaxreplay._buffers.rows import Rows
+from jaxreplay._buffers.state import Index, State
 from jaxreplay._parts.part import key_for
 from jaxreplay._parts.samplers import Sampler
-from jaxreplay._storage.storage import Storage
+from jaxreplay._parts.views import View
+from jaxreplay._storage.storage import Maker
 
 if TYPE_CHECKING:
     from jaxreplay._buffers.core import Core
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Rows(NamedTuple):
-    """The checked arguments of an add. All but the items are scalars, or have one value per row."""
+def operation(*static: str) -> Callable[[F], F]:
+    """Compiles a method that takes a state whole, if its storage can be traced."""
 
-    items: PyTree
-    mask: Any
-    priority: Any  # None for the default, as is the version
-    version: Any
-    route: Any = None  # where a wrapper sends each row
+    def decorate(method: F) -> F:
+        @compiled(*static)
+        @functools.wraps(method)
+        def whole(self: Any, state: Any, *args: Any, **options: Any) -> Any:
+            return method(self, state, *replicated(args), **options)
+
+        @functools.wraps(method)
+        def run(self: Any, state: Any, *args: Any, **options: Any) -> Any:
+            traceable = all(member.store.traceable for _, member in self.plain(state))
+            return (whole if traceable else method)(self, state, *args, **options)
+
+        return cast(F, run)
+
+    return decorate
 
 
 @description("step", "scope")
@@ -58,7 +73,7 @@ class Change:
 
 
 class Router(abc.ABC):
-    """Brings a change to the buffers that hold its items. A pytree of hyperparameters."""
+    """Routes a change to the buffers that hold its items. A pytree of hyperparameters."""
 
     if TYPE_CHECKING:  # A field of some engines, and a property of others.
 
@@ -71,7 +86,24 @@ class Router(abc.ABC):
         """Raises unless `state` is of this buffer, or a stack of such states of this shape."""
 
     @abc.abstractmethod
+    def plain(self, state: Any) -> list[tuple["Core", State]]:
+        """Each plain buffer within, and its state or stack of them."""
+
+    @abc.abstractmethod
+    def through(self, view: View | None) -> Self:
+        """The engine that shows its draws through another view, once that is checked."""
+
+    @abc.abstractmethod
     def change(self, state: Any, change: Change) -> Any: ...
+
+    @abc.abstractmethod
+    def get(self, state: Any, ids: Ids, *, window: bool = False) -> Batch:
+        """With `window`, the data are the ids of each window's steps, as `Offsets`."""
+
+    @operation()
+    def window_ids(self, state: Any, ids: Ids) -> Ids:
+        batch = self.get(state, ids, window=True)
+        return batch.data.from_ids(batch.ids)
 
     @abc.abstractmethod
     def size(self, state: Any) -> Array: ...
@@ -81,7 +113,7 @@ class Router(abc.ABC):
 
 
 class Engine(Router):
-    """A core, or a stack of like ones. The methods are the public ones, on checked arguments."""
+    """A core, or a stack of equal cores. The methods are the public ones, on checked arguments."""
 
     @property
     def member_axis(self) -> dict[str, int]:
@@ -92,9 +124,40 @@ class Engine(Router):
         """The core's state, with that axis."""
         return state
 
+    def plain(self, state: Any) -> list[tuple["Core", State]]:
+        return [(self.core, self.members(state))]
+
+    def through(self, view: View | None) -> Self:
+        wrapper: Any = self
+        return self if view is None else dataclasses.replace(wrapper, core=self.core.through(view))
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that a state depends on, as JSON. Functions cannot be compared."""
+        return self.core.settings() | self.member_axis
+
+    def stores(self, state: Any) -> dict[str, Any]:
+        """Each storage by its role. One that is not needed is None."""
+        return self.members(state).stores
+
+    def own_arrays(self, state: Any) -> dict[str, Array]:
+        """What a checkpoint holds beside the storages and the core's snapshot."""
+        return {}
+
+    def assemble(self, index: Index, stores: dict[str, Any], arrays: Any) -> Any:
+        """Builds a state from its index, storages and own arrays."""
+        return self.core.state_type(index=index, **stores)
+
     def each(self, fn: Callable[[Any], Array], state: Any) -> Array:
         """`fn` of each member's state, along that axis."""
-        return jax.vmap(fn)(self.members(state)) if self.member_axis else fn(state)
+        return (jax.vmap(fn) if self.member_axis else fn)(self.members(state))
+
+    def fetch(self, state: Any, batch: Batch) -> Batch:
+        """Reads the data of a batch that holds only its plan so far."""
+        return self.core.fetch(self.members(state), batch)
+
+    def demand(self, state: Any, rows: Rows) -> np.ndarray:
+        """On the host: how many slots these rows would need in each member."""
+        raise NotImplementedError
 
     def core_as(self, kind: type[T], method: str) -> T:
         if not isinstance(self.core, kind):
@@ -108,11 +171,11 @@ class Engine(Router):
         return self
 
     @abc.abstractmethod
-    def init(self, spec: PyTree, storage: type[Storage]) -> Any: ...
+    def init(self, spec: PyTree, empty: Maker) -> Any: ...
 
     @abc.abstractmethod
     def rows(self, state: Any, items: PyTree, **per_row: Any) -> tuple[Rows, tuple[int, ...]]:
-        """Checks the arguments of an add. Also gives the shape along which they may be padded."""
+        """Checks the arguments of an add. Also returns the shape along which to pad them."""
 
     @abc.abstractmethod
     def offer(self, state: Any, rows: Rows, key: Any) -> tuple[Any, Receipt]: ...
@@ -122,18 +185,25 @@ class Engine(Router):
         self, state: Any, key: Any, by: Sampler | None, *, n: int, replace: bool
     ) -> Batch: ...
 
+    def take(self, state: Any, key: Any, by: Sampler | None, least: Any, *, n: int) -> Any:
+        """Counts a use of up to `n` items, or of none if that would be fewer than `least`."""
+        raise NotImplementedError
+
+    def pop(self, state: Any, key: Any, by: Sampler | None, least: Any, *, n: int) -> Any:
+        """Removes up to `n` items, or none if that would be fewer than `least`."""
+        raise NotImplementedError
+
+    def find(self, state: Any, items: PyTree, keys: PyTree) -> Batch:
+        raise NotImplementedError
+
     def draw_key(self, state: Any, key: Array | None, by: Sampler | None) -> Array | None:
-        """Checks a draw, and gives the key if it needs one."""
-        if by is not None:
-            checks.part("by", by, Sampler, "jxr.Highest()")
+        """Checks a draw, and returns the key if it needs one."""
+        self.core.check_by(by)
         self.core.check_draw(self.members(state).index, by)
         return key_for(by or self.core.sampler, key)
 
     @abc.abstractmethod
     def contents(self, state: Any) -> Batch: ...
-
-    @abc.abstractmethod
-    def get(self, state: Any, ids: Ids) -> Batch: ...
 
     @abc.abstractmethod
     def total_weight(self, state: Any) -> Array: ...

@@ -1,4 +1,4 @@
-"""Named buffers. Each passes further keywords on to `Buffer`, where they override its own."""
+"""Presets. Each returns a `Buffer`, and passes other keyword arguments on to it."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from jaxreplay._parts.samplers import Oldest, Prioritized, Softmax
 
 
 def uniform(capacity: int, **options: Any) -> Buffer:
-    """Classic replay (Lin 1992): the latest `capacity` items, all equally likely.
+    """Returns a `Buffer` that samples the latest `capacity` items uniformly (Lin 1992).
 
     >>> buffer = jxr.uniform(4)
     >>> state = buffer.add(buffer.init(0), jnp.arange(10))
@@ -23,7 +23,9 @@ def uniform(capacity: int, **options: Any) -> Buffer:
 def prioritized(
     capacity: int, alpha: float | Array = 0.6, epsilon: float | Array = 1e-6, **options: Any
 ) -> Buffer:
-    """Prioritized replay (Schaul et al. 2016): P(i) is in proportion to (p_i + epsilon) ** alpha.
+    """Returns a `Buffer` for prioritized experience replay (Schaul et al. 2016).
+
+    P(i) is proportional to `(priority_i + epsilon) ** alpha`.
 
     >>> buffer = jxr.prioritized(4, alpha=0.5, epsilon=0)
     >>> state = buffer.add(buffer.init(0), jnp.arange(2), priority=[9, 16])
@@ -34,7 +36,7 @@ def prioritized(
 
 
 def fifo(capacity: int, **options: Any) -> Buffer:
-    """A bounded queue: `pop` gives the oldest first, and a full queue drops its oldest.
+    """Returns a `Buffer` that is a queue: `pop` takes the oldest, and a full one drops its oldest.
 
     >>> buffer = jxr.fifo(3)
     >>> state = buffer.add(buffer.init(0), jnp.arange(5))
@@ -45,7 +47,7 @@ def fifo(capacity: int, **options: Any) -> Buffer:
 
 
 def shuffle(capacity: int, **options: Any) -> Buffer:
-    """A pool: `pop` gives random items, each once, and a full pool refuses new rows.
+    """Returns a shuffle `Buffer`: `pop` takes random items, and a full one refuses new rows.
 
     >>> buffer = jxr.shuffle(3)
     >>> state = buffer.add(buffer.init(0), jnp.arange(5))
@@ -56,7 +58,7 @@ def shuffle(capacity: int, **options: Any) -> Buffer:
 
 
 def versioned(capacity: int, max_staleness: int | Array, **options: Any) -> Buffer:
-    """A queue that keeps only items with `version >= current - max_staleness`.
+    """Returns a FIFO `Buffer` that keeps only items with `version >= current - max_staleness`.
 
     >>> buffer = jxr.versioned(8, max_staleness=5)
     >>> state = buffer.set_version(buffer.init(0), 10)
@@ -67,9 +69,10 @@ def versioned(capacity: int, max_staleness: int | Array, **options: Any) -> Buff
 
 
 def top_k(capacity: int, unique: Any = True, **options: Any) -> Buffer:
-    """The best distinct items seen, as in Priority Queue Training (Abolafia et al. 2018).
+    """Returns a `Buffer` of the distinct items with the highest priorities seen so far.
 
-    Draws are uniform, and so is a plain `pop`. `by=Highest()` goes in order.
+    This is the queue of Priority Queue Training (Abolafia et al. 2018). `sample` and `pop` are
+    uniformly random; pass `by=Highest()` for priority order.
 
     >>> buffer = jxr.top_k(2)
     >>> state = buffer.add(buffer.init(0), jnp.array([7, 8, 8, 9]), priority=[-1, -3, 5, -2])
@@ -80,9 +83,10 @@ def top_k(capacity: int, unique: Any = True, **options: Any) -> Buffer:
 
 
 def roulette(capacity: int, temperature: float | Array | None = None, **options: Any) -> Buffer:
-    """A wheel: P(i) is in proportion to p_i, or to exp(p_i / temperature) if that is given.
+    """Returns a `Buffer` for roulette-wheel selection: P(i) is proportional to `priority_i`.
 
-    A full wheel drops its lowest item for a higher one.
+    With a `temperature`, it is proportional to `exp(priority_i / temperature)`. When the buffer is
+    full, a row replaces the item of lowest priority if its own is higher.
 
     >>> buffer = jxr.roulette(4)
     >>> state = buffer.add(buffer.init(0), jnp.arange(2), priority=[0, 9])
@@ -94,7 +98,7 @@ def roulette(capacity: int, temperature: float | Array | None = None, **options:
 
 
 def reservoir(capacity: int, **options: Any) -> Buffer:
-    """A fair sample of a stream (Vitter 1985): of k rows, each is kept with chance capacity / k.
+    """Returns a `Buffer` that keeps a uniform sample of all rows ever added (Vitter 1985).
 
     >>> buffer = jxr.reservoir(3)
     >>> state = buffer.add(buffer.init(0), jnp.arange(100), key=jax.random.key(0))

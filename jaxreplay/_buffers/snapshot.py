@@ -1,4 +1,4 @@
-"""What an index means: plain arrays, with no tree, hash table or packing.
+"""An index's contents as plain arrays, with no tree, hash table or packing.
 
 Checkpoints, journals and `resize` all make their states from a snapshot, so the index can be
 redesigned without touching any of them. docs/formats.md describes each array.
@@ -16,11 +16,13 @@ from jaxreplay._backend.numbers import count
 from jaxreplay._base.stats import Count
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.env_core import EnvCore
+from jaxreplay._buffers.sequence_core import SequenceCore
 from jaxreplay._buffers.state import Index
-from jaxreplay._buffers.trajectory_core import TrajectoryCore
-from jaxreplay._index.env_rings import EnvRings, StepInfo
-from jaxreplay._index.hash_table import HashTable
+from jaxreplay._index.env_rings import RecordRings
+from jaxreplay._index.hash_table import HashTable, all_heads
 from jaxreplay._index.ring import Ring
+from jaxreplay._index.step_rings import StepInfo, StepRings
 from jaxreplay._index.table import Entries, SlotTable
 from jaxreplay._parts.part import name_of, traits
 
@@ -43,6 +45,10 @@ def snapshot_of(core: Core, index: Index) -> Snapshot:
     # Not derived: a weight has the hyperparameters of the call that set it, and their rounding.
     if traits(core.sampler).saves_leaves and (name := name_of(core.sampler)) in table.trees:
         snapshot["weight"] = core.specs[name].tree.leaves(table.trees[name])
+    if entries.uses is not None:
+        snapshot["uses"] = jnp.where(entries.stored, entries.uses, 0)
+    if isinstance(ring, RecordRings):
+        return snapshot | {"head": ring.head, "size": ring.sizes, "phase": ring.phase}
     if isinstance(ring, Ring):
         return snapshot | {"order": ring.at(iota(core.capacity))}
     snapshot |= dict(zip(_STEP_INFO, ring.read(), strict=True))
@@ -50,18 +56,21 @@ def snapshot_of(core: Core, index: Index) -> Snapshot:
 
 
 @compiled()
-def index_of(
-    core: BufferCore | TrajectoryCore, snapshot: Snapshot, stores: dict[str, Any]
-) -> Index:
+def index_of(core: BufferCore | EnvCore, snapshot: Snapshot, heads: Array | None) -> Index:
     serial, free = Count.of_words(snapshot["serial"]), jnp.zeros(core.capacity, bool)
-    entries, hashes = Entries(serial, snapshot["priority"], snapshot["version"], free), None
+    uses = snapshot.get("uses", jnp.zeros(core.capacity, jnp.int32)) if core.keeps_uses else None
+    entries, hashes = Entries(serial, snapshot["priority"], snapshot["version"], free, uses), None
     if isinstance(core, BufferCore):
         ring: Any = Ring.of(snapshot["order"], count(entries.stored), by_age=core.by_age)
-        if core.unique:
-            hashes = HashTable.of(stores["keys"] or stores["store"], entries.stored)
+        if heads is not None:
+            hashes = HashTable.of(heads, entries.stored)
     else:
-        info = StepInfo(*(snapshot[name] for name in _STEP_INFO))
-        ring = EnvRings.of(info, snapshot["head"], snapshot["size"], core.reach)
+        extent = snapshot["head"], snapshot["size"]
+        if isinstance(core, SequenceCore):
+            ring = RecordRings.of(core.capacity, *extent, snapshot["phase"], core.reach)
+        else:
+            info = StepInfo(*(snapshot[name] for name in _STEP_INFO))
+            ring = StepRings.of(info, *extent, core.reach)
         drawable = ring.drawable(iota(core.capacity).reshape(core.num_envs, -1).T).T.ravel()
         entries = entries._replace(hidden=entries.stored & ~drawable)
 
@@ -75,6 +84,12 @@ def index_of(
     return Index(table, ring, snapshot["current_version"], hashes)
 
 
+def heads_for(core: Core, stores: dict[str, Any]) -> Array | None:
+    """All that an index needs to know of the items."""
+    unique = isinstance(core, BufferCore) and core.unique
+    return all_heads(stores["keys"] or stores["store"]) if unique else None
+
+
 def state_of(core: Any, snapshot: Snapshot, stores: dict[str, Any]) -> Any:
     """Outside `jit`, this copies no items."""
-    return core.state_type(index=index_of(core, snapshot, stores), **stores)
+    return core.state_type(index=index_of(core, snapshot, heads_for(core, stores)), **stores)

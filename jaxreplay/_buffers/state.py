@@ -10,19 +10,20 @@ from jax import Array
 
 from jaxreplay._base.pytrees import PyTree, paths
 from jaxreplay._base.records import Step
-from jaxreplay._index.env_rings import EnvRings
+from jaxreplay._index.env_rings import RecordRings
 from jaxreplay._index.hash_table import HashTable
 from jaxreplay._index.ring import Ring
+from jaxreplay._index.step_rings import StepRings
 from jaxreplay._index.table import SlotTable
 from jaxreplay._storage.storage import Storage
 
-R = TypeVar("R", Ring, EnvRings)
+R = TypeVar("R", Ring, StepRings, RecordRings)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Index(Generic[R]):
-    """All of a state but its items. It is JAX arrays, wherever the items lie."""
+    """All of a state except its items. It stays on the device, wherever the items are stored."""
 
     table: SlotTable
     ring: R
@@ -36,7 +37,7 @@ class Index(Generic[R]):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class BufferState:
-    """All that a `Buffer` holds: a pytree of fixed-shape arrays, whose fields are private."""
+    """The state of a `Buffer`: a pytree of fixed-shape arrays, whose fields are private."""
 
     store: Storage
     # Results of a `unique` function are stored, since computing them again may round differently.
@@ -58,11 +59,11 @@ class BufferState:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class TrajectoryState:
-    """All that a `TrajectoryBuffer` holds: a pytree of fixed-shape arrays with private fields."""
+    """The state of a `TrajectoryBuffer`: a pytree of fixed-shape arrays with private fields."""
 
-    store: Storage  # steps, less their observations, and their flags, which the index holds
+    store: Storage  # steps, without observations or flags; the flags are in the index
     obs: Storage
-    index: Index[EnvRings]
+    index: Index[StepRings]
 
     @property
     def like(self) -> Step:
@@ -77,7 +78,27 @@ class TrajectoryState:
         return describe(self, self.store.like._replace(obs=self.obs.like), self.index)
 
 
-State = BufferState | TrajectoryState
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False)
+class SequenceState:
+    """The state of a `SequenceBuffer`: a pytree of fixed-shape arrays with private fields."""
+
+    store: Storage
+    index: Index[RecordRings]
+
+    @property
+    def like(self) -> PyTree:
+        return self.store.like
+
+    @property
+    def stores(self) -> dict[str, Any]:
+        return {"store": self.store}
+
+    def __repr__(self) -> str:
+        return describe(self, self.like, self.index)
+
+
+State = BufferState | TrajectoryState | SequenceState
 
 
 def describe(state: Any, like: PyTree, index: Index) -> str:

@@ -1,4 +1,4 @@
-"""`TrajectoryBuffer`: steps in the order in which they happened, drawn through a view."""
+"""`TrajectoryBuffer`: steps in time order, sampled through a view."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -12,8 +12,8 @@ from jaxreplay._base.pytrees import description
 from jaxreplay._base.records import Step
 from jaxreplay._base.stats import TrajectoryStats
 from jaxreplay._buffers import changes
-from jaxreplay._buffers.changes import Changeable, checked
-from jaxreplay._buffers.replay import Replay, check_common, offer
+from jaxreplay._buffers.changes import Windowed, checked
+from jaxreplay._buffers.replay import Taking, check_common, offer
 from jaxreplay._buffers.state import TrajectoryState
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
 from jaxreplay._parts.samplers import Sampler, Uniform
@@ -23,19 +23,19 @@ from jaxreplay._parts.views import NStep, View, reach_of
 @named_scopes
 @description("capacity", "num_envs")
 @dataclass(frozen=True, repr=False)
-class TrajectoryBuffer(Replay[TrajectoryState], Changeable):
-    """Stores the `Step`s of `num_envs` environments, and each observation once.
+class TrajectoryBuffer(Taking[TrajectoryState], Windowed):
+    """Stores the `Step`s of `num_envs` environments, with each observation stored once.
 
-    An item is a step, and a draw gives the view's window around it. Nothing but newer steps of the
-    same environment removes a step, so there is no `pop` or `evict`. The example for `init` is one
-    step of one environment.
+    `init` takes one step of one environment. `sample` picks steps, and the view turns each into a
+    `Transition` or a `Window`. Steps are removed only by being overwritten, so there is no `pop` or
+    `evict`.
 
     Args:
-        capacity: The most observations that it holds. An episode of T steps takes T + 1. Each
-            environment gets an equal part, so it is rounded down to a multiple of `num_envs`.
-        num_envs: How many environments add side by side.
-        view: Which steps can be drawn, and what a draw returns.
-        sampler: Who is drawn among those.
+        capacity: The maximum number of observations, rounded down to a multiple of `num_envs`. An
+            episode of T steps takes T + 1.
+        num_envs: The number of parallel environments.
+        view: `NStep`, `Sequences` or `Hindsight`.
+        sampler: How steps are chosen, among those that the view can show.
     """
 
     capacity: int
@@ -66,16 +66,16 @@ class TrajectoryBuffer(Replay[TrajectoryState], Changeable):
         version: ArrayLike | None = None,
         key: Array | None = None,
     ) -> TrajectoryState:
-        """Adds steps whose fields lead with [num_envs], or with [time, num_envs].
+        """Returns the state with steps added, of shape [num_envs, ...] or [time, num_envs, ...].
 
-        With one environment, a step may also have no leading axis. An open episode is cut as
-        truncated if `obs` is not its last `next_obs`, or if the step is refused.
+        With one environment, a step may have no leading axis. An open episode is marked truncated
+        if `obs` differs from its last `next_obs`, or if the step is refused.
 
         Args:
-            mask: Where it is false, an environment skips this step. Like the next two, a scalar
-                or a value for each step.
-            priority: As for `Buffer.add`. It belongs to the window that starts at the step.
-            version: Defaults to the current one.
+            mask: Steps where it is false are skipped. `mask`, `priority` and `version` are scalars
+                or have one value per step.
+            priority: As in `Buffer.add`. It belongs to the window that starts at the step.
+            version: The policy version. Defaults to the current one.
             key: Not used.
         """
         return offer(self, state, steps, key, mask=mask, priority=priority, version=version)[0]
@@ -90,18 +90,18 @@ class TrajectoryBuffer(Replay[TrajectoryState], Changeable):
         version: ArrayLike | None = None,
         key: Array | None = None,
     ) -> tuple[TrajectoryState, Receipt]:
-        """`add`, with a receipt. It has one axis, on which time t starts at row t * num_envs."""
+        """Like `add`, but returns `(state, receipt)`. The `Receipt` is [time * num_envs]."""
         return offer(self, state, steps, key, mask=mask, priority=priority, version=version)
 
     def end_episodes(
         self, state: TrajectoryState, mask: ArrayLike | None = None
     ) -> TrajectoryState:
-        """Cuts open episodes as truncated: in all environments, or where `mask` is true."""
+        """Returns the state with open episodes truncated. `mask`, bool[num_envs], picks some."""
         core = checked(self, state)
         return core.change(state, changes.end_episodes(core, mask))
 
     def stats(self, state: TrajectoryState) -> TrajectoryStats:
-        """Counts of what became of every step, and `cuts`: how many open episodes were cut."""
+        """Returns `Stats` in steps, plus `cuts`: how many open episodes the buffer truncated."""
         return checked(self, state).stats(state)
 
     @property

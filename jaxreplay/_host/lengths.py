@@ -17,7 +17,8 @@ class Lengths:
         self._exact: dict[Any, set[int]] = collections.defaultdict(set)
 
     def is_exact(self, method: Any, n: int) -> bool:
-        if len(exact := self._exact[method]) < 2:
+        exact = self._exact[method]
+        if n and len(exact) < 2:  # A pass over no rows would have no results to join.
             exact.add(n)
         return n in exact
 
@@ -38,6 +39,6 @@ class Lengths:
 
 def unpad(result: Any, lead: tuple[int, ...]) -> Any:
     rows = math.prod(lead)
-    if not lead or len(result.ids) == rows:
+    if not lead or len(jax.tree.leaves(result)[0]) == rows:
         return result
     return jax.device_put(jax.tree.map(lambda field: np.asarray(field)[:rows], result))

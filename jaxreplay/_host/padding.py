@@ -18,7 +18,7 @@ def stack_pad(
     value: Any = 0,
     dtype: DTypeLike | None = None,
 ) -> np.ndarray:
-    """Stacks arrays on a new first axis, on the host, padding each at the end of `axes`.
+    """Pads arrays at the end of `axes`, and returns a NumPy array of shape [len(arrays), ...].
 
     Args:
         axes: The axes of one array that may differ in length. By default, all of them.

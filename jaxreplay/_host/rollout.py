@@ -13,7 +13,16 @@ from jaxreplay._host.padding import pad_named
 
 
 class Rollout(NamedTuple):
-    """A prompt and what a policy generated for it, padded on the right; or a batch of them.
+    """A prompt and the tokens generated for it, padded on the right; or a batch of those.
+
+    Attributes:
+        prompt_ids: int32[..., max_prompt_length].
+        generated_ids: int32[..., max_generated_length].
+        log_probs: float32[..., max_generated_length], one per generated token.
+        prompt_length: int32[...].
+        generated_length: int32[...].
+        reward: float32[...].
+        generation_step: int32[...], the policy version.
 
     >>> batch = jxr.Rollout.from_lists(
     ...     [[5, 6], [7]], [[8], [9, 2]], [[-0.1], [-0.2, -0.3]], reward=[1, 0], generation_step=4,
@@ -22,13 +31,13 @@ class Rollout(NamedTuple):
     [[True, False, False], [True, True, False]]
     """
 
-    prompt_ids: Any  # int32[..., max_prompt_length]
-    generated_ids: Any  # int32[..., max_generated_length]
-    log_probs: Any  # float32[..., max_generated_length], one for each generated token
-    prompt_length: Any  # int32[...]
-    generated_length: Any  # int32[...]
-    reward: Any  # float32[...]
-    generation_step: Any  # int32[...], the version of the policy
+    prompt_ids: Any
+    generated_ids: Any
+    log_probs: Any
+    prompt_length: Any
+    generated_length: Any
+    reward: Any
+    generation_step: Any
 
     @property
     def prompt_mask(self) -> Array:
@@ -42,7 +51,7 @@ class Rollout(NamedTuple):
 
     @classmethod
     def example(cls, max_prompt_length: int, max_generated_length: int) -> "Rollout":
-        """One empty rollout, for a buffer's `init`."""
+        """Returns one empty rollout, for a buffer's `init`."""
         batch = cls.from_lists(
             [[]],
             [[]],
@@ -68,10 +77,11 @@ class Rollout(NamedTuple):
         pad_id: int = 0,
         truncate: bool = False,
     ) -> "Rollout":
-        """A batch, on the host, from one sequence a rollout. The last two may be scalars.
+        """Returns a batch of NumPy arrays, [n, ...], from lists with one sequence per rollout.
 
-        A sequence that is too long raises. With `truncate`, a prompt loses its start and a
-        generation its end, so that the two still meet.
+        `reward` and `generation_step` may be scalars. A sequence that is too long raises. With
+        `truncate`, a prompt loses its start and a generation its end, so that the two stay
+        adjacent.
         """
         n = len(prompt_ids)
         if not n == len(generated_ids) == len(log_probs):

@@ -1,13 +1,9 @@
-"""Where each environment's steps and observations lie, and which steps can be drawn.
-
-An environment has `length` slots, used twice: as a ring of steps, and as a ring of observations.
-Each step records the place of its observation, and its next observation follows that.
-So steps have no gaps between episodes, while observations have one more at each episode's end.
-A step leaves when its observation is overwritten.
+"""A ring of slots for each environment, in order of time, and which of its steps can be drawn.
 
 A step's *turn* counts from 0 at the oldest of its ring. Arrays end in an axis of environments.
 """
 
+import abc
 import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,9 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._backend.cpu import pin, settle
+from jaxreplay._backend.cpu import pin
 from jaxreplay._backend.indexing import iota, peek
-from jaxreplay._backend.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -31,57 +26,31 @@ class Reach:
     across: bool = False
 
 
-class StepInfo(NamedTuple):
-    """What is known of some steps beside their data."""
+class Span(NamedTuple):
+    """Of each ring, `steps` steps that lie `stride` apart. The next would be at turn `stop`."""
 
-    row: Array  # int32; the place of its observation in the ring
-    clock: Array  # int32; earlier steps in its run. Past the ring's length, only mod the period
-    first: Array  # bool; whether it starts an episode
-    terminated: Array  # bool
-    truncated: Array  # bool
-
-    @property
-    def ended(self) -> Array:
-        return self.terminated | self.truncated
-
-    def pack(self) -> Array:
-        first, terminated, truncated = (flag.astype(jnp.int32) for flag in self[2:])
-        return jnp.stack([self.row, self.clock, first + 2 * terminated + 4 * truncated], axis=-1)
-
-    @classmethod
-    def unpack(cls, packed: Array) -> "StepInfo":
-        flags = (packed[..., 2] & bit != 0 for bit in (1, 2, 4))
-        return cls(packed[..., 0], packed[..., 1], *flags)
+    stop: Array
+    steps: Array
+    stride: int = 1
 
 
-class Arrival(NamedTuple):
-    """Where the steps of an append go. Each slot is int32[time, envs], or no slot."""
-
-    step: Array
-    obs: Array
-    next_obs: Array
-    cuts: Array  # int32[]
-
-
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class EnvRings:
-    info: Array  # int32[capacity, 3], packed and tiled
-    extent: Array  # int32[2, envs]: `head` and `sizes`, together so that one kernel moves both
+class EnvRings(abc.ABC):
+    extent: Array  # int32[2 or more, envs]: `head` and `sizes`, which one kernel can so move
     reach: Reach = dataclasses.field(metadata={"static": True})
     capacity: int = dataclasses.field(metadata={"static": True})
 
-    @classmethod
-    def empty(cls, capacity: int, envs: int, reach: Reach) -> "EnvRings":
-        head, size = jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.int32)
-        return cls.of(StepInfo.unpack(jnp.zeros((capacity, 3), jnp.int32)), head, size, reach)
+    @property
+    @abc.abstractmethod
+    def span(self) -> Span:
+        """Where the steps that can be drawn lie."""
 
-    @classmethod
-    def of(cls, info: StepInfo, head: Array, size: Array, reach: Reach) -> "EnvRings":
-        capacity = len(info.row)
-        return cls(
-            Tiling.of(capacity, (3,)).tile(info.pack()), jnp.stack([head, size]), reach, capacity
-        )
+    @abc.abstractmethod
+    def drawable(self, slot: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def unsettled(self, time: int) -> Array:
+        """The distinct turns that may stop or start being drawable when `time` steps are added."""
 
     @property
     def num_envs(self) -> int:
@@ -100,10 +69,6 @@ class EnvRings:
     @property
     def size(self) -> Array:
         return self.sizes.sum(-1, dtype=self.extent.dtype)
-
-    @property
-    def tiling(self) -> Tiling:
-        return Tiling.of(self.capacity, (3,))
 
     @property
     def length(self) -> int:
@@ -125,142 +90,55 @@ class EnvRings:
         n = min(n, self.length)
         return jnp.broadcast_to(iota(n)[:, None], (n, self.num_envs))
 
-    def read(self, slot: Array | None = None) -> StepInfo:
-        """The info of some slots, or of all."""
-        if slot is None:
-            return StepInfo.unpack(self.tiling.untile(self.info))
-        return StepInfo.unpack(self.tiling.take(self.info, slot))
-
-    @property
-    def newest(self) -> StepInfo:
-        return self.read(self.at(self.sizes - 1))
-
-    def edges(self, time: int) -> tuple[StepInfo, StepInfo]:
-        """The info that an append needs: of the newest step, and of those that it may displace."""
-        turn = jnp.concatenate([self.sizes[None] - 1, self.turns(2 * time)])
-        packed = pin(self.tiling.take(self.info, self.at(turn)))
-        return StepInfo.unpack(packed[0]), StepInfo.unpack(packed[1:])
-
-    @property
-    def waiting(self) -> Array:
-        """How many of the newest steps wait for later ones."""
-        most = self.sizes if self.reach.after is None else jnp.minimum(self.sizes, self.reach.after)
-        if self.reach.across or self.reach.after == 0:
-            return most
-        return jnp.where(self.newest.ended, 0, jnp.minimum(self.newest.clock + 1, most))
-
-    @property
-    def orphans(self) -> Array:
-        """How many of the oldest steps have lost the earlier ones that they need."""
-        turn = self.turns(self.reach.before)
-        return jnp.sum(self.read(self.at(turn)).clock > turn, axis=0, dtype=jnp.int32)
-
     def turn_of(self, slot: Array) -> Array:
         """The turns of each ring's slots. A free slot's is `sizes` or more."""
         return (slot - along(self.head, slot)) % self.length
 
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RecordRings(EnvRings):
+    """Each environment's last `length` records, which know no episodes."""
+
+    @classmethod
+    def of(
+        cls, capacity: int, head: Array, size: Array, phase: Array, reach: Reach
+    ) -> "RecordRings":
+        return cls(jnp.stack([head, size, phase]), reach, capacity)
+
+    @property
+    def phase(self) -> Array:
+        """How many records have left each ring, modulo the period."""
+        return self.extent[..., 2, :]
+
+    @property
+    def span(self) -> Span:
+        period, first = self.reach.period, -self.phase % self.reach.period
+        steps = jnp.maximum(-((first - self._ripe) // period), 0)
+        return Span(first + steps * period, steps, period)
+
     def drawable(self, slot: Array) -> Array:
         turn = self.turn_of(slot)
-        ready = (turn >= along(self.orphans, turn)) & (
-            turn < along(self.sizes - self.waiting, turn)
-        )
-        return ready if self.reach.period == 1 else ready & self._on_beat(self.read(slot).clock)
+        on_beat = (turn + along(self.phase, turn)) % self.reach.period == 0
+        return on_beat & (turn < along(self._ripe, turn))
 
-    def append(
-        self,
-        edges: tuple[StepInfo, StepInfo],
-        offered: Array,
-        good: Array,
-        same: Array,
-        terminated: Array,
-        truncated: Array,
-    ) -> tuple["EnvRings", Arrival]:
-        """Appends the `good` ones of the `offered` steps. Each flag is bool[time, envs].
+    def unsettled(self, time: int) -> Array:
+        return self._ripe[None] + self.turns(min(time, self.reach.after or 0))
 
-        `same` is whether a step's observation is the next one of the step offered before it. If it
-        is not, or the step is not good, an open episode is cut.
-        """
-        (newest, doomed), length = edges, self.length
-        was_open = (self.sizes > 0) & ~newest.ended
-        is_open = good & ~terminated & ~truncated
-        follows = carry(offered, was_open, is_open)[:-1]
-        joins = good & follows & same
-        breaks = offered & follows & ~joins
-        cut = carry(offered[::-1], jnp.zeros_like(was_open), breaks[::-1])[::-1]
-
-        # Observations are counted from the newest one back, and the ring keeps `length` of them.
-        end = jnp.where(self.sizes > 0, newest.row + 2, 0)
-        written = running_sum(jnp.where(good, 2 - joins, 0))
-        total, row = written[-1], end[None] + written[1:] - 2
-        later = total[None] - written[1:]
-        stays = good & (later + 2 <= length)
-        oldest = self.at(self.turns(2 * len(good)))
-        depth = (end[None] - doomed.row - 1) % length + 1
-        gone = (oldest < self.capacity) & (depth + total[None] > length)
-
-        rank = running_sum(good)
-        size = self.sizes + jnp.sum(stays, 0, jnp.int32) - jnp.sum(gone, 0, jnp.int32)
-        head = (self.head + self.sizes + rank[-1] - size) % length
-        # Pinned, or a GPU would compute these anew for each later use.
-        head, size = extent = pin(jnp.stack([head, size]))
-        # From the new head, so that the write depends on the read of the oldest info.
-        slot = self.slot((head + size - rank[-1])[None] + rank[:-1], stays)
-
-        first = good & ~joins
-        run_start = jnp.where(self.sizes > 0, -1 - newest.clock, 0)
-        run_start = carry(first & (not self.reach.across), run_start, rank[:-1])[1:]
-        clock = self._bounded(rank[:-1] - run_start)
-        info = StepInfo(row % length, clock, first, terminated, truncated | cut[1:])
-        amended = self.slot(self.head + self.sizes - 1, cut[0] & (size > rank[-1]))
-        packed = self.tiling.put(
-            self.info,
-            jnp.concatenate([amended[None], slot]),
-            jnp.concatenate([newest._replace(truncated=cut[0]).pack()[None], info.pack()]),
-            unique=True,
-        )
-        arrival = Arrival(
-            step=slot,
-            obs=self.slot(row, stays & first),
-            next_obs=self.slot(row + 1, good & (later < length)),
-            cuts=jnp.sum(breaks, dtype=jnp.int32),
-        )
-        return dataclasses.replace(self, info=packed, extent=extent), arrival
-
-    def _on_beat(self, clock: Array) -> Array:
-        return clock % self.reach.period == 0
-
-    def _bounded(self, clock: Array) -> Array:
-        """Keeps the clock of an endless run from overflowing."""
-        period = self.reach.period
-        top = self.length + -self.length % period
-        return jnp.where(clock < top, clock, top + clock % period)
-
-
-@dataclass(frozen=True)
-class Spans:
-    """The steps that can be drawn, at a period of 1: an unbroken span of each ring."""
-
-    rings: EnvRings
-    by_age = False
+    def append(self, good: Array) -> tuple["RecordRings", Array]:
+        """Appends the records marked in bool[time, envs], and gives their slots."""
+        rank, length = running_sum(good), self.length
+        size = jnp.minimum(self.sizes + rank[-1], length)
+        gone = self.sizes + rank[-1] - size
+        head, phase = (self.head + gone) % length, (self.phase + gone) % self.reach.period
+        stays = good & (rank[-1:] - rank[:-1] <= length)
+        slot = self.slot((self.head + self.sizes)[None] + rank[:-1], stays)
+        return dataclasses.replace(self, extent=pin(jnp.stack([head, size, phase]))), slot
 
     @property
-    def capacity(self) -> int:
-        return self.rings.capacity
-
-    @property
-    def size(self) -> Array:
-        return jnp.sum(self._sizes, dtype=jnp.int32)
-
-    def at(self, place: Array) -> Array:
-        rings, ends = self.rings, jnp.cumsum(self._sizes, dtype=jnp.int32)
-        method = "compare_all" if len(ends) <= 128 else "scan"
-        env = jnp.searchsorted(ends[:-1], place, side="right", method=method).astype(jnp.int32)
-        shift = rings.head + rings.sizes - rings.waiting - ends
-        return settle(env * rings.length + (place + peek(shift, env)) % rings.length)
-
-    @property
-    def _sizes(self) -> Array:
-        return jnp.maximum(self.rings.sizes - self.rings.waiting - self.rings.orphans, 0)
+    def _ripe(self) -> Array:
+        """The first turn whose window is not whole yet."""
+        return self.sizes - (self.reach.after or 0)
 
 
 def along(per_env: Array, like: Array) -> Array:

@@ -10,10 +10,12 @@ from jax import Array, lax
 
 from jaxreplay._backend.cpu import chase, pin
 from jaxreplay._backend.indexing import iota, peek, put
+from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base import random
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._index.table import SlotTable
+from jaxreplay._storage.stand_ins import Stack
 from jaxreplay._storage.storage import Storage
 
 _NEXT, _PREVIOUS = 0, 1
@@ -37,12 +39,10 @@ class HashTable:
         return cls(_tiling(capacity).tile(jnp.stack([iota(2 * capacity)] * 2, axis=1)), capacity)
 
     @classmethod
-    def of(cls, keys: Storage, stored: Array) -> "HashTable":
-        """The table over a store of keys, where bool[capacity] says which slots hold one."""
+    def of(cls, heads: Array, stored: Array) -> "HashTable":
+        """The table over `all_heads`, where bool[capacity] says which slots hold a key."""
         empty, slot = cls.empty(len(stored)), iota(len(stored))
-        fields = tuple(range(len(jax.tree.leaves(keys.like))))
-        # Hashing widens every value to a word, several times over. A free slot is its own list.
-        heads = jnp.where(stored, keys.for_all(lambda *rows: empty.heads(rows), fields, 16), slot)
+        heads = jnp.where(stored, heads, slot)  # A free slot is its own list.
         heads, slot = lax.sort((heads, slot), num_keys=2)
         first = (heads != jnp.roll(heads, 1)).at[0].set(True)
         last = jnp.roll(first, -1)
@@ -50,13 +50,6 @@ class HashTable:
         return empty._join(before, slot, jnp.ones_like(last))._join(
             slot, heads, last & (heads != slot)
         )
-
-    def heads(self, keys: PyTree) -> Array:
-        """int32[n]: the list to which each of a batch of keys belongs."""
-        words = jnp.concatenate([_words(rows) for rows in jax.tree.leaves(keys)], axis=1)
-        salt = random.scramble(jnp.arange(1, words.shape[1] + 1, dtype=jnp.uint32))
-        digest = random.scramble(random.scramble(words) + salt[None]).sum(1, dtype=jnp.uint32)
-        return self.capacity + (digest % self.capacity).astype(jnp.int32)
 
     def find(self, table: SlotTable, stored: Storage, keys: PyTree, heads: Array) -> Array:
         """int32[n]: the live slot whose key in `stored` has the same bits, or else `capacity`."""
@@ -97,6 +90,32 @@ class HashTable:
             at = _tiling(self.capacity).element(jnp.where(where, node, -1), side)
             links = put(links, at, neighbour, unique=True)
         return HashTable(links, self.capacity)
+
+
+@compiled("capacity")
+def heads_of(keys: PyTree, *, capacity: int) -> Array:
+    """int32[n]: the list to which each of a batch of keys belongs."""
+    words = jnp.concatenate([_words(rows) for rows in jax.tree.leaves(keys)], axis=1)
+    salt = random.scramble(jnp.arange(1, words.shape[1] + 1, dtype=jnp.uint32))
+    digest = random.scramble(random.scramble(words) + salt[None]).sum(1, dtype=jnp.uint32)
+    return capacity + (digest % capacity).astype(jnp.int32)
+
+
+def all_heads(keys: Storage) -> Array:
+    """int32[*stack, capacity]: that of every slot's key."""
+    if isinstance(keys, Stack):
+        return jnp.stack([all_heads(member) for member in keys.members])
+    return _heads_on_device(keys) if keys.traceable else _heads(keys)
+
+
+@compiled()
+def _heads_on_device(keys: Storage) -> Array:
+    return jax.vmap(_heads_on_device)(keys) if keys.stack else _heads(keys)
+
+
+def _heads(keys: Storage) -> Array:
+    # Hashing widens every value to a word, several times over.
+    return keys.for_all(lambda *rows: heads_of(rows, capacity=keys.capacity), keys.numbers, 16)
 
 
 def _tiling(capacity: int) -> Tiling:

@@ -2,12 +2,13 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._backend.cpu import skip_unless
+from jaxreplay._backend.cpu import pin_together, skip_unless
 from jaxreplay._backend.indexing import iota, peek, put
 from jaxreplay._backend.numbers import count, ranks
 from jaxreplay._backend.tiling import Tiling
@@ -60,6 +61,13 @@ class Ring:
         """The slots at the given places, each from 0 to `capacity`."""
         return self._look_up(self._wrap(self._head + place))
 
+    def end(self, table: Any, n: int, *, newest: bool) -> Array | None:
+        """The slots of the `n` oldest or newest items, if the ring is in order of age."""
+        if not self.by_age:
+            return None
+        slot = self.at(self.size - 1 - iota(n) if newest else iota(n))
+        return jnp.where(iota(n) < self.size, slot, self.capacity)
+
     def next(self, turn: Array) -> Array:
         """The slots that are filled next: the free ones, and then the first items'."""
         return self._look_up((self.extent[0] + turn) % self.capacity)
@@ -95,6 +103,16 @@ class Ring:
         tail = self._wrap(self.extent[0] + (self.capacity - last))
         return dataclasses.replace(self, extent=jnp.stack([tail, self.size - first - last]))
 
+    def remove_near_end(self, slot: Array, leaving: Array, *, newest: bool) -> "Ring":
+        """Frees some of the slots that `end` gave. They first move to the very end."""
+        n, stays = count(leaving), ~leaving
+        depth = jnp.where(leaving, ranks(leaving), n + ranks(stays))
+        moves = (depth != iota(len(slot))) & (slot < self.capacity)
+        index = self._wrap(self._head + (self.size - 1 - depth if newest else depth))
+        slots = self._tiling.put(self.slots, jnp.where(moves, index, -1), slot, unique=True)
+        ring = dataclasses.replace(self, slots=slots, mixed=self.mixed | moves.any())
+        return ring.remove_ends(last=n) if newest else ring.remove_ends(first=n)
+
     def remove(self, slot: Array) -> "Ring":
         """Frees distinct slots that hold items. Rows that name no slot come last."""
         if self.places is None:
@@ -112,7 +130,7 @@ class Ring:
         partner = peek(partner, ranks(gap))
         moving = jnp.concatenate([slot, self._tiling.peek(self.slots, partner)])
         target = jnp.concatenate([partner, place])
-        swap = jnp.concatenate([gap, gap])
+        moving, target, swap = pin_together((moving, target, jnp.concatenate([gap, gap])))
         slots = self._tiling.put(self.slots, jnp.where(swap, target, none), moving, unique=True)
         places = self._tiling.put(self.places, jnp.where(swap, moving, none), target, unique=True)
         return self._from_start(slots, places, size)

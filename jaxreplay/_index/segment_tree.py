@@ -43,7 +43,9 @@ class SegmentTree:
     def set(
         self, state: Nodes, indices: ArrayLike, weights: ArrayLike, *, mask: ArrayLike | None = None
     ) -> Nodes:
-        """Sets the weights at `indices`, where `mask` is true. Of repeats, the largest wins.
+        """Returns the state with `weights` at `indices`, where `mask` is true.
+
+        `weights` and `mask` broadcast to the shape of `indices`. Of repeats, the largest wins.
 
         An index out of range, or a weight that is negative, not finite or above float32's largest
         / (2 * capacity), raises if it is a Python or NumPy value. As a JAX value it is ignored.
@@ -66,26 +68,28 @@ class SegmentTree:
         return self._set(state, index, weight, where)
 
     def get(self, state: Nodes, indices: ArrayLike) -> Array:
-        """The weights at `indices`; 0 for an index out of range."""
+        """The weights, as float32 in the shape of `indices`; 0 for an index out of range."""
         return self._get(state, self._indices(indices))
 
     def total(self, state: Nodes) -> Array:
-        """The sum of all weights."""
+        """The sum of all weights, as a float32 scalar."""
         self._tree(state)
         return state.root
 
     def search(self, state: Nodes, prefixes: ArrayLike) -> Array:
         """For each prefix, the first index at which the running sum of the weights passes it.
 
-        That index always has weight: a prefix of `total` or more finds the last such index, and a
-        negative one the first. The result is `capacity` if all weights are 0 or the prefix is NaN.
+        Returns int32 in the shape of `prefixes`. The index always has weight: a prefix of `total`
+        or more finds the last such index, and a negative one the first. The result is `capacity`
+        if all weights are 0 or the prefix is NaN.
         """
         return self._search(state, checks.typed(prefixes, np.dtype(np.float32), "prefixes"))
 
     def sample(self, state: Nodes, key: Array, n: int) -> Draw:
-        """`n` independent draws in proportion to weight: `(indices, valid, probability)`.
+        """`n` independent draws in proportion to weight.
 
-        If all weights are 0, every row is invalid, with index `capacity` and probability 0.
+        Returns `(indices, valid, probability)`: int32[n], bool[n] and float32[n]. If all weights
+        are 0, every row is invalid, with index `capacity` and probability 0.
         """
         return self._sample(state, checks.random_key(key, "sample"), checks.whole_number("n", n))
 

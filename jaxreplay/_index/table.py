@@ -14,15 +14,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreplay._backend.cpu import settle
+from jaxreplay._backend.cpu import pin, settle
 from jaxreplay._backend.indexing import iota, put_largest
+from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base import stats
 from jaxreplay._base.batch import Batch, Ids
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.stats import Count
-from jaxreplay._index.tree import Draw, Nodes, Tree
+from jaxreplay._index.least import MOST_USES
+from jaxreplay._index.tree import Draw, Nodes, Tree, after
 
 _PRIORITY = 2  # The column of a packed entry.
 
@@ -34,6 +36,7 @@ class Entries(NamedTuple):
     priority: Array  # float32[n]
     version: Array  # int32[n]
     hidden: Array  # bool[n]; stored, but not to be drawn now
+    uses: Array | None = None  # int32[n], if they are kept. Freeing a slot leaves them
 
     @property
     def stored(self) -> Array:
@@ -50,10 +53,10 @@ class Entries(NamedTuple):
         return jnp.stack([column.astype(jnp.int32) for column in columns], axis=-1)
 
     @classmethod
-    def unpack(cls, packed: Array) -> "Entries":
+    def unpack(cls, packed: Array, uses: Array | None) -> "Entries":
         high, low, code, version = (packed[..., column] for column in range(4))
         serial = Count((high & 0x7FFFFFFF).astype(jnp.uint32), low.astype(jnp.uint32))
-        return cls(serial, _unsort(code), version, hidden=high < 0)
+        return cls(serial, _unsort(code), version, high < 0, uses)
 
 
 def sortable(priority: Array) -> Array:
@@ -84,6 +87,7 @@ class TreeSpec(NamedTuple):
 
     tree: Tree
     leaves: Callable[[Entries, Array], Array]
+    by_uses: bool = False  # Whether the leaves follow those.
 
     def build(self, table: "SlotTable") -> Nodes:
         """The tree from the entries alone, at O(capacity)."""
@@ -103,12 +107,14 @@ class SlotTable:
     largest: Array  # float32[]; the default priority
     counts: Count  # one for each field of Stats
     capacity: int = dataclasses.field(metadata={"static": True})
+    uses: Array | None = None  # int32[capacity], tiled
 
     @classmethod
-    def empty(cls, capacity: int, specs: Specs) -> "SlotTable":
+    def empty(cls, capacity: int, specs: Specs, *, uses: bool = False) -> "SlotTable":
         entries = Tiling.of(capacity, (4,)).zeros(jnp.int32)
         trees = {name: spec.tree.empty() for name, spec in specs.items()}
-        return cls(entries, trees, jnp.ones((), jnp.float32), stats.zero_counts(), capacity)
+        used = Tiling.of(capacity).zeros(jnp.int32) if uses else None
+        return cls(entries, trees, jnp.ones((), jnp.float32), stats.zero_counts(), capacity, used)
 
     @property
     def added(self) -> Count:
@@ -117,11 +123,11 @@ class SlotTable:
     def read(self, slot: Array | None = None) -> Entries:
         """The entries of some slots, or of all."""
         if slot is None:
-            return Entries.unpack(self._tiling.untile(self.entries))
+            return Entries.unpack(self._tiling.untile(self.entries), self._uses(slot))
         # Fetched in a loop that does nothing else, where a CPU overlaps the cache misses.
         packed = settle(self._tiling.peek(self.entries, slot))
         real = (slot >= 0) & (slot < self.capacity)
-        return Entries.unpack(jnp.where(real[..., None], packed, 0))
+        return Entries.unpack(jnp.where(real[..., None], packed, 0), self._uses(slot))
 
     def locate(self, ids: Ids) -> Array:
         """The slot of each id's item, or no slot if it has left."""
@@ -136,6 +142,7 @@ class SlotTable:
     def tally(self, **amounts: ArrayLike) -> "SlotTable":
         return dataclasses.replace(self, counts=stats.tally(self.counts, **amounts))
 
+    @compiled(donate="self")
     def saw(self, priority: Array, where: Array) -> "SlotTable":
         """Raises the default priority to the largest of these."""
         # As integers: XLA hands a maximum of floats to a library, and so cuts a CPU loop in pieces.
@@ -146,23 +153,46 @@ class SlotTable:
         return dataclasses.replace(self, trees=self.trees | {name: nodes})
 
     def write(self, specs: Specs, slot: Array, entries: Entries) -> "SlotTable":
-        """Replaces the entries of distinct slots."""
-        packed = self._tiling.put(self.entries, slot, entries.pack(), unique=True)
-        return self._follow(specs, packed, slot, entries, unique=True)
+        """Replaces the entries of distinct slots. By default their items are unused."""
+        packed = self._put(slot, entries.pack())
+        if self.uses is None:
+            return self._follow(specs, packed, slot, entries, unique=True)
+        uses = jnp.zeros_like(slot) if entries.uses is None else entries.uses
+        table = self.with_uses(slot, uses)
+        return table._follow(specs, packed, slot, entries._replace(uses=uses), unique=True)
+
+    def used(self, specs: Specs, slot: Array, times: Array) -> tuple[Array, dict[str, Array]]:
+        """The uses that some slots would then have, and their leaves in the trees that follow."""
+        entries = self.read(slot)
+        assert entries.uses is not None
+        entries = entries._replace(uses=(uses := jnp.minimum(entries.uses + times, MOST_USES)))
+        return uses, {
+            name: spec.leaves(entries, slot) for name, spec in specs.items() if spec.by_uses
+        }
+
+    def with_uses(self, slot: Array, uses: Array) -> "SlotTable":
+        """Sets those of distinct slots. `free` then writes their leaves."""
+        assert self.uses is not None
+        tiling = Tiling.of(self.capacity)
+        return dataclasses.replace(self, uses=tiling.put(self.uses, slot, uses, unique=True))
 
     def free(
         self, specs: Specs, slot: Array, leaving: Array, cleared: dict[str, Array]
     ) -> "SlotTable":
         """Frees distinct slots where `leaving`. The others get back what a draw `cleared`."""
         freed, trees = jnp.where(leaving, slot, self.capacity), {}
-        for name, (tree, _) in specs.items():
+        for name, (tree, *_) in specs.items():
             old = cleared.get(name, jnp.zeros((len(slot), *tree.blank.shape), tree.blank.dtype))
             at = slot if name in cleared else freed
             trees[name] = tree.write(self.trees[name], at, tree.blanked(old, leaving), unique=True)
-        packed = self._tiling.put(
-            self.entries, freed, jnp.zeros((len(slot), 4), jnp.int32), unique=True
-        )
-        return dataclasses.replace(self, entries=packed, trees=trees)
+        return dataclasses.replace(self._erase(freed), trees=trees)
+
+    def after(self, slot: Array) -> "SlotTable":
+        """The same table, by a write of nothing that waits for these slots to be found.
+
+        Later writes then wait for that read too. Otherwise XLA would copy the entries for it.
+        """
+        return self._erase(self.capacity + slot[:2])
 
     def sweep(self, specs: Specs, leaving: Array) -> "SlotTable":
         """Frees the slots marked in bool[capacity], at O(capacity)."""
@@ -172,7 +202,8 @@ class SlotTable:
 
     def rebuild(self, specs: Specs, entries: Entries) -> "SlotTable":
         """Replaces all entries, and builds the trees from them, at O(capacity)."""
-        table = dataclasses.replace(self, entries=self._tiling.tile(entries.pack()))
+        uses = None if entries.uses is None else Tiling.of(self.capacity).tile(entries.uses)
+        table = dataclasses.replace(self, entries=self._tiling.tile(entries.pack()), uses=uses)
         trees = {name: spec.build(table) for name, spec in specs.items()}
         return dataclasses.replace(table, trees=trees)
 
@@ -183,17 +214,32 @@ class SlotTable:
         slot, tiling = self.locate(ids), self._tiling
         meant = mask & (slot < self.capacity)
         # Both ways of being no slot are in one array, so that the tests above run once.
-        slot = settle(jnp.where(meant & good, slot, self.capacity + meant.astype(jnp.int32)))
+        slot = pin(jnp.where(meant & good, slot, self.capacity + meant.astype(jnp.int32)))
         packed = put_largest(self.entries, tiling.element(slot, _PRIORITY), sortable(priority))
         table = self.saw(priority, slot < self.capacity)
         table = table.tally(ignored_updates=count(slot > self.capacity))
         # Read back, so that rows with the same id agree on their leaf.
-        entries = Entries.unpack(tiling.take(packed, slot))
+        entries = Entries.unpack(tiling.take(packed, slot), self._uses(slot))
         return table._follow(specs, packed, slot, entries, unique=False)
 
     @property
     def _tiling(self) -> Tiling:
         return Tiling.of(self.capacity, (4,))
+
+    def _erase(self, slot: Array) -> "SlotTable":
+        zeros = jnp.zeros((len(slot), 4), jnp.int32)
+        return dataclasses.replace(self, entries=self._put(slot, zeros))
+
+    def _put(self, slot: Array, packed: Array) -> Array:
+        for nodes in self.trees.values():  # Their last writes may have read the entries.
+            slot = jnp.where(after(nodes.root), slot, self.capacity)
+        return self._tiling.put(self.entries, slot, packed, unique=True)
+
+    def _uses(self, slot: Array | None) -> Array | None:
+        if self.uses is None:
+            return None
+        tiling = Tiling.of(self.capacity)
+        return tiling.untile(self.uses) if slot is None else pin(tiling.take(self.uses, slot))
 
     def _follow(
         self, specs: Specs, packed: Array, slot: Array, entries: Entries, *, unique: bool

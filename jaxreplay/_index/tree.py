@@ -24,9 +24,8 @@ from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base import random
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
-_FAN_BITS = 4  # Each level is a sequential step, and those cost more than wider rows.
-FAN = 1 << _FAN_BITS
-_NO_WORD = np.uint32(0xFFFFFFFF)
+FAN_BITS = 4  # Each level is a sequential step, and those cost more than wider rows.
+FAN = 1 << FAN_BITS
 
 
 class Draw(NamedTuple):
@@ -122,18 +121,18 @@ class Tree(abc.ABC):
         if not len(index):
             return nodes
         tilings, leaves = self.tilings, self._kept(leaves)
-        target = jnp.where((index < self.capacity) & _after(nodes.root), index, -1)
+        target = jnp.where((index < self.capacity) & after(nodes.root), index, -1)
         if len(index) == 1:
             return self._write_one(nodes, target, leaves)
         levels = [tilings[0].put(nodes.levels[0], target, leaves, unique=unique)]
         # A dropped write goes on to recompute the nearest leaf's path, which does no harm.
         index = jnp.clip(index, 0, self.capacity - 1)
         for below, tiling, level in zip(tilings, tilings[1:], nodes.levels[1:], strict=False):
-            index = index >> _FAN_BITS
+            index = index >> FAN_BITS
             if below.rows // FAN <= len(index):  # It is less work to recompute the whole level.
                 levels.append(self._level(tiling, self._all_parents(below, levels[-1])))
             else:
-                parents = self.parents(_siblings(below, levels[-1], index))
+                parents = self.parents(siblings(below, levels[-1], index))
                 levels.append(tiling.put(level, index, parents))
         return Nodes.of(levels, settle(self._all_parents(tilings[-1], levels[-1])[0]))
 
@@ -141,9 +140,9 @@ class Tree(abc.ABC):
         """Reads each row first, since XLA would repeat a one-row write inside a later read."""
         levels = []
         for tiling, level in zip(self.tilings, nodes.levels, strict=True):
-            child, parent = index & (FAN - 1), index >> _FAN_BITS
+            child, parent = index & (FAN - 1), index >> FAN_BITS
             here = (iota(FAN) == child) & (index >= 0)
-            row = jax.vmap(jnp.where, (0, None, 1), 1)(here, node, _siblings(tiling, level, parent))
+            row = jax.vmap(jnp.where, (0, None, 1), 1)(here, node, siblings(tiling, level, parent))
             levels.append(tiling.put(level, index, peek(row[0], child), unique=True))
             index, node = parent, self.parents(row)
         return Nodes.of(levels, settle(node[0]))
@@ -165,14 +164,14 @@ class Tree(abc.ABC):
         return self.parents(tiling.untile(level).reshape(-1, FAN, *self.blank.shape))
 
 
-def _siblings(tiling: Tiling, level: Array, parent: Array) -> Array:
+def siblings(tiling: Tiling, level: Array, parent: Array) -> Array:
     """[n, FAN, *node]: the children of some nodes of the level above."""
     rows = tiling.runs(FAN).peek(level, parent)
     # XLA would read a single row anew for each use, also after a write, and so copy the level.
     return pin(rows) if len(parent) == 1 else rows
 
 
-def _pairwise(merge: Callable[[Array, Array], Array], rows: Array) -> Array:
+def pairwise(merge: Callable[[Array, Array], Array], rows: Array) -> Array:
     """Reduces [n, FAN] along its rows, in an order that XLA may not change."""
     nodes = [rows[:, child] for child in range(FAN)]
     while len(nodes) > 1:
@@ -195,6 +194,10 @@ class WeightTree(Tree):
     @abc.abstractmethod
     def can_draw(self, nodes: Nodes) -> Array:
         """Whether any leaf has weight."""
+
+    def first_chances(self, leaves: Array, root: Array, rest: Array) -> Array:
+        """What distinct draws report, given the root before them and after."""
+        return self.share(leaves, root)
 
     def draw(self, nodes: Nodes, key: Array, n: int) -> Draw:
         """`n` independent draws."""
@@ -239,22 +242,22 @@ class WeightTree(Tree):
         start = Carry(nodes, key, jnp.int32(0), iota(n), self._blanks(n))
         end = lax.while_loop(unfinished, one_round, vary(start, like=start))
         valid = iota(n) < end.drawn
-        probability = self.share(end.leaves, nodes.root)
+        probability = self.first_chances(end.leaves, nodes.root, end.nodes.root)
         return end.nodes, Draw.where(valid, end.indices, probability, self.capacity), end.leaves
 
     def _descend(self, nodes: Nodes, key: Array, n: int) -> tuple[Array, Array]:
         """`n` random leaves: their indexes, and their nodes."""
         # Each level gets its own fraction: one float32 cannot tell 2^20 leaves apart fairly.
-        fractions = random.fractions(random.words(key, len(nodes.levels), n))
+        fractions = settle(random.fractions(random.words(key, len(nodes.levels), n)))
         index = jnp.zeros(n, jnp.int32)
         for (tiling, level), fraction in zip(self._downwards(nodes), fractions, strict=True):
-            rows = _siblings(tiling, level, index)
+            rows = siblings(tiling, level, index)
             sums = running_sums(self.weights(rows))
             index = settle(index * FAN + choose(sums, fraction * sums[-1]))
         return index, jax.vmap(peek)(rows, index & (FAN - 1))
 
 
-def _after(nodes: Array) -> Array:
+def after(nodes: Array) -> Array:
     """True, in a way that XLA cannot foresee: no node holds this word, which as a float is a NaN.
 
     A write that uses it comes after the reads that gave `nodes`, so its array need not be copied.
@@ -288,7 +291,7 @@ class SumTree(WeightTree):
         return np.zeros((), np.float32)
 
     def parents(self, rows: Array) -> Array:
-        return _pairwise(lax.add, rows)
+        return pairwise(lax.add, rows)
 
     def _kept(self, leaves: Array) -> Array:
         return flush(leaves)
@@ -320,7 +323,7 @@ class SumTree(WeightTree):
         """For each target >= 0, the leaf in whose stretch of the cumulative sum it falls."""
         index = jnp.zeros(targets.shape, jnp.int32)
         for tiling, level in self._downwards(nodes):
-            sums = running_sums(_siblings(tiling, level, index))
+            sums = running_sums(siblings(tiling, level, index))
             chosen = choose(sums, targets)
             targets -= lax.select_n(chosen, jnp.zeros_like(targets), *sums[:-1])
             index = index * FAN + chosen
@@ -343,11 +346,11 @@ class SoftmaxTree(WeightTree):
         return np.array([-FLOAT_MAX, 0], np.float32)
 
     def parents(self, rows: Array) -> Array:
-        top = _pairwise(lax.max, rows[..., 0])
-        return jnp.stack([top, _pairwise(lax.add, self._mass(rows, top[:, None]))], axis=-1)
+        top = pairwise(lax.max, rows[..., 0])
+        return jnp.stack([top, pairwise(lax.add, self._mass(rows, top[:, None]))], axis=-1)
 
     def weights(self, rows: Array) -> Array:
-        return self._mass(rows, _pairwise(lax.max, rows[..., 0])[:, None])
+        return self._mass(rows, pairwise(lax.max, rows[..., 0])[:, None])
 
     def share(self, leaves: Array, root: Array) -> Array:
         return self._mass(leaves, root[0]) / root[1]
@@ -382,38 +385,3 @@ class SoftmaxTree(WeightTree):
         coldness = jnp.minimum(1 / self.temperature, FLOAT_MAX)
         gap = jnp.maximum(nodes[..., 0] - top, -FLOAT_MAX)
         return jnp.maximum(nodes[..., 1] * jnp.exp(gap * coldness), 0)
-
-
-@dataclass(frozen=True)
-class LeastTree(Tree):
-    """A node is the least of the uint32[4] below it, in lexicographic order."""
-
-    @property
-    def blank(self) -> np.ndarray:
-        return np.full(4, _NO_WORD)
-
-    def parents(self, rows: Array) -> Array:
-        def least(left: tuple[Array, ...], right: tuple[Array, ...]) -> tuple[Array, ...]:
-            less = left[3] < right[3]
-            for i in (2, 1, 0):
-                less = (left[i] < right[i]) | ((left[i] == right[i]) & less)
-            return tuple(lax.select(less, *pair) for pair in zip(left, right, strict=True))
-
-        words = tuple(rows[..., i] for i in range(4))
-        return jnp.stack(lax.reduce(words, tuple(self.blank), least, (1,)), axis=-1)
-
-    def least(self, nodes: Nodes, n: int) -> Array:
-        """uint32[n, 4]: the `n` least leaves, in order. A leaf's last word must be its index.
-
-        They all lie below the `n` least nodes of each level.
-        """
-        best = nodes.root[None]
-        if n == 1:
-            return best
-        for depth, (tiling, level) in enumerate(self._downwards(nodes)):
-            parent = best[:, 3] >> min(_FAN_BITS * (len(nodes.levels) - depth), 31)
-            children = _siblings(tiling, level, parent.astype(jnp.int32))
-            children = jnp.where((best[:, 3] < self.capacity)[:, None, None], children, _NO_WORD)
-            words = lax.sort(tuple(children.reshape(-1, 4).T), num_keys=3, is_stable=False)
-            best = jnp.stack([word[:n] for word in words], axis=-1)
-        return jnp.concatenate([best, self._blanks(n - len(best))])

@@ -8,14 +8,14 @@ from jax import Array, lax
 
 from jaxreplay._backend.indexing import peek
 from jaxreplay._base.records import Step
-from jaxreplay._index.env_rings import EnvRings, StepInfo
+from jaxreplay._index.step_rings import StepInfo, StepRings
 from jaxreplay._storage.storage import Storage
 
 
 class Reads(NamedTuple):
     """What a view reads for one row: first as slots, and then with the rows in their place."""
 
-    step: Any  # of steps, less their observations and flags
+    step: Any  # of steps, without their observations and flags
     obs: tuple[Any, ...]  # of observations
     info: StepInfo  # of the same steps
     notes: Any = None  # whatever else the view learned from the index
@@ -36,7 +36,7 @@ class Cursor:
     Where `where` is false, and everywhere if the row is not `valid`, there is no slot.
     """
 
-    rings: EnvRings
+    rings: StepRings
     slot: Array  # int32[]
     valid: Array  # bool[]
 
@@ -52,11 +52,14 @@ class Cursor:
         """The slots of observations of the drawn step's episode."""
         return self._slot(self.info().row + offset, where)
 
+    def steps_before(self) -> Array:
+        """How many earlier steps of the episode are stored."""
+        return jnp.minimum(self.info().clock, self._turn)
+
     def steps_left(self) -> Array:
         """How many later steps of the episode are stored, by bisection."""
         rings, row = self.rings, self.info().row
-        head, size = (peek(field, self.slot // rings.length) for field in (rings.head, rings.sizes))
-        stored = size - 1 - (self.slot - head) % rings.length
+        stored = peek(rings.sizes, self.slot // rings.length) - 1 - self._turn
 
         def extend(i: Array, known: Array) -> Array:
             # An episode's end puts one more observation between two steps.
@@ -66,6 +69,11 @@ class Cursor:
 
         bits = (rings.length - 1).bit_length()
         return lax.fori_loop(jnp.int32(0), jnp.int32(bits), extend, jnp.zeros_like(row))
+
+    @property
+    def _turn(self) -> Array:
+        rings = self.rings
+        return (self.slot - peek(rings.head, self.slot // rings.length)) % rings.length
 
     def _slot(self, place: Array, where: Array | bool) -> Array:
         slot = self.slot - self.slot % self.rings.length + place % self.rings.length

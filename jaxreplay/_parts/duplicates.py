@@ -12,11 +12,11 @@ from jaxreplay._parts.overflow import Placer
 
 
 def newcomers(keys: PyTree, found: Array, none: int, wanted: Array, place: Placer) -> Array:
-    """bool[n]: the `wanted` rows whose key is not stored on their turn.
+    """bool[n]: the `wanted` rows whose key is not stored when they are reached.
 
     `found` is the slot that holds each key before the batch comes, or `none`. Whether a row is a
-    duplicate depends on whom earlier rows displaced, and so on which of those were duplicates. A
-    pass over the batch places a guess, and corrects it. Each is right for at least one more row.
+    duplicate depends on which items earlier rows displaced, and so on which of those rows were
+    duplicates. Each pass places a guess and corrects it, and gets at least one more row right.
     """
     n, absent = len(wanted), found == none
     if n == 1:

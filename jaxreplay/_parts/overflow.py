@@ -1,4 +1,4 @@
-"""Overflow rules decide where a row goes, and so who leaves when a buffer is full."""
+"""Overflow rules choose the slot for a row, and so which item a full buffer drops."""
 
 import abc
 import functools
@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxreplay._backend.cpu import chase
-from jaxreplay._backend.indexing import iota, peek, put
+from jaxreplay._backend.indexing import iota, is_last, peek
 from jaxreplay._backend.numbers import count, ranks
 from jaxreplay._base import random
 from jaxreplay._base.pytrees import description
 from jaxreplay._base.stats import Count, as_stats
+from jaxreplay._index.least import LeastTree
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.table import Entries, SlotTable, TreeSpec, rank_of
-from jaxreplay._index.tree import LeastTree
 from jaxreplay._parts.part import Part, Traits, name_of
 
 
@@ -52,7 +52,7 @@ _AMONG_ALL = Traits(
 @description()
 @dataclass(frozen=True)
 class DropOldest(Overflow):
-    """The oldest item makes room."""
+    """A full buffer overwrites its oldest item."""
 
     _traits = Traits(by_age=True)
 
@@ -63,7 +63,7 @@ class DropOldest(Overflow):
 @description()
 @dataclass(frozen=True)
 class Reject(Overflow):
-    """The new row is refused."""
+    """A full buffer refuses new rows."""
 
     def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array) -> Placer:
         return functools.partial(_fill, ring)
@@ -72,9 +72,9 @@ class Reject(Overflow):
 @description()
 @dataclass(frozen=True)
 class DropLowest(Overflow):
-    """The item of lowest priority makes room, for a row of higher priority only.
+    """A full buffer replaces its item of lowest priority, if the new row's priority is higher.
 
-    Of several lowest items, the oldest leaves.
+    If several items tie for the lowest, the oldest is replaced.
     """
 
     _traits = _AMONG_ALL._replace(scored=True, indexed=True)
@@ -123,8 +123,8 @@ def _wrap_around(ring: Ring, wanted: Array) -> Placement:
 def _outrank(ring: Ring, lowest: Array, rank: Array, wanted: Array) -> Placement:
     """Places n rows, given the leaves of the n lowest items: no other can be displaced.
 
-    A row gets in if fewer than `capacity` items and earlier rows rank as high. Whoever leaves is
-    the lowest then, and those who come later are higher, so they leave in ascending order.
+    A row gets in if fewer than `capacity` items and earlier rows rank as high. The lowest item
+    is always the one displaced, and later arrivals are higher, so items leave in ascending order.
     """
     n, free, lowest_slot = len(wanted), ring.capacity - ring.size, lowest[:, 3].astype(jnp.int32)
     earlier = jnp.tri(n, k=-1, dtype=bool)
@@ -135,7 +135,7 @@ def _outrank(ring: Ring, lowest: Array, rank: Array, wanted: Array) -> Placement
     if n == 1:
         return Placement(ring, jnp.where(fits, slot, lowest_slot), accepted, accepted)
 
-    # Items and then rows, so that of equals the oldest is first.
+    # Items and then rows, so that ties go to the oldest.
     contenders = jnp.concatenate([lowest[:, 0], jnp.where(accepted, rank, ~jnp.uint32(0))])
     loser = peek(jnp.argsort(contenders).astype(jnp.int32), ranks(accepted) - free)
     # A row that displaces an earlier row takes the slot which that one took.
@@ -149,7 +149,7 @@ def _draw_lots(ring: Ring, seen: Count, key: Array, wanted: Array) -> Placement:
     n = len(wanted)
     ring, slot, fits, _ = _fill(ring, wanted)
 
-    # With the count folded in, a caller who passes one key to every add still samples fairly.
+    # With the count folded in, a caller who passes one key to every add still samples uniformly.
     key = jax.random.fold_in(jax.random.fold_in(key, seen.high), seen.low)
     luck_key, slot_key = jax.random.split(key)
     coarse, fine = random.words(luck_key, 2, n)
@@ -158,6 +158,4 @@ def _draw_lots(ring: Ring, seen: Count, key: Array, wanted: Array) -> Placement:
     accepted = fits | (wanted & (luck * k <= ring.capacity))
     slot = jnp.where(fits, slot, random.integers(slot_key, n, ring.size))
 
-    by_slot, row = lax.sort((jnp.where(accepted, slot, -1), iota(n)), num_keys=2)
-    last = (by_slot != jnp.roll(by_slot, -1)) | (iota(n) == n - 1)
-    return Placement(ring, slot, accepted, accepted & put(accepted, row, last, unique=True))
+    return Placement(ring, slot, accepted, accepted & is_last(jnp.where(accepted, slot, -1)))

@@ -17,12 +17,14 @@ from jaxreplay._index.table import Specs, TreeSpec
 
 class Traits(NamedTuple):
     random: bool = False  # Whether it needs a key.
-    scored: bool = False  # Whether a priority is a score to it, which has no default.
+    scored: bool = False  # Whether priorities are scores, which have no default.
     signed: bool = True  # Whether a priority may be negative.
     uniform: bool = False  # Whether it draws all items equally often.
     by_age: bool | None = None  # Whether it wants the ring in order of age, or would break that.
     indexed: bool = False  # Whether the slot table keeps its tree.
-    saves_leaves: bool = False  # Whether that tree holds more than the entries tell.
+    saves_leaves: bool = False  # Whether that tree cannot be rebuilt from the entries.
+    windowed: bool = False  # Whether a view's rows have a time axis.
+    counts_uses: bool = False  # Whether the slot table must keep use counts.
     unshardable: str = ""  # Why it would be wrong on one shard of several.
 
 

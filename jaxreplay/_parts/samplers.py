@@ -1,19 +1,21 @@
-"""Samplers decide who is drawn."""
+"""Samplers choose which items go into a batch."""
 
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreplay._backend.indexing import iota, peek
-from jaxreplay._backend.numbers import count, flush, is_negative
+from jaxreplay._backend.indexing import iota, peek, put
+from jaxreplay._backend.jit import largest_of_all
+from jaxreplay._backend.numbers import count, flush, is_negative, ranks
 from jaxreplay._base import checks, random
 from jaxreplay._base.pytrees import description, is_traced
+from jaxreplay._index.least import LevelTree
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.table import Entries, SlotTable, TreeSpec, rank_of
 from jaxreplay._index.tree import FLOAT_MAX, Draw, Nodes, SoftmaxTree, SumTree, WeightTree
@@ -29,13 +31,13 @@ class Order(Protocol):
     @property
     def size(self) -> Array: ...
 
-    @property
-    def by_age(self) -> bool: ...
-
     def at(self, place: Array) -> Array: ...
 
+    def end(self, table: SlotTable, n: int, *, newest: bool) -> Array | None:
+        """The `n` oldest or newest, and then no slot; or None if it would have to sort them all."""
 
-Cleared = tuple[Nodes, Array] | None  # A kept tree less the leaves that were drawn, and those.
+
+Cleared = tuple[Nodes, Array] | None  # A tree with its drawn leaves cleared, and those leaves.
 
 
 class Pool(NamedTuple):
@@ -56,7 +58,7 @@ class Pool(NamedTuple):
         return self.sampler._draw(self, key, n)
 
     def draw_distinct(self, key: Array, n: int) -> tuple[Draw, SlotTable, dict[str, Array]]:
-        """Also the table with the drawn leaves cleared from the sampler's tree, and those."""
+        """Returns the draw, the table with the drawn leaves cleared, and those leaves."""
         draw, cleared = self.sampler._draw_distinct(self, key, n)
         if cleared is None:
             return draw, self.table, {}
@@ -65,6 +67,9 @@ class Pool(NamedTuple):
 
     def remove(self, ring: Ring, slot: Array) -> Ring:
         return self.sampler._remove(ring, slot)
+
+    def remove_some(self, ring: Ring, slot: Array, leaving: Array) -> Ring:
+        return self.sampler._remove_some(ring, slot, leaving)
 
 
 def accepts(sampler: "Sampler", priority: Array, capacity: int) -> Array:
@@ -96,7 +101,7 @@ class Sampler(Part, abc.ABC):
         raise ValueError(f"{self} has no total weight.")
 
     def _draw(self, pool: Pool, key: Array, n: int) -> Draw:
-        """`n` slots, with replacement where the sampler leaves anything to chance."""
+        """`n` slots, with replacement if the sampler is random."""
         return self._draw_distinct(pool, key, n)[0]
 
     @abc.abstractmethod
@@ -106,6 +111,15 @@ class Sampler(Part, abc.ABC):
     def _remove(self, ring: Ring, slot: Array) -> Ring:
         """Frees the slots of such a draw."""
         return ring.remove(slot)
+
+    def _remove_some(self, ring: Ring, slot: Array, leaving: Array) -> Ring:
+        row = jnp.where(leaving, ranks(leaving), -1)
+        slot = put(jnp.full_like(slot, ring.capacity), row, slot, unique=True)
+        if not ring.by_age:
+            return ring.remove(slot)
+        # That is a scan, so skip it if no item is removed. A loop avoids a branch's copy.
+        rounds = largest_of_all(leaving.astype(jnp.int32))
+        return lax.fori_loop(0, rounds, lambda _, ring: ring.remove(slot), ring)
 
 
 @description()
@@ -140,7 +154,8 @@ class TreeSampler(Sampler):
         return entries.live.astype(jnp.float32)
 
     def _spec(self, capacity: int) -> TreeSpec:
-        return TreeSpec(self._tree(capacity), lambda entries, _: self._leaves(entries, capacity))
+        tree, by_uses = self._tree(capacity), self._traits.counts_uses
+        return TreeSpec(tree, lambda entries, _: self._leaves(entries, capacity), by_uses)
 
     def _build(self, table: SlotTable) -> Nodes:
         """The tree, from scratch."""
@@ -178,10 +193,10 @@ class Evenly(TreeSampler):
 @description()
 @dataclass(frozen=True)
 class Prioritized(TreeSampler):
-    """Draws in proportion to `(priority + epsilon) ** alpha`, as in Schaul et al. 2016.
+    """Samples in proportion to `(priority + epsilon) ** alpha`, as in Schaul et al. 2016.
 
     An item's weight is computed when it is added or updated, with the `alpha` of that call.
-    `reweigh` renews them all.
+    `reweigh` recomputes all weights.
     """
 
     alpha: float | Array = 0.6
@@ -210,11 +225,11 @@ class Prioritized(TreeSampler):
 @description()
 @dataclass(frozen=True)
 class Softmax(TreeSampler):
-    """Draws in proportion to `exp(priority / temperature)`, for scores of any size and sign.
+    """Samples in proportion to `exp(priority / temperature)`, for scores of any size and sign.
 
-    A state keeps sums at the temperature with which it was filled, until `reweigh`. A buffer of
-    another temperature raises on a draw from it, or in traced code draws no valid row. For one draw
-    at another, pass `by=Softmax(other)`.
+    A state's sums are for one temperature, so call `reweigh` after changing it. Otherwise sampling
+    raises, or in traced code returns only invalid rows. To sample once at another temperature, pass
+    `by=Softmax(other)`.
     """
 
     temperature: float | Array
@@ -248,14 +263,43 @@ class Softmax(TreeSampler):
         return Sampler._total(self, pool)
 
 
+@description()
+@dataclass(frozen=True)
+class LeastUsed(TreeSampler):
+    """Samples uniformly among the items that `take` has returned the fewest times.
+
+    So every item is taken once before any is taken twice. If a `take` needs more rows, it continues
+    with the next lowest count. A row's `probability` is one over the number of items with its
+    count.
+
+    >>> buffer = jxr.Buffer(8, sampler=jxr.LeastUsed())
+    >>> state, first = buffer.take(buffer.add(buffer.init(0), jnp.arange(5)), jax.random.key(0), 4)
+    >>> buffer.take(state, jax.random.key(1), 2)[1].probability.tolist()
+    [1.0, 0.25]
+    """
+
+    _traits = _BY_WEIGHT._replace(indexed=True, counts_uses=True)
+
+    def _tree(self, capacity: int) -> LevelTree:
+        return LevelTree(capacity)
+
+    def _leaves(self, entries: Entries, capacity: int) -> Array:
+        assert entries.uses is not None
+        leaves = jnp.stack([entries.uses, jnp.ones_like(entries.uses)], axis=-1)
+        return jnp.where(entries.live[:, None], leaves, self._tree(capacity).blank[None])
+
+    def _total(self, pool: Pool) -> Array:
+        return self._open(pool)[1].root[1].astype(jnp.float32)
+
+
 @description("fn")
 @dataclass(frozen=True)
 class Weighted(TreeSampler):
-    """Draws in proportion to `fn(priority, age, version, valid)`, at O(capacity) a draw.
+    """Samples in proportion to `fn(priority, age, version, valid)`, at O(capacity) per call.
 
-    The arguments and the result have one value for each slot, in no set order. `age` is how many
-    items were added after the slot's, and `valid` whether it holds one. An empty slot is never
-    drawn, nor one whose weight is negative or not finite.
+    The arguments and the result are [capacity], in no particular order. `age` is the number of
+    items added after this one, and `valid` is whether the slot holds an item. Empty slots are never
+    sampled, nor are those whose weight is negative or not finite.
     """
 
     fn: Callable[[Array, Array, Array, Array], ArrayLike]
@@ -289,63 +333,66 @@ class Weighted(TreeSampler):
 
 @dataclass(frozen=True)
 class Ordered(Sampler):
-    """Gives distinct items in a set order, by sorting all slots unless the ring is in it."""
+    """Returns distinct items in a fixed order, by sorting all slots."""
 
     @abc.abstractmethod
     def _sort_keys(self, entries: Entries) -> tuple[Array, ...]: ...
 
-    def _first(self, pool: Pool, n: int) -> Array:
+    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, None]:
         entries = pool.table.read()
         keys = (~entries.live, *self._sort_keys(entries))
         slot = lax.sort((*keys, iota(pool.table.capacity)), num_keys=len(keys))[-1]
-        return peek(slot, iota(n))
+        valid = iota(n) < pool.order.size
+        return Draw.where(valid, peek(slot, iota(n)), 1, pool.order.capacity), None
+
+
+@dataclass(frozen=True)
+class ByAge(Ordered):
+    _traits = _IN_ORDER._replace(by_age=True)
+    _newest: ClassVar[bool]
+
+    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
+        high, low = entries.serial.high, entries.serial.low
+        return (~high, ~low) if self._newest else (high, low)
 
     def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, None]:
-        valid = iota(n) < pool.order.size
-        return Draw.where(valid, self._first(pool, n), 1, pool.order.capacity), None
+        slot, none = pool.order.end(pool.table, n, newest=self._newest), pool.order.capacity
+        if slot is None:
+            return super()._draw_distinct(pool, key, n)
+        return Draw.where(slot < none, slot, 1, none), None
+
+    def _remove(self, ring: Ring, slot: Array) -> Ring:
+        if not ring.by_age:
+            return ring.remove(slot)
+        n = count(slot < ring.capacity)
+        return ring.remove_ends(last=n) if self._newest else ring.remove_ends(first=n)
+
+    def _remove_some(self, ring: Ring, slot: Array, leaving: Array) -> Ring:
+        if not ring.by_age:
+            return super()._remove_some(ring, slot, leaving)
+        return ring.remove_near_end(slot, leaving, newest=self._newest)
 
 
 @description()
 @dataclass(frozen=True)
-class Oldest(Ordered):
+class Oldest(ByAge):
     """First in, first out."""
 
-    _traits = _IN_ORDER._replace(by_age=True)
-
-    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
-        return entries.serial.high, entries.serial.low
-
-    def _first(self, pool: Pool, n: int) -> Array:
-        return pool.order.at(iota(n)) if pool.order.by_age else super()._first(pool, n)
-
-    def _remove(self, ring: Ring, slot: Array) -> Ring:
-        n = count(slot < ring.capacity)
-        return ring.remove_ends(first=n) if ring.by_age else ring.remove(slot)
+    _newest = False
 
 
 @description()
 @dataclass(frozen=True)
-class Newest(Ordered):
+class Newest(ByAge):
     """Last in, first out."""
 
-    _traits = _IN_ORDER._replace(by_age=True)
-
-    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
-        return ~entries.serial.high, ~entries.serial.low
-
-    def _first(self, pool: Pool, n: int) -> Array:
-        order = pool.order
-        return order.at(order.size - 1 - iota(n)) if order.by_age else super()._first(pool, n)
-
-    def _remove(self, ring: Ring, slot: Array) -> Ring:
-        n = count(slot < ring.capacity)
-        return ring.remove_ends(last=n) if ring.by_age else ring.remove(slot)
+    _newest = True
 
 
 @description()
 @dataclass(frozen=True)
 class Highest(Ordered):
-    """The highest priority first; of equal ones, the oldest."""
+    """The highest priority first. Ties go to the oldest."""
 
     _traits = _IN_ORDER._replace(scored=True)
 
@@ -356,7 +403,7 @@ class Highest(Ordered):
 @description()
 @dataclass(frozen=True)
 class Lowest(Ordered):
-    """The lowest priority first; of equal ones, the oldest."""
+    """The lowest priority first. Ties go to the oldest."""
 
     _traits = _IN_ORDER._replace(scored=True)
 

@@ -1,4 +1,4 @@
-"""Views say which steps of a trajectory can be drawn, and what a draw returns."""
+"""Views define which steps of a trajectory can be sampled, and what a batch holds."""
 
 import abc
 from collections.abc import Callable
@@ -15,7 +15,8 @@ from jaxreplay._backend.jit import compiled
 from jaxreplay._base import checks, random
 from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.records import Step, Transition, Window
-from jaxreplay._index.env_rings import EnvRings, Reach
+from jaxreplay._index.env_rings import Reach
+from jaxreplay._index.step_rings import StepRings
 from jaxreplay._index.tree import Draw
 from jaxreplay._parts.cursor import Cursor, Reads
 from jaxreplay._parts.part import Part, Traits
@@ -23,7 +24,7 @@ from jaxreplay._parts.part import Part, Traits
 
 @dataclass(frozen=True)
 class View(Part, abc.ABC):
-    """One row of a batch takes two steps, between which the storage is read."""
+    """Builds a row in two phases: it plans which slots to read, and then shapes what was read."""
 
     @property
     @abc.abstractmethod
@@ -42,7 +43,22 @@ def reach_of(view: View) -> Reach:
     return view._reach
 
 
-def plan(view: View, rings: EnvRings, draw: Draw, key: Array | None) -> Reads:
+def check_fits(view: View, own: View) -> None:
+    """Raises unless `view` can show every step that can be sampled under `own`."""
+    checks.part("view", view, View, "jxr.NStep(3)")
+    new, old = view._reach, own._reach
+    if (new.period, new.across) != (old.period, old.across):
+        problem = "differs in period or across_episodes from"
+    elif new.before > old.before:
+        problem = "needs more earlier steps than"
+    elif old.after is not None and (new.after is None or new.after > old.after):
+        problem = "needs more later steps than"
+    else:
+        return
+    raise ValueError(f"view={view} {problem} the buffer's own, {own}.")
+
+
+def plan(view: View, rings: StepRings, draw: Draw, key: Array | None) -> Reads:
     """The slots to read for a draw, given the key that made it."""
     keys = None
     if key is not None and view._traits.random:
@@ -52,24 +68,44 @@ def plan(view: View, rings: EnvRings, draw: Draw, key: Array | None) -> Reads:
     return row(draw.indices, draw.valid, keys)
 
 
-@compiled()
 def show(view: View, rows: Reads) -> PyTree:
-    return jax.vmap(view._show)(rows)
+    """A field that is shown as it was read is not copied, which matters for items on the host."""
+    given, shown = jax.tree.leaves(rows), _show(view, rows)
+    return jax.tree.map(
+        lambda field: given[field.number] if isinstance(field, _AsRead) else field,
+        shown,
+        is_leaf=lambda field: isinstance(field, _AsRead),
+    )
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _AsRead:
+    number: int
+
+
+@compiled()
+def _show(view: View, rows: Reads) -> PyTree:
+    given = {id(field): _AsRead(number) for number, field in enumerate(jax.tree.leaves(rows))}
+    return jax.tree.map(lambda field: given.get(id(field), field), jax.vmap(view._show)(rows))
 
 
 @description("n", "history", "padding")
 @dataclass(frozen=True)
 class NStep(View):
-    """Gives a `Transition` over `n` steps, or over the m < n that were left of the episode.
+    """Samples n-step `Transition`s, shortened to the m < n steps left at an episode's end.
 
-    `reward` is the discounted sum of those m rewards, and `discount` is `gamma ** m`, or 0 if the
-    episode terminated. `action` and `extras` are the first step's. A step can be drawn once its
+    `reward` is the discounted sum of the m rewards, and `discount` is `gamma ** m`, or 0 if the
+    episode terminated. `action` and `extras` are the first step's. A step can be sampled once its
     `n` steps are stored or its episode has ended, and for as long as its history is stored.
 
     Args:
-        history: If above 1, both observations have a leading axis of this many, oldest first.
-        padding: What a history shows before its episode's start: "repeat" for the first
+        history: The number of stacked frames. If above 1, both observations are [batch, history,
+            ...], oldest first.
+        padding: What fills a history before its episode's start: "repeat" for the first
             observation, or "zeros".
+        horizon: How many steps to sum, from 1 to `n`. It may be traced, and is then clipped to that
+            range, so annealing it does not recompile. `n` still decides which steps can be sampled.
 
     >>> buffer = jxr.TrajectoryBuffer(10, view=jxr.NStep(3, gamma=0.5, history=2))
     >>> state = buffer.init(jxr.Step(0, 0, 0.0, 0, False, False))
@@ -85,6 +121,7 @@ class NStep(View):
     history: int = 1
     _: KW_ONLY
     padding: Literal["repeat", "zeros"] = "repeat"
+    horizon: int | Array | None = None
 
     def __post_init__(self) -> None:
         checks.choice("padding", self.padding, "repeat", "zeros")
@@ -93,6 +130,9 @@ class NStep(View):
             gamma=checks.hyperparameter("gamma", self.gamma, most=1),
             history=checks.whole_number("history", self.history),
         )
+        if self.horizon is not None:
+            horizon = checks.whole_hyperparameter("horizon", self.horizon, 1, self.n)
+            vars(self).update(horizon=horizon)
 
     @property
     def _reach(self) -> Reach:
@@ -101,21 +141,24 @@ class NStep(View):
     def _plan(self, at: Cursor, key: Array | None) -> Reads:
         offset = iota(self.n)
         last = jnp.where(at.info(offset).ended, offset, self.n - 1).min() if self.n > 1 else 0
+        if self.horizon is not None:
+            last = jnp.minimum(last, jnp.clip(self.horizon, 1, self.n).astype(jnp.int32) - 1)
         ends, back = iota(2) * (last + 1), iota(self.history) - (self.history - 1)
         frames, start = ends[:, None] + back[None], -at.info().clock
         both = at.obs(jnp.maximum(frames, start), self.padding == "repeat" or frames >= start)
-        return at.steps(offset, offset <= last)._replace(obs=(both,), notes=(at.valid, last))
+        obs, next_obs = both if self.history > 1 else both[:, 0]
+        reads = at.steps(offset, offset <= last)
+        return reads._replace(obs=(obs, next_obs), notes=(at.valid, last))
 
     def _show(self, rows: Reads) -> Transition:
-        steps, (both,), info, (valid, last) = rows
+        steps, (obs, next_obs), info, (valid, last) = rows
         weights = jnp.cumprod(jnp.append(1, jnp.full(self.n, self.gamma, jnp.float32)))
-        history = slice(None) if self.history > 1 else 0
         return Transition(
-            obs=_pick(both, 0, history),
+            obs=obs,
             action=_pick(steps.action, 0),
             reward=jax.tree.map(lambda rewards: _weighted_sum(weights[:-1], rewards), steps.reward),
             discount=jnp.where(valid & ~info.terminated.any(), peek(weights, last + 1), 0),
-            next_obs=_pick(both, 1, history),
+            next_obs=next_obs,
             extras=_pick(steps.extras, 0),
         )
 
@@ -123,15 +166,15 @@ class NStep(View):
 @description("length", "period", "burn_in", "across_episodes")
 @dataclass(frozen=True)
 class Sequences(View):
-    """Gives a `Window`: `burn_in` steps, then the drawn step and those after it, `length` in all.
+    """Samples `Window`s, whose fields are [batch, burn_in + length, ...].
 
-    So the time axis has `burn_in + length` steps, and every step is learned from in some window,
-    an episode's first too. Before and after its episode, a window is padded with zeros.
+    The burn-in comes before the sampled step, so an episode's first steps are trained on too. Steps
+    outside the episode are padded with zeros.
 
     Args:
-        period: Windows start at every period-th step of an episode. With `length` and `period` at
-            the longest episode's length, each window is one whole episode.
-        across_episodes: Windows run on from one episode into the next, and `period` counts an
+        period: Windows start at every period-th step of an episode. Set `length` and `period` to
+            the time limit to sample whole episodes.
+        across_episodes: Windows continue into the next episode, and `period` counts an
             environment's steps. Only a burn-in before its very first step is padded.
 
     >>> buffer = jxr.TrajectoryBuffer(10, view=jxr.Sequences(2, burn_in=1))
@@ -147,6 +190,8 @@ class Sequences(View):
     period: int = 1
     burn_in: int = 0
     across_episodes: bool = False
+
+    _traits = Traits(windowed=True)
 
     def __post_init__(self) -> None:
         checks.choice("across_episodes", self.across_episodes, False, True)
@@ -185,28 +230,29 @@ def _with_desired_goal(obs: PyTree, goal: PyTree) -> PyTree:
 @description("goal_fn", "reward_fn", "strategy", "relabel_fn", "terminated_fn")
 @dataclass(frozen=True)
 class Hindsight(View):
-    """Gives one-step `Transition`s, some aimed at a goal that the episode went on to reach.
+    """Samples one-step `Transition`s, some relabelled with a goal that their episode reached.
 
     This is hindsight experience replay (Andrychowicz et al. 2017). The functions take one step,
-    with no batch axis. Only random draws are relabelled: `get` and `contents` are not.
+    with no batch axis. Only random samplers relabel: `get` and `contents` do not.
 
     Args:
-        goal_fn: From an observation, the goal that it achieves.
-        reward_fn: From `(step, goal)`, the reward. The step's observations hold the new goal.
-        strategy: "future" takes the goal from the `next_obs` of this step or any later one of the
-            episode so far, each equally likely. "final" takes it from the episode's last
-            observation, so a step can be drawn only once its episode has ended.
-        share: The chance that a row is relabelled.
-        relabel_fn: From `(obs, goal)`, the observation with that goal. By default it sets
+        goal_fn: Maps an observation to the goal that it achieves.
+        reward_fn: Maps `(step, goal)` to the reward. The step's observations hold the new goal.
+        strategy: "future" picks uniformly from the `next_obs` of this step and the episode's later
+            stored steps. "geometric" weights the one k steps later by `gamma ** k`. "episode" also
+            includes earlier steps. "final" takes the episode's last observation, so a step can be
+            sampled only once its episode has ended.
+        share: The probability that a row is relabelled.
+        relabel_fn: Maps `(obs, goal)` to the observation with that goal. By default it sets
             `obs["desired_goal"]`.
-        terminated_fn: From `(step, goal)`, whether the step terminates. Give it if reaching the
+        terminated_fn: Maps `(step, goal)` to whether the step terminates. Pass it if reaching the
             goal ends an episode. By default a step keeps its own flag.
     """
 
     goal_fn: Callable[[PyTree], PyTree]
     reward_fn: Callable[[Step, PyTree], ArrayLike]
     _: KW_ONLY
-    strategy: Literal["future", "final"] = "future"
+    strategy: Literal["future", "final", "episode", "geometric"] = "future"
     share: float | Array = 0.8
     gamma: float | Array = 0.99
     relabel_fn: Callable[[PyTree, PyTree], PyTree] = _with_desired_goal
@@ -215,7 +261,7 @@ class Hindsight(View):
     _traits = Traits(random=True)
 
     def __post_init__(self) -> None:
-        checks.choice("strategy", self.strategy, "future", "final")
+        checks.choice("strategy", self.strategy, "future", "final", "episode", "geometric")
         for name in ("goal_fn", "reward_fn", "relabel_fn", "terminated_fn"):
             fn = getattr(self, name)
             if not callable(fn) and (fn is not None or name != "terminated_fn"):
@@ -235,8 +281,11 @@ class Hindsight(View):
             return reads._replace(notes=(at.valid, None))
         coin, die = jax.random.split(key)
         later = at.steps_left()
-        if self.strategy == "future":
-            later = random.integers(die, 1, later + 1)[0]
+        if self.strategy == "geometric":
+            later = random.geometric(die, self.gamma, later + 1)
+        elif self.strategy != "final":
+            earlier = at.steps_before() if self.strategy == "episode" else 0
+            later = random.integers(die, 1, earlier + later + 1)[0] - earlier
         chosen = at.valid & (jax.random.uniform(coin) < self.share)
         return reads._replace(obs=(*reads.obs, at.obs(later + 1)), notes=(at.valid, chosen))
 
@@ -263,12 +312,12 @@ class Hindsight(View):
 
 
 def _like(stored: PyTree, result: PyTree, name: str) -> PyTree:
-    """Checks what a user's function gives in place of a stored value."""
+    """Checks what a user's function returns in place of a stored value."""
     result, _ = checks.item_rows(result, stored, name, leads=[()])
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), result, stored)
 
 
-def _pick(tree: PyTree, *index: int | slice) -> PyTree:
+def _pick(tree: PyTree, index: int) -> PyTree:
     return jax.tree.map(lambda field: field[index], tree)
 
 

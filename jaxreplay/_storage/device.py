@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxreplay._backend.cpu import fence, settle
+from jaxreplay._backend.cpu import fence, prefetched, settle
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base.pytrees import PyTree, description, paths
-from jaxreplay._storage.storage import Storage
+from jaxreplay._storage.storage import Fields, Storage
 
 _SMALL = 512  # Bytes. A larger field costs more to copy out of a shared row than to fetch alone.
 
@@ -34,17 +34,21 @@ class Layout(NamedTuple):
     tilings: tuple[Tiling, ...]  # for each array, how its capacity + 1 rows lie
     capacity: int
 
-    def pack(self, items: PyTree) -> list[Array]:
-        """A batch of items as rows of each array."""
-        fields = list(map(_encode, self.structure.flatten_up_to(items)))
+    def rows(self) -> list[ShapeDtypeStruct]:
+        """The shape and dtype of a row of each array."""
+        fields = {i: ShapeDtypeStruct((1, *x.shape), x.dtype) for i, x in enumerate(self.fields)}
+        joined = jax.eval_shape(lambda each: [self.join(g, each) for g in self.groups], fields)
+        return [ShapeDtypeStruct(array.shape[1:], array.dtype) for array in joined]
 
-        def join(group: tuple[int, ...]) -> Array:
-            if not group[1:]:
-                return fields[group[0]]
-            columns = [fields[i].reshape(len(fields[i]), self.fields[i].size) for i in group]
-            return jnp.concatenate(columns, axis=1, dtype=fields[group[0]].dtype)
-
-        return list(map(join, self.groups))
+    def join(self, group: tuple[int, ...], fields: Fields) -> Array:
+        """The rows of one array, from its fields by their numbers."""
+        first, *others = parts = [_encode(fields[i]) for i in group]
+        if not others:
+            return first
+        columns = [
+            x.reshape(len(x), self.fields[i].size) for i, x in zip(group, parts, strict=True)
+        ]
+        return jnp.concatenate(columns, axis=1, dtype=first.dtype)
 
     def unpack(self, rows: Sequence[Array], number: int) -> Array:
         """One field, from rows of each array."""
@@ -71,24 +75,9 @@ class DeviceStorage(Storage):
 
     @classmethod
     def empty(cls, like: PyTree, capacity: int) -> "DeviceStorage":
-        fields, structure = jax.tree.flatten(like)
-        layout = _layout(structure, tuple(fields), capacity)
-        rows = jax.tree.map(lambda x: ShapeDtypeStruct((1, *x.shape), x.dtype), like)
-        pairs = zip(layout.tilings, jax.eval_shape(layout.pack, rows), strict=True)
+        layout = layout_of(like, capacity)
+        pairs = zip(layout.tilings, layout.rows(), strict=True)
         return cls(tuple(tiling.zeros(row.dtype) for tiling, row in pairs), layout)
-
-    @staticmethod
-    @compiled()
-    def of(items: PyTree) -> "DeviceStorage":
-        """The store with these items in its `capacity + 1` rows."""
-        rows, structure = jax.tree.flatten(items)
-        fields = tuple(ShapeDtypeStruct(field.shape[1:], field.dtype) for field in rows)
-        layout = _layout(structure, fields, len(rows[0]) - 1)
-        return DeviceStorage(tuple(map(Tiling.tile, layout.tilings, layout.pack(items))), layout)
-
-    @classmethod
-    def copy_of(cls, other: Storage) -> Storage:
-        return jax.tree.map(jnp.array, other) if other.traceable else super().copy_of(other)
 
     @property
     def like(self) -> PyTree:
@@ -99,7 +88,10 @@ class DeviceStorage(Storage):
         return self.layout.capacity
 
     def read(self, slot: Array) -> PyTree:
-        pairs = zip(self._rows(settle(slot)), self.layout.groups, strict=True)
+        slot = settle(slot)
+        for tiling, array in zip(self.layout.tilings, self.arrays, strict=True):
+            slot = prefetched(array, tiling.stride, slot)
+        pairs = zip(self._rows(slot), self.layout.groups, strict=True)
         # Or XLA would fetch each field's part of a shared row in a loop of its own.
         rows = [fence(array) if group[1:] else array for array, group in pairs]
         fields = (self.layout.unpack(rows, number) for number in range(len(self.layout.fields)))
@@ -110,11 +102,40 @@ class DeviceStorage(Storage):
         rows = self._rows(slot)
         return [self.layout.unpack(rows, number) for number in numbers]
 
-    def write(self, slot: Array, items: PyTree) -> "DeviceStorage":
-        slot = jnp.where(slot < self.capacity, slot, -1)
-        parts = zip(self.layout.tilings, self.arrays, self.layout.pack(items), strict=True)
-        arrays = (tiling.put(array, slot, rows, unique=True) for tiling, array, rows in parts)
-        return DeviceStorage(tuple(arrays), self.layout)
+    def write_fields(self, slot: Array, fields: Fields) -> "DeviceStorage":
+        layout, target = self.layout, jnp.where(slot < self.capacity, slot, -1)
+
+        def write(array: Array, tiling: Tiling, group: tuple[int, ...]) -> Array:
+            if not fields.keys() & group:
+                return array
+            others = tuple(i for i in group if i not in fields)  # They share the row.
+            kept = dict(zip(others, self.read_fields(slot, others), strict=True)) if others else {}
+            return tiling.put(array, target, layout.join(group, fields | kept), unique=True)
+
+        return DeviceStorage(tuple(map(write, self.arrays, layout.tilings, layout.groups)), layout)
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return (
+            self.arrays[0].shape[: -len(self.layout.tilings[0].array_shape)] if self.arrays else ()
+        )
+
+    def read_block(self, rows: slice, numbers: tuple[int, ...]) -> list[Array]:
+        return self._read_block(np.r_[rows].astype(np.int32), numbers=numbers)
+
+    def write_block(self, rows: slice | np.ndarray, fields: Fields) -> "DeviceStorage":
+        return jax.block_until_ready(self._write_block(np.r_[rows].astype(np.int32), fields))
+
+    @compiled("numbers")
+    def _read_block(self, slot: Array, *, numbers: tuple[int, ...]) -> list[Array]:
+        return self._mapped(lambda one: one.read_fields(slot, numbers))(self)
+
+    @compiled(donate="self")
+    def _write_block(self, slot: Array, fields: Fields) -> "DeviceStorage":
+        return self._mapped(lambda one, own: one.write_fields(slot, own))(self, fields)
+
+    def _mapped(self, fn: Any) -> Any:
+        return functools.reduce(lambda fn, _: jax.vmap(fn), self.stack, fn)
 
     def _rows(self, slot: Array) -> list[Array]:
         pairs = zip(self.layout.tilings, self.arrays, strict=True)
@@ -128,7 +149,7 @@ def _encode(field: Array) -> Array:
 
 def _decode(stored: Array, dtype: np.dtype) -> Array:
     if not _is_foreign(dtype):
-        return stored.astype(dtype)
+        return stored if stored.dtype == dtype else stored.astype(dtype)
     return lax.bitcast_convert_type(stored.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
 
 
@@ -149,6 +170,11 @@ def _no_gradient(primals: Any, _: Any) -> NoReturn:
         f"A {primals[0].dtype} field is stored as bits, so no gradient can flow through it. "
         "Add jax.lax.stop_gradient(items), or store float32."
     )
+
+
+def layout_of(like: PyTree, capacity: int) -> Layout:
+    fields, structure = jax.tree.flatten(like)
+    return _layout(structure, tuple(fields), capacity)
 
 
 @functools.lru_cache(maxsize=128)  # Equal layouts are then one object, and quick to compare.

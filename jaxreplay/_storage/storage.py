@@ -2,17 +2,20 @@
 
 import abc
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
 from jaxreplay._backend.indexing import iota
 from jaxreplay._base.pytrees import PyTree
 
-_BLOCK = 2**28  # Bytes of items that a pass over all of them holds at a time.
+_BLOCK = 2**28  # Bytes of items that a compiled pass over all of them holds at a time.
+STREAM = 2**24  # The same, for a pass on the host.
+
+Fields = dict[int, Any]  # Rows of some leaves of the items, by their numbers.
 
 
 class Storage(abc.ABC):
@@ -22,10 +25,7 @@ class Storage(abc.ABC):
     """
 
     traceable: ClassVar[bool] = False  # Whether it is a pytree that compiled code can use.
-
-    @classmethod
-    @abc.abstractmethod
-    def empty(cls, like: PyTree, capacity: int) -> "Storage": ...
+    readable: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod
@@ -37,39 +37,68 @@ class Storage(abc.ABC):
     def capacity(self) -> int: ...
 
     @abc.abstractmethod
-    def read(self, slot: Array) -> PyTree:
-        """The items at slots of any shape. A number above `capacity` may read any row."""
+    def read_fields(self, slot: Any, numbers: tuple[int, ...]) -> list[Any]:
+        """Some leaves, at slots of any shape. A number above `capacity` may read any row."""
 
     @abc.abstractmethod
-    def write(self, slot: Array, items: PyTree) -> "Storage":
-        """Writes rows to distinct slots. Unless it is traceable, it may do so in place."""
+    def write_fields(self, slot: Any, fields: Fields) -> "Storage":
+        """Writes to distinct slots. Unless it is traceable, it does so in place."""
 
-    @classmethod
-    def copy_of(cls, other: "Storage") -> "Storage":
-        slot = iota(other.capacity)
-        return cls.empty(other.like, other.capacity).write(slot, other.read(slot))
+    def flush(self) -> None:
+        """Raises if an earlier write has still not reached its place."""
+        return
 
-    def read_fields(self, slot: Array, numbers: tuple[int, ...]) -> list[Array]:
-        """Some leaves of the items."""
-        fields = jax.tree.leaves(self.read(slot))
-        return [fields[number] for number in numbers]
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return tuple(range(len(jax.tree.leaves(self.like))))
 
-    def for_all(self, fn: Callable[..., Array], numbers: tuple[int, ...], widen: int = 1) -> Array:
+    def read(self, slot: Any) -> PyTree:
+        fields = self.read_fields(slot, self.numbers)
+        return jax.tree.unflatten(jax.tree.structure(self.like), fields)
+
+    def write(self, slot: Any, items: PyTree) -> "Storage":
+        return self.write_fields(slot, dict(enumerate(jax.tree.leaves(items))))
+
+    def for_all(self, fn: Callable[..., Any], numbers: tuple[int, ...], widen: int = 1) -> Any:
         """[capacity]: `fn(*fields)` over blocks of rows, where it holds `widen` times as much."""
-        fields = jax.tree.leaves(self.like)
-        row = widen * sum(fields[i].size * fields[i].dtype.itemsize for i in numbers)
-        blocks = 1 + self.capacity * row // _BLOCK
+        nbytes = self.capacity * widen * self._row_bytes(numbers)
+        blocks = 1 + nbytes // (_BLOCK if self.traceable else STREAM)
         size = -(-self.capacity // blocks)
 
-        def block(number: Any) -> Array:
+        def block(number: Any) -> Any:
             result = fn(*self.read_fields(number * size + iota(size), numbers))
             return jnp.broadcast_to(result, size)
 
         if blocks == 1:
             return block(0)
-        return self.scan(lambda _, i: (None, block(i)), None, iota(blocks))[1].ravel()[
-            : self.capacity
-        ]
+        _, results = self.scan(lambda _, i: (None, block(i)), None, iota(blocks))
+        return results.ravel()[: self.capacity]
+
+    # Passes from Python over all rows. These also work on the storage of a stack of states.
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The axes with which the fields of a block lead."""
+        return ()
+
+    def blocks(self) -> Iterator[slice]:
+        row = self._row_bytes(self.numbers) * int(np.prod(self.stack))
+        size = max(STREAM // max(row, 1), 1)
+        return (slice(i, min(i + size, self.capacity)) for i in range(0, self.capacity, size))
+
+    def read_block(self, rows: slice, numbers: tuple[int, ...]) -> list[Any]:
+        return self.read_fields(np.r_[rows].astype(np.int32), numbers)
+
+    def write_block(self, rows: slice | np.ndarray, fields: Fields) -> "Storage":
+        """In place, so this one must not be used again."""
+        self.write_fields(np.r_[rows], fields).flush()
+        return self
+
+    def overwritten_by(self, other: "Storage") -> "Storage":
+        store = self
+        for rows in self.blocks():
+            store = store.write_block(rows, dict(enumerate(other.read_block(rows, self.numbers))))
+        return store
 
     # Loops whose bodies read or write rows. A traceable storage has compiled ones in their place.
 
@@ -84,5 +113,16 @@ class Storage(abc.ABC):
         results = []
         for i in range(len(jax.tree.leaves(rows)[0])):
             carry, result = step(carry, jax.tree.map(operator.itemgetter(i), rows))
-            results.append(result)
+            results.append(jax.block_until_ready(result))  # Or the blocks would pile up.
         return carry, jax.tree.map(lambda *each: jnp.stack(each), *results)
+
+    def _row_bytes(self, numbers: tuple[int, ...]) -> int:
+        fields = jax.tree.leaves(self.like)
+        return sum(fields[i].size * fields[i].dtype.itemsize for i in numbers)
+
+
+Maker = Callable[[PyTree, int], Storage]  # An empty storage, from `like` and `capacity`.
+
+
+def is_storage(node: Any) -> bool:
+    return isinstance(node, Storage)

@@ -14,7 +14,7 @@ from jaxreplay._base.stats import Stats
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.changes import Changeable, Predicate, checked, engine_of
-from jaxreplay._buffers.replay import nbytes, offer
+from jaxreplay._buffers.replay import nbytes, offer, take
 from jaxreplay._parts.samplers import Sampler
 from jaxreplay._storage.device import DeviceStorage
 from jaxreplay._wrappers.buckets import BucketedState, Buckets
@@ -26,9 +26,9 @@ from jaxreplay._wrappers.buckets import BucketedState, Buckets
 class Bucketed(Changeable):
     """`num_buckets` buffers like `buffer`, each with its own capacity, order and uniqueness.
 
-    The methods are those of `Buffer`, with `bucket=` where they concern one bucket. An id knows its
-    bucket. Each call is mapped over all buckets with a mask, so it costs `num_buckets` times the
-    buffer's own, and never copies a bucket.
+    The methods are those of `Buffer`, with `bucket=` where they apply to one bucket. An id includes
+    its bucket. Each call is mapped over all buckets with a mask, so it costs `num_buckets` times as
+    much as on one buffer, and never copies a bucket.
 
     >>> pools = jxr.Bucketed(jxr.fifo(4), num_buckets=3)
     >>> state = pools.add(pools.init(0), jnp.array([10, 20, 21]), bucket=[1, 2, 2])
@@ -52,11 +52,11 @@ class Bucketed(Changeable):
         return self.buffer.capacity
 
     def init(self, example: PyTree) -> BucketedState:
-        """A state in which every bucket is empty."""
-        return self._engine.init(checks.item_spec(example), DeviceStorage)
+        """Returns a state in which every bucket is empty."""
+        return self._engine.init(checks.item_spec(example), DeviceStorage.empty)
 
     def nbytes(self, example: PyTree) -> int:
-        """The bytes that `init(example)` would take."""
+        """Returns the size of `init(example)` in bytes."""
         return nbytes(self, example)
 
     def add(
@@ -70,7 +70,10 @@ class Bucketed(Changeable):
         version: ArrayLike | None = None,
         key: Array | None = None,
     ) -> BucketedState:
-        """Adds each row to its bucket. One out of range is counted in `refused_invalid`."""
+        """Returns the state with each row in its `bucket`, a scalar or int32[batch].
+
+        A row whose bucket is out of range is counted in `refused_invalid`.
+        """
         return offer(
             self, state, items, key, bucket=bucket, mask=mask, priority=priority, version=version
         )[0]
@@ -86,7 +89,7 @@ class Bucketed(Changeable):
         version: ArrayLike | None = None,
         key: Array | None = None,
     ) -> tuple[BucketedState, Receipt]:
-        """`add`, with a receipt."""
+        """Like `add`, but returns `(state, receipt)`."""
         return offer(
             self, state, items, key, bucket=bucket, mask=mask, priority=priority, version=version
         )
@@ -101,7 +104,7 @@ class Bucketed(Changeable):
         replace: bool = True,
         by: Sampler | None = None,
     ) -> Batch:
-        """Draws `n` rows from one bucket."""
+        """Returns a `Batch` of `n` rows from one bucket."""
         one, n = checked(self, state).at(bucket=bucket), checks.whole_number("n", n)
         return one.sample(state, one.draw_key(state, key, by), by, n=n, replace=replace)
 
@@ -115,16 +118,30 @@ class Bucketed(Changeable):
         partial: bool = True,
         by: Sampler | None = None,
     ) -> tuple[BucketedState, Batch]:
-        """Removes up to `n` items from one bucket. With `partial=False`, `n` or none."""
+        """`Buffer.pop` on one bucket. Returns `(state, batch)`, with `n` rows."""
         one, n = checked(self, state).at(bucket=bucket), checks.whole_number("n", n)
         return one.pop(state, one.draw_key(state, key, by), by, 0 if partial else n, n=n)
+
+    def take(
+        self,
+        state: BucketedState,
+        key: Array | None,
+        n: int,
+        *,
+        bucket: ArrayLike,
+        by: Sampler | None = None,
+        partial: bool = True,
+    ) -> tuple[BucketedState, Batch]:
+        """`Buffer.take` on one bucket. Returns `(state, batch)`, with `n` rows."""
+        return take(checked(self, state).at(bucket=bucket), state, key, n, by, partial)
 
     def pop_ready(
         self, state: BucketedState, key: Array | None, n: int
     ) -> tuple[BucketedState, Array, Batch]:
-        """Pops `n` items from the lowest-numbered bucket that can give `n`, and says which.
+        """Pops `n` items from the lowest-numbered bucket that can supply `n`.
 
-        If there is none, the bucket is -1, every row is invalid and nothing is removed.
+        Returns `(state, bucket, batch)`. If no bucket can, `bucket` is -1, all `n` rows are invalid
+        and nothing is removed.
         """
         engine, n = checked(self, state), checks.whole_number("n", n)
         return engine.pop_ready(state, engine.draw_key(state, key, None), n=n)
@@ -132,46 +149,46 @@ class Bucketed(Changeable):
     def evict(
         self, state: BucketedState, which: Ids | Predicate, *, mask: ArrayLike | None = None
     ) -> BucketedState:
-        """Removes items from all buckets, by ids or by a predicate of one item."""
+        """`Buffer.evict` on all buckets. Returns the new state."""
         engine = checked(self, state)
         return engine.change(state, changes.evict(engine, state, which, mask))
 
     def set_version(self, state: BucketedState, version: ArrayLike) -> BucketedState:
-        """Sets the current policy version of all buckets, and evicts what is now stale."""
+        """`Buffer.set_version` on all buckets. Returns the new state."""
         return checked(self, state).change(state, changes.set_version(version))
 
     def get(self, state: BucketedState, ids: Ids) -> Batch:
-        """The items with these ids, from any buckets."""
+        """Returns a `Batch` with one row per id, from any buckets."""
         return checked(self, state).get(state, checks.ids(ids))
 
     def find(
         self, state: BucketedState, items: PyTree = None, *, bucket: ArrayLike, keys: PyTree = None
     ) -> Batch:
-        """Looks items or keys up in one bucket."""
+        """`Buffer.find` on one bucket. Returns a `Batch` with one row per query."""
         one = checked(self, state).at(bucket=bucket)
-        return one.find(state, *one.core.queries(state.buckets, items, keys)[0])
+        return one.find(state, *changes.queries(one, state, items, keys)[0])
 
     def contents(self, state: BucketedState, *, bucket: ArrayLike) -> Batch:
-        """One bucket's items, oldest first, and then invalid rows."""
+        """Returns a `Batch` of `capacity` rows: a bucket's items, oldest first, then padding."""
         return checked(self, state).at(bucket=bucket).contents(state)
 
     def size(self, state: BucketedState, bucket: ArrayLike | None = None) -> Array:
-        """How many items are stored in all, or in one bucket."""
+        """Returns int32[]: the number of items in all buckets, or in one."""
         return checked(self, state).narrowed(bucket).size(state)
 
     def can_sample(
         self, state: BucketedState, n: ArrayLike = 1, *, bucket: ArrayLike | None = None
     ) -> Array:
-        """Whether some bucket, or the given one, holds `n` items and has something to draw."""
+        """Returns bool[]: `Buffer.can_sample` for the given bucket, or for any."""
         n = checks.per_row(n, np.int32, "n")
         return checked(self, state).narrowed(bucket).can_sample(state, n)
 
     def total_weight(self, state: BucketedState, *, bucket: ArrayLike) -> Array:
-        """The sum of one bucket's weights."""
+        """Returns float32[]: the sum of one bucket's weights."""
         return checked(self, state).at(bucket=bucket).total_weight(state)
 
     def stats(self, state: BucketedState, bucket: ArrayLike | None = None) -> Stats:
-        """The counts of all buckets together, or of one."""
+        """Returns the `Stats` of all buckets together, or of one."""
         return checked(self, state).narrowed(bucket).stats(state)
 
     @property

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,22 +12,24 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._backend.indexing import iota, take
+from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, shifted
 from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.stats import Count, Stats, as_stats, zero_counts
 from jaxreplay._buffers.buffer_core import BufferCore
-from jaxreplay._buffers.core import operation
-from jaxreplay._buffers.engine import Change, Engine, Rows
-from jaxreplay._buffers.state import BufferState, describe
-from jaxreplay._storage.storage import Storage
+from jaxreplay._buffers.engine import Change, Engine, operation
+from jaxreplay._buffers.rows import Rows, count_rows
+from jaxreplay._buffers.state import BufferState, Index, describe
+from jaxreplay._storage.stand_ins import Stack
+from jaxreplay._storage.storage import Maker, is_storage
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class BucketedState:
-    """All that a `Bucketed` holds. Its fields are private."""
+    """The state of a `Bucketed`. Its fields are private."""
 
     buckets: BufferState  # each leaf [num_buckets, ...]
     strays: Count  # rows that were refused for their bucket number
@@ -49,6 +52,26 @@ class Buckets(Engine):
 
     def members(self, state: BucketedState) -> BufferState:
         return state.buckets
+
+    def own_arrays(self, state: BucketedState) -> dict[str, Array]:
+        return {"strays": state.strays.words()}
+
+    def assemble(self, index: Index, stores: dict[str, Any], arrays: Any) -> BucketedState:
+        return BucketedState(BufferState(index=index, **stores), Count.of_words(arrays["strays"]))
+
+    def each(self, fn: Callable[[Any], Array], state: BucketedState) -> Array:
+        return self._each(lambda one, _: fn(one), state)
+
+    def fetch(self, state: BucketedState, batch: Batch) -> Batch:
+        store = state.buckets.store
+        assert isinstance(store, Stack)
+        data = store.read_across(np.asarray(batch.ids.slot), np.asarray(batch.valid))
+        return dataclasses.replace(batch, data=data)
+
+    def demand(self, state: BucketedState, rows: Rows) -> np.ndarray:
+        n = count_rows(rows.items, state.buckets.like)
+        bucket = np.broadcast_to(rows.route, n)[np.broadcast_to(rows.mask, n)]
+        return (bucket[:, None] == np.arange(self.num_buckets)).sum(axis=0)
 
     def at(self, **where: Any) -> "Buckets":
         if "bucket" not in where:
@@ -74,8 +97,8 @@ class Buckets(Engine):
         rows, lead = self.core.rows(state.buckets, items, **per_row)
         return rows._replace(route=checks.per_row(bucket, np.int32, "bucket", lead)), lead
 
-    def init(self, spec: PyTree, storage: type[Storage]) -> BucketedState:
-        buckets = jax.vmap(lambda: self.core.init(spec, storage), axis_size=self.num_buckets)()
+    def init(self, spec: PyTree, empty: Maker) -> BucketedState:
+        buckets = jax.vmap(lambda: self.core.init(spec, empty), axis_size=self.num_buckets)()
         return BucketedState(buckets, Count.of(0))
 
     @operation()
@@ -108,20 +131,18 @@ class Buckets(Engine):
         return self._pick(batches, self.bucket)
 
     @operation("n")
-    def pop(
-        self, state: BucketedState, key: Any, by: Any, least: Any, *, n: int
-    ) -> tuple[BucketedState, Batch]:
-        def pop(one: BufferState, number: Array) -> tuple[BufferState, Batch]:
-            return self.core.pop(one, key, by, jnp.where(number == self.bucket, least, n + 1), n=n)
+    def pop(self, state: BucketedState, key: Any, by: Any, least: Any, *, n: int) -> Any:
+        return self._withdraw(self.core.pop, state, key, by, least, n)
 
-        buckets, batches = self._each(pop, state)
-        return dataclasses.replace(state, buckets=buckets), self._pick(batches, self.bucket)
+    @operation("n")
+    def take(self, state: BucketedState, key: Any, by: Any, least: Any, *, n: int) -> Any:
+        return self._withdraw(self.core.take, state, key, by, least, n)
 
     @operation("n")
     def pop_ready(
         self, state: BucketedState, key: Any, *, n: int
     ) -> tuple[BucketedState, Array, Batch]:
-        # A trial draw, since items of weight 0 are held but cannot be given.
+        # A trial draw, since items of weight 0 are stored but cannot be sampled.
         trials = self._each(
             lambda one, _: self.core.sample(one, key, None, n=n, replace=False), state
         )
@@ -134,9 +155,11 @@ class Buckets(Engine):
     def contents(self, state: BucketedState) -> Batch:
         return self._pick(jax.vmap(self.core.contents)(state.buckets), self.bucket)
 
-    @operation()
-    def get(self, state: BucketedState, ids: Ids) -> Batch:
-        batches = self._each(lambda one, i: self.core.get(one, self._local(ids, i)), state)
+    @operation("window")
+    def get(self, state: BucketedState, ids: Ids, *, window: bool = False) -> Batch:
+        batches = self._each(
+            lambda one, i: self.core.get(one, self._local(ids, i), window=window), state
+        )
         return self._pick(batches, ids.slot // self.core.capacity)
 
     @operation()
@@ -164,8 +187,23 @@ class Buckets(Engine):
         stats = as_stats(total)
         return dataclasses.replace(stats, refused_invalid=stats.refused_invalid + state.strays)
 
+    def _withdraw(
+        self, draw: Callable[..., Any], state: BucketedState, key: Any, by: Any, least: Any, n: int
+    ) -> tuple[BucketedState, Batch]:
+        def one(member: BufferState, number: Array) -> tuple[BufferState, Batch]:
+            return draw(member, key, by, jnp.where(number == self.bucket, least, n + 1), n=n)
+
+        buckets, batches = self._each(one, state)
+        return dataclasses.replace(state, buckets=buckets), self._pick(batches, self.bucket)
+
     def _each(self, fn: Callable[[BufferState, Array], Any], state: BucketedState) -> Any:
-        return jax.vmap(fn)(state.buckets, iota(self.num_buckets))
+        if state.buckets.store.traceable:
+            return jax.vmap(fn)(state.buckets, iota(self.num_buckets))
+        numbers: Any = np.arange(self.num_buckets, dtype=np.int32)
+        results = [fn(jax.tree.map(partial(_member, i), state.buckets), i) for i in numbers]
+        return jax.tree.map(
+            lambda *each: Stack(each) if is_storage(each[0]) else _stack(each), *results
+        )
 
     def _pick(self, results: Any, bucket: Array) -> Any:
         """From a batch or receipt per bucket, each row's own. Slots are numbered across buckets."""
@@ -176,7 +214,14 @@ class Buckets(Engine):
         return dataclasses.replace(result, ids=ids)
 
     def _local(self, target: Any, number: Array) -> Any:
-        """Ids or flags as one bucket knows them. The slots of the others are out of its range."""
+        """Ids or flags in one bucket's numbering. Other buckets' slots are out of range."""
         if isinstance(target, Ids):
             return shifted(target, -number * self.core.capacity)
         return None if target is None else target[number]
+
+
+def _member(number: Any, leaf: Any) -> Any:
+    return leaf.members[number] if isinstance(leaf, Stack) else _take(leaf, number)
+
+
+_take, _stack = compiled()(take), compiled()(jnp.stack)

@@ -1,4 +1,4 @@
-"""Deals the episodes of a trajectory buffer to another number of environments."""
+"""Redistributes a trajectory buffer's episodes over another number of environments."""
 
 import functools
 import heapq
@@ -26,7 +26,7 @@ def deal(index: Index, slot: Array, new: TrajectoryCore) -> Array:
 
 
 def _plan(shape: tuple[int, int], none: int, looks_back: bool, *given: Array) -> np.ndarray:
-    """The newest episode first, each goes to the ring with the most room, before the others there.
+    """Assigns episodes, newest first, to the ring with the most room, ahead of those already in it.
 
     An episode whose start is gone must be the oldest of its ring if the view looks back, or its
     windows would run into another one.

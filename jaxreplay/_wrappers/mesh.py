@@ -22,10 +22,10 @@ from jaxreplay._index.tree import Draw, SumTree
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class ShardedState:
-    """All that a `Sharded` holds. Its fields are private, and each is split over the mesh."""
+    """The state of a `Sharded`. Its fields are private, and each is split over the mesh."""
 
     shards: Any  # a state, each leaf [num_shards, ...]
-    # uint32[num_shards]; how often the items were dealt to new shards. Older ids then name nothing.
+    # uint32[num_shards]; how often the items were resharded. That invalidates older ids.
     deal: Array
 
     def __repr__(self) -> str:
@@ -45,14 +45,14 @@ class Shard(NamedTuple):
         return lax.axis_index(self.axis)
 
     def publish(self, ids: Ids) -> Ids:
-        """Ids as all shards know them: slots are numbered across shards, and carry the deal."""
+        """Returns global ids: slots are numbered across shards, and include `deal`."""
         named = ids.serial != 0
         slot = jnp.where(named, ids.slot + self.number * self.core.capacity, 0)
         high = jnp.where(named, ids.serial.high ^ (self.deal << 24), 0)
         return Ids(slot, Count(high, ids.serial.low))
 
     def localize(self, ids: Ids) -> Ids:
-        """The reverse. The slots of other shards are out of this one's range."""
+        """Returns local ids. The slots of other shards are out of this one's range."""
         serial = Count(ids.serial.high ^ (self.deal << 24), ids.serial.low)
         return Ids(ids.slot - self.number * self.core.capacity, serial)
 
@@ -84,7 +84,7 @@ def weigh_shards(totals: Array, key: Array, n: int) -> Draw:
 def mapped(
     fn: Callable[..., Any], mesh: Mesh, specs: tuple[Any, ...], out_specs: Any, **options: Any
 ) -> Any:
-    """`shard_map`, which takes arguments however they lie, also on a mesh with explicit axes."""
+    """`shard_map`, for arguments of any sharding, also on a mesh with explicit axes."""
 
     def place(value: PyTree, spec: Any) -> PyTree:
         types = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))

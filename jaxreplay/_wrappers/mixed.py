@@ -16,10 +16,12 @@ from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks, random
 from jaxreplay._base.batch import Batch, Data, Ids, shifted
 from jaxreplay._base.pytrees import PyTree, description
-from jaxreplay._buffers.changes import Changeable, checked, engine_of
-from jaxreplay._buffers.core import Core, operation
-from jaxreplay._buffers.engine import Change, Router
+from jaxreplay._buffers.changes import Windowed, checked, engine_of
+from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.engine import Change, Router, operation
+from jaxreplay._buffers.trajectory_core import TrajectoryCore
 from jaxreplay._parts.part import traits
+from jaxreplay._parts.views import View
 
 States = tuple[Any, ...]
 
@@ -27,9 +29,13 @@ States = tuple[Any, ...]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MixedBatch(Batch[Data]):
-    """A `Batch` whose `probability` is that of the source times that of the item within it."""
+    """A `Batch` whose `probability` is that of the source times that of the item within it.
 
-    source: Array  # int32[n]; the buffer that the row came from, or -1 if it is invalid
+    Attributes:
+        source: int32[n], the index of the buffer that the row came from, or -1 if it is invalid.
+    """
+
+    source: Array
     _lift: Array  # float32[n]; its probability within the source, over a uniform one there
 
     @property
@@ -40,17 +46,18 @@ class MixedBatch(Batch[Data]):
 @named_scopes
 @description()
 @dataclass(frozen=True)
-class Mixed(Changeable):
-    """Draws each batch from several buffers, in given shares. Its state is a tuple of theirs.
+class Mixed(Windowed):
+    """Samples each batch from several buffers in given shares. Its state is a tuple of theirs.
 
-    A source gives its share of the rows, rounded up or down at random, and the rows are shuffled.
-    The share of a source with nothing to draw goes to the others. Importance weights undo each
-    source's sampler, and leave the shares as they are.
+    Each source supplies its share of the rows, rounded up or down at random, and the rows are
+    shuffled. If a source has nothing to sample, its share goes to the others. Importance weights
+    correct for each source's sampler, and not for the shares.
 
     Args:
-        buffers: `Buffer`s or `TrajectoryBuffer`s with random samplers, whose draws have one shape.
-        shares: One for each, in any unit. By default they are equal. They may be traced, and then
-            one that is negative or not finite counts as 0.
+        buffers: Unwrapped buffers of any kind, with random samplers, whose batches have the same
+            structure and shapes.
+        shares: One per buffer, in any unit, and equal by default. They may be traced, and then one
+            that is negative or not finite counts as 0.
 
     >>> mixed = jxr.Mixed([jxr.uniform(10), jxr.prioritized(10)], shares=[3, 1])
     >>> states = tuple(buffer.add(buffer.init(0), 7 + i) for i, buffer in enumerate(mixed.buffers))
@@ -66,7 +73,8 @@ class Mixed(Changeable):
         buffers = tuple(self.buffers) if isinstance(self.buffers, list | tuple) else ()
         if not buffers or not all(isinstance(engine_of(buffer), Core) for buffer in buffers):
             raise ValueError(
-                f"buffers must be a list of Buffers or TrajectoryBuffers, but is {self.buffers}."
+                "buffers must be a list of Buffers or TrajectoryBuffers, or SequenceBuffers, but "
+                f"is {self.buffers}."
             )
         for i, buffer in enumerate(buffers):
             if not traits(buffer.sampler).random:
@@ -85,19 +93,23 @@ class Mixed(Changeable):
                 f"shares has shape {shares.shape}, but there are {len(buffers)} buffers."
             )
         if not isinstance(shares, jax.core.Tracer) and not shares.any():
-            raise ValueError("shares are all 0, but one must be above that.")
+            raise ValueError("shares are all 0, but one must be positive.")
         vars(self).update(buffers=buffers, shares=shares)
 
     def add(self, states: States, items: PyTree, *, source: int = 0, **options: Any) -> States:
-        """Adds to one source, by default the first. The options are those of its own `add`."""
+        """Returns the states with items added to one source, whose `add` gets the `options`."""
         self._engine.check(states)
         source = checks.whole_number("source", source, least=0, most=len(states) - 1)
         state = self.buffers[source].add(states[source], items, **options)
         return (*states[:source], state, *states[source + 1 :])
 
-    def sample(self, states: States, key: Array, n: int) -> MixedBatch:
-        """Draws `n` rows, with replacement. They are all valid, unless no source can give any."""
-        engine, n = checked(self, states), checks.whole_number("n", n)
+    def sample(self, states: States, key: Array, n: int, *, view: View | None = None) -> MixedBatch:
+        """Returns a `MixedBatch` of `n` rows, sampled with replacement.
+
+        All rows are valid, unless no source can be sampled. `view` replaces each trajectory
+        buffer's own view for this call.
+        """
+        engine, n = checked(self, states).through(view), checks.whole_number("n", n)
         keys = [
             core.draw_key(state, key, None)
             for core, state in zip(engine.cores, states, strict=True)
@@ -107,15 +119,15 @@ class Mixed(Changeable):
     def update_priorities(  # type: ignore[override]
         self, states: States, ids: Ids, priorities: ArrayLike, *, mask: ArrayLike | None = None
     ) -> States:
-        """Sets the priorities of items drawn by this mix, each in its own source."""
+        """Returns the states with new priorities. `ids` must come from this `Mixed`."""
         return super().update_priorities(states, ids, priorities, mask=mask)
 
     def size(self, states: States) -> Array:
-        """How many items are stored in all sources."""
+        """Returns int32[]: the number of items in all sources."""
         return checked(self, states).size(states)
 
     def can_sample(self, states: States, n: ArrayLike = 1) -> Array:
-        """Whether at least `n` items are stored in all, and some source can give one."""
+        """Returns bool[]: whether the sources hold `n` items in all, and one can be sampled."""
         return checked(self, states).can_sample(states, checks.per_row(n, np.int32, "n"))
 
     @property
@@ -131,7 +143,7 @@ class Sources(Router):
 
     @property
     def core(self) -> Core:
-        """The one that takes the fewest priorities."""
+        """The source with the strictest rule for priorities."""
         return min(self.cores, key=lambda core: traits(core.sampler).signed)
 
     def check(self, state: States, stack: tuple[int, ...] = ()) -> None:
@@ -141,6 +153,28 @@ class Sources(Router):
             )
         for core, one in zip(self.cores, state, strict=True):
             core.check(one, stack)
+
+    def plain(self, state: States) -> list[tuple[Core, Any]]:
+        return list(zip(self.cores, state, strict=True))
+
+    def through(self, view: View | None) -> "Sources":
+        viewing = [isinstance(core, TrajectoryCore) for core in self.cores]
+        cores = (
+            core.through(view) if has or not any(viewing) else core
+            for core, has in zip(self.cores, viewing, strict=True)
+        )
+        return Sources(tuple(cores), self.shares)
+
+    @operation("window")
+    def get(self, state: States, ids: Ids, *, window: bool = False) -> Batch:
+        batches: list[Batch] = []
+        for i, ((core, one), start) in enumerate(
+            zip(self.plain(state), self._offsets, strict=False)
+        ):
+            own = core.get(one, shifted(ids, -start), window=window)
+            _check_alike(i, own.data, batches[0].data if batches else own.data)
+            batches.append(dataclasses.replace(own, ids=shifted(own.ids, start)))
+        return _choose(jnp.stack([own.valid for own in batches]).argmax(axis=0), batches)
 
     def size(self, state: States) -> Array:
         return jnp.stack(list(map(Core.size, self.cores, state))).sum(dtype=jnp.int32)
@@ -171,11 +205,7 @@ class Sources(Router):
             own = dataclasses.replace(own, ids=ids, probability=probability)
             number = jnp.where(own.valid, i, -1).astype(jnp.int32)
             batches.append(MixedBatch(**vars(own), source=number, _lift=lift))
-
-        def choose(*fields: Array) -> Array:
-            return lax.select_n(lax.broadcast_in_dim(source, fields[0].shape, [0]), *fields)
-
-        return jax.tree.map(choose, *batches)
+        return _choose(source, batches)
 
     @property
     def _offsets(self) -> list[int]:
@@ -186,8 +216,17 @@ class Sources(Router):
         return jnp.stack([core.can_sample(state, np.int32(1)) for core, state in pairs])
 
 
+def _choose(source: Array, batches: list[Any]) -> Any:
+    """Each row from the batch of its source."""
+
+    def choose(*fields: Array) -> Array:
+        return lax.select_n(lax.broadcast_in_dim(source, fields[0].shape, [0]), *fields)
+
+    return jax.tree.map(choose, *batches)
+
+
 def _allot(shares: Array, ready: Array, key: Array, n: int) -> tuple[Array, Array]:
-    """The source of each row, and the chance of each source."""
+    """The source of each row, and the probability of each source."""
     shares = jnp.where(ready & jnp.isfinite(shares) & (shares > 0), shares, 0)
     shares = jnp.where(shares.any(), shares / shares.max(), ready | ~ready.any())
     # In turn, so that a source with no share ends exactly where the one before it does.

@@ -1,4 +1,4 @@
-"""Carries a state's items over to another buffer."""
+"""Moves a state's items to another buffer."""
 
 import dataclasses
 from typing import Any
@@ -12,28 +12,34 @@ from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.stats import tally
+from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.core import Core
-from jaxreplay._buffers.engine import Engine, Rows
+from jaxreplay._buffers.engine import Engine
+from jaxreplay._buffers.env_core import EnvCore
+from jaxreplay._buffers.rows import Rows
+from jaxreplay._buffers.sequence_core import SequenceCore
 from jaxreplay._buffers.snapshot import snapshot_of, state_of
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
 from jaxreplay._parts.cursor import Cursor, Reads
 from jaxreplay._storage.device import DeviceStorage
 from jaxreplay._wrappers.buckets import BucketedState, Buckets
 from jaxreplay._wrappers.episodes import deal
+from jaxreplay._wrappers.groups import Groups
 from jaxreplay._wrappers.mesh import Shard
 from jaxreplay._wrappers.shards import Shards
 
 
 def resize(buffer: Any, state: PyTree, new_buffer: Any, *, key: Array | None = None) -> PyTree:
-    """A state of `new_buffer` with the items of `state`, as far as its overflow rule keeps them.
+    """Returns a state of `new_buffer` with the items of `state` that its overflow rule keeps.
 
-    They are offered oldest first, with their priorities and versions. The counts carry on: an item
-    that finds no room is `displaced`, and a duplicate or a stale one is `evicted`.
-    An earlier id names its own item or nothing, so take new ones. `Reservoir` needs a `key`.
+    Items are added oldest first, with their priorities and versions. The counters continue: an item
+    that finds no room counts as `displaced`, and a duplicate, stale or used-up one as `evicted`.
+    Old ids may stop matching, but never match another item. `Reservoir` needs a `key`.
 
-    The parts may differ too, but not the mesh, a view's sizes, or how many buckets there are.
-    With another `num_envs`, open episodes are cut, and each episode moves to one environment.
+    The sampler and overflow rule may differ too, but not the mesh, a view's sizes, or the number of
+    buckets or size of groups. With another `num_envs`, open episodes are truncated, and each
+    episode moves to one environment. A `SequenceBuffer` must keep its `num_envs`.
 
     >>> small, large = jxr.fifo(2), jxr.fifo(4)
     >>> state = jxr.resize(large, large.add(large.init(0), jnp.arange(3)), small)
@@ -43,8 +49,8 @@ def resize(buffer: Any, state: PyTree, new_buffer: Any, *, key: Array | None = N
     old, new = engine_of(buffer), engine_of(new_buffer)
     if not (isinstance(old, Engine) and isinstance(new, Engine)) or _shape(old) != _shape(new):
         raise ValueError(
-            "resize takes two buffers of one kind, with the same buckets, mesh and "
-            f"sizes in their views, but got {buffer} and {new_buffer}."
+            "resize takes two buffers of one kind, with the same buckets, groups, mesh and "
+            f"sizes in their views or sequences, but got {buffer} and {new_buffer}."
         )
     old.check(state)
     key = new.core.add_key(key)
@@ -56,6 +62,10 @@ def resize(buffer: Any, state: PyTree, new_buffer: Any, *, key: Array | None = N
             old.core, state.buckets, new.core, keys
         )
         state = BucketedState(buckets, jax.tree.map(jnp.copy, state.strays))
+    elif isinstance(old, Groups):
+        whole, bad = _resize(old.core, state.whole, new.core, key)
+        rest = jax.tree.map(jnp.copy, dataclasses.replace(state, whole=None))
+        state = dataclasses.replace(rest, whole=whole)
     else:
         state, bad = _resize(old.core, state, new.core, key)
     if not isinstance(bad, jax.core.Tracer) and bad.any():
@@ -68,7 +78,10 @@ def _shape(engine: Engine) -> Any:
     return (
         engine.member_axis,
         mesh,
-        isinstance(core, TrajectoryCore) and core.reach,
+        isinstance(engine, Groups) and (engine.group_size, engine.max_open),
+        core.kind,
+        isinstance(core, EnvCore) and core.reach,
+        isinstance(core, SequenceCore) and core.num_envs,  # It has no episodes to move.
     )
 
 
@@ -94,29 +107,38 @@ def _resize(old: Core, state: Any, new: Core, key: Any) -> tuple[PyTree, Array]:
         slot = slot.ravel()
         reads: Reads = jax.vmap(lambda at: Cursor(ring, at, at < old.capacity).steps())(slot)
         items = reads.from_storage(state.store, state.obs).steps()
+    elif isinstance(old, SequenceCore):
+        slot = ring.at(ring.turns(ring.length)).ravel()
+        items = state.store.read(slot)
     else:
         batch = old.contents(state)
         items, slot = batch.data, batch.ids.slot
     entries, before = table.read(slot), snapshot_of(old, state.index)
-    empty = new.init(state.like, DeviceStorage)
+    empty = new.init(state.like, DeviceStorage.empty)
     empty = dataclasses.replace(empty, index=empty.index.having(version=state.index.version))
-    rows = Rows(items, entries.stored, entries.priority, entries.version)
+    spent = entries.stored & (
+        isinstance(new, BufferCore) and old.keeps_uses and new.is_spent(entries.uses)
+    )
+    rows = Rows(items, entries.stored & ~spent, entries.priority, entries.version)
     moved, receipt = new.offer(empty, rows, key)
 
-    # What `add` cannot be told comes from the old snapshot: serial numbers, and how far into its
-    # episode each step is, which matters where the episode's start is gone.
+    # What `add` cannot be told comes from the old snapshot: serial numbers, uses, and how far into
+    # its episode each step is, which matters where the episode's start is gone.
     snapshot, target = snapshot_of(new, moved.index), moved.index.table.locate(receipt.ids)
     source = put(jnp.full_like(iota(new.capacity), old.capacity), target, slot, unique=True)
     # Across episodes, the clock counts an environment's steps, and so does not move with them.
     anew = {"clock"} if dealt and ring.reach.across else set()
-    for name in {"serial", "clock", "first"} & snapshot.keys() - anew:
+    for name in {"serial", "uses", "clock", "first"} & before.keys() & snapshot.keys() - anew:
         snapshot[name] = take(before[name], source)
+    if isinstance(new, SequenceCore):
+        snapshot["phase"] = (ring.phase + ring.sizes - snapshot["size"]) % new.period
+    snapshot.pop("weight", None)  # The values above can change which steps can be sampled.
     stats = new.stats(moved)
     bad, duplicate, stale = (
         refused.astype(jnp.int32)
         for refused in (stats.refused_invalid, stats.refused_duplicate, stats.refused_stale)
     )
-    evicted = bad + duplicate + stale
+    evicted = bad + duplicate + stale + count(spent)
     displaced = old.size(state) - new.size(moved) - evicted
     counts = tally(table.counts, displaced=displaced, evicted=evicted, cuts=cut)
     kept = {

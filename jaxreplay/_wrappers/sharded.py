@@ -13,11 +13,13 @@ from jaxreplay._base.batch import Batch, Ids
 from jaxreplay._base.pytrees import description
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.changes import Changeable, Predicate, checked, engine_of
+from jaxreplay._buffers.changes import Predicate, Windowed, checked, engine_of
 from jaxreplay._buffers.replay import Replay
+from jaxreplay._buffers.sequence import SequenceBuffer
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
 from jaxreplay._parts.part import Part, traits
 from jaxreplay._parts.samplers import Sampler
+from jaxreplay._parts.views import View
 from jaxreplay._wrappers.mesh import ShardedState
 from jaxreplay._wrappers.shards import Shards
 
@@ -25,14 +27,14 @@ from jaxreplay._wrappers.shards import Shards
 @named_scopes
 @description("mesh", "axis")
 @dataclass(frozen=True)
-class Sharded(Replay[ShardedState], Changeable):
-    """A shard like `buffer` on each device along a mesh's `axis`, drawn from as one buffer.
+class Sharded(Replay[ShardedState], Windowed):
+    """One buffer made of a shard like `buffer` on each device along a mesh's `axis`.
 
-    `buffer`'s capacity and `num_envs` are those of one shard. Rows that are added are split evenly
-    over the axis, and each shard keeps its own part; a receipt has their leading axes. A draw has
-    the probabilities of the whole, and comes back split over the axis, as does `get`. `contents`
-    gives each shard's in turn, since they have no common order of age. Sizes, weights and counts
-    are those of all shards. In a job of several processes, all must call each method.
+    `buffer`'s capacity and `num_envs` are per shard. `add` splits its rows evenly over the shards,
+    and a receipt has the rows' leading axes. `sample` uses the probabilities of the whole buffer.
+    It and `get` return batches that are sharded over the axis. `contents` lists one shard after
+    another. Sizes, weights and counters are totals. With several processes, all must call each
+    method.
 
     >>> buffer = jxr.Sharded(jxr.prioritized(100), jax.make_mesh((1,), ("data",)), "data")
     >>> state = buffer.add(buffer.init(0), jnp.arange(8))
@@ -40,13 +42,16 @@ class Sharded(Replay[ShardedState], Changeable):
     P('data',)
     """
 
-    buffer: Buffer | TrajectoryBuffer
+    buffer: Buffer | TrajectoryBuffer | SequenceBuffer
     mesh: Mesh
     axis: str
 
     def __post_init__(self) -> None:
-        if not isinstance(self.buffer, Buffer | TrajectoryBuffer):
-            raise ValueError(f"buffer must be a Buffer or TrajectoryBuffer, but is {self.buffer}.")
+        if not isinstance(self.buffer, Buffer | TrajectoryBuffer | SequenceBuffer):
+            raise ValueError(
+                "buffer must be a Buffer or TrajectoryBuffer, or a SequenceBuffer, but is "
+                f"{self.buffer}."
+            )
         if not isinstance(self.mesh, Mesh) or self.axis not in self.mesh.axis_names:
             raise ValueError(
                 f"axis must name an axis of a mesh, but {self.axis!r} is not one of {self.mesh}."
@@ -55,12 +60,14 @@ class Sharded(Replay[ShardedState], Changeable):
             _refuse_unless_shardable(part)
         if isinstance(self.buffer, Buffer) and self.buffer.unique:
             raise ValueError("unique cannot be sharded: a shard sees only its own duplicates.")
+        if engine_of(self.buffer).keeps_uses:
+            raise ValueError("max_uses cannot be sharded, as take draws distinct items.")
         total = self.num_shards * self.buffer.capacity
         checks.whole_number("The capacity of all shards", total, most=2**31 - 1)
 
     @property
     def num_shards(self) -> int:
-        """The length of the axis."""
+        """The size of the mesh axis."""
         return self.mesh.shape[self.axis]
 
     def sample(
@@ -71,18 +78,19 @@ class Sharded(Replay[ShardedState], Changeable):
         *,
         replace: bool = True,
         by: Sampler | None = None,
+        view: View | None = None,
         local: bool = False,
     ) -> Batch:
-        """Draws `n` rows from all shards, with replacement. `n` must divide among them.
+        """Returns a `Batch` of `n` rows, with replacement. `n` is a multiple of `num_shards`.
 
-        With `local`, each shard draws an equal part from its own items, and nothing moves between
-        devices. A row's `probability` is then its weight over its shard's total, divided by the
-        number of shards. The rows of a shard that has nothing to draw are invalid.
+        With `local`, each shard samples `n / num_shards` of its own items, with no communication. A
+        row's `probability` is then its probability in its shard, divided by `num_shards`. The rows
+        of a shard with nothing to sample are invalid.
         """
         checks.choice("local", local, False, True)
-        engine, n = checked(self, state), checks.whole_number("n", n)
+        engine, n = checked(self, state).through(view), checks.whole_number("n", n)
         if not replace:
-            raise ValueError("replace=False cannot be sharded: each row would wait for the last.")
+            raise ValueError("replace=False cannot be sharded: each row depends on earlier ones.")
         key = engine.draw_key(state, key, by)
         if by is not None:
             _refuse_unless_shardable(by)
@@ -92,18 +100,22 @@ class Sharded(Replay[ShardedState], Changeable):
         )
 
     def pop(self, *args: Any, **options: Any) -> NoReturn:
-        """Refused, since it draws without replacement."""
+        """Raises `ValueError`: shards cannot be sampled without replacement."""
         raise ValueError("pop cannot be sharded, as it draws distinct items. Sample, then evict.")
+
+    def take(self, *args: Any, **options: Any) -> NoReturn:
+        """Raises `ValueError`, as `pop` does."""
+        raise ValueError("take cannot be sharded, as it draws distinct items.")
 
     def evict(
         self, state: ShardedState, which: Ids | Predicate, *, mask: ArrayLike | None = None
     ) -> ShardedState:
-        """Removes items from all shards, by ids or by a predicate of one item."""
+        """`Buffer.evict` on all shards. Returns the new state."""
         engine = checked(self, state)
         return engine.change(state, changes.evict(engine, state, which, mask))
 
     def end_episodes(self, state: ShardedState, mask: ArrayLike | None = None) -> ShardedState:
-        """`TrajectoryBuffer.end_episodes`, with a mask over all shards' environments."""
+        """`TrajectoryBuffer.end_episodes`, with a mask of shape [num_shards * num_envs]."""
         engine = checked(self, state)
         return engine.change(state, changes.end_episodes(engine, mask))
 

@@ -17,11 +17,12 @@ from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.pytrees import PyTree, description, flatten
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers.core import Core
-from jaxreplay._buffers.engine import Change, Engine, Rows
-from jaxreplay._buffers.state import State
+from jaxreplay._buffers.engine import Change, Engine
+from jaxreplay._buffers.rows import Rows
+from jaxreplay._buffers.state import Index, State
 from jaxreplay._index.tree import Draw
 from jaxreplay._parts.part import traits
-from jaxreplay._storage.storage import Storage
+from jaxreplay._storage.storage import Maker
 from jaxreplay._wrappers.mesh import Shard, ShardedState, mapped, weigh_shards
 
 
@@ -61,17 +62,23 @@ class Shards(Engine):
                 f"{name} is {n}, but must be a multiple of {self.num_shards}, the number of shards."
             )
 
+    def own_arrays(self, state: ShardedState) -> dict[str, Array]:
+        return {"deal": state.deal}
+
+    def assemble(self, index: Index, stores: dict[str, Any], arrays: Any) -> ShardedState:
+        return ShardedState(super().assemble(index, stores, {}), arrays["deal"])
+
     def rows(self, state: ShardedState, items: PyTree, **per_row: Any) -> Any:
         return self.core.rows(state.shards, items, **per_row)
 
-    def init(self, spec: PyTree, storage: type[Storage]) -> ShardedState:
+    def init(self, spec: PyTree, empty: Maker) -> ShardedState:
         fields, structure = flatten(spec)
-        return self._init(structure=structure, fields=tuple(fields), storage=storage)
+        return self._init(structure=structure, fields=tuple(fields), empty=empty)
 
-    @compiled("structure", "fields", "storage")
-    def _init(self, *, structure: Any, fields: Any, storage: type[Storage]) -> ShardedState:
+    @compiled("structure", "fields", "empty")
+    def _init(self, *, structure: Any, fields: Any, empty: Maker) -> ShardedState:
         def one(core: Core) -> ShardedState:
-            shard = core.init(structure.unflatten(fields), storage)
+            shard = core.init(structure.unflatten(fields), empty)
             return jax.tree.map(
                 lambda leaf: leaf[None], ShardedState(shard, jnp.zeros((), jnp.uint32))
             )
@@ -109,7 +116,7 @@ class Shards(Engine):
             mine = mine.aimed_at(shard.localize(mine.target)) if by_id else mine
             return shard.core.change(shard.state, mine), None
 
-        # A batch's ids and values lie split, and XLA would gather each array on its own.
+        # A batch's ids and values are sharded, and XLA would gather each array on its own.
         (leaves, structure), by_id = flatten(change), isinstance(change.target, Ids)
         per_id = isinstance(ids := change.target, Ids) and len(ids) % self.num_shards == 0
         splits = [leaf is change.target or (per_id and leaf.ndim > 0) for leaf in leaves]
@@ -148,10 +155,10 @@ class Shards(Engine):
 
         return self._read(one, state, key, by)
 
-    @compiled()
-    def get(self, state: ShardedState, ids: Ids) -> Batch:
+    @compiled("window")
+    def get(self, state: ShardedState, ids: Ids, *, window: bool = False) -> Batch:
         def one(shard: Shard, ids: Ids) -> Batch:
-            return shard.deliver(shard.core.get(shard.state, shard.localize(ids)))
+            return shard.deliver(shard.core.get(shard.state, shard.localize(ids), window=window))
 
         self.check_split("The number of ids", len(ids))
         return self._read(one, state, ids)

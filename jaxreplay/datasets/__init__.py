@@ -1,6 +1,6 @@
-"""From logged episodes to a filled buffer: Minari, D4RL, d3rlpy and NPZ files, or your arrays."""
+"""Logged episodes: from files or your arrays into a buffer, and from a buffer to a file."""
 
 from jaxreplay.datasets._episodes import Episodes
-from jaxreplay.datasets._load import load
+from jaxreplay.datasets._stream import Stream, load
 
-__all__ = ["Episodes", "load"]
+__all__ = ["Episodes", "Stream", "load"]

@@ -10,19 +10,37 @@ from jaxreplay._base.checks import field_names
 from jaxreplay._base.pytrees import PyTree
 
 
+class BadValue(ValueError):
+    """Keeps its place apart, for a reader that checks a block of rows, or that counts in lines."""
+
+    def __init__(self, name: str, where: tuple[int, ...], fault: str) -> None:
+        super().__init__(name, where, fault)
+        self.name, self.where, self.fault = name, where, fault
+
+    def __str__(self) -> str:
+        return f"{self.name}[{', '.join(map(str, self.where))}] {self.fault}"
+
+    def after(self, rows: int) -> "BadValue":
+        return BadValue(self.name, (self.where[0] + rows, *self.where[1:]), self.fault)
+
+
 def fields(name: str, columns: PyTree, rows: int) -> PyTree:
     """An array or a pytree of them, each with `rows` rows, in the dtypes that JAX would store."""
 
     def check(field: str, leaf: Any) -> np.ndarray:
         column = numbers(field, leaf)
-        if column.shape[:1] != (rows,):
-            raise ValueError(f"{field} has shape {column.shape}, but it needs {rows} rows.")
+        require_rows(field, column.shape, rows)
         return convert(field, column, jax.dtypes.canonicalize_dtype(column.dtype.newbyteorder("=")))
 
     if not jax.tree.leaves(outline := jax.tree.map(lambda _: 0, columns, is_leaf=_is_list)):
         raise ValueError(f"{name} holds no array.")
     names = jax.tree.unflatten(jax.tree.structure(outline), field_names(outline, name))
     return jax.tree.map(check, names, columns)
+
+
+def require_rows(name: str, shape: tuple[int, ...], rows: int) -> None:
+    if shape[:1] != (rows,):
+        raise ValueError(f"{name} has shape {shape}, but it needs {rows} rows.")
 
 
 def count_rows(name: str, columns: PyTree) -> int:
@@ -52,6 +70,19 @@ def flags(name: str, values: Any, rows: int) -> np.ndarray:
     return column == 1
 
 
+def squeeze_discrete(action: PyTree) -> PyTree:
+    """Integers of shape `(rows, 1)` become `(rows,)`."""
+    return jax.tree.map(
+        lambda part: part[:, 0] if part.dtype.kind != "f" and part.shape[1:] == (1,) else part,
+        action,
+    )
+
+
+def could_be_discrete(column: np.ndarray) -> bool:
+    """Whether it holds one whole number a row. Negative ones are torques or the like."""
+    return column.shape[1:] in ((), (1,)) and bool(np.all(column == np.abs(np.round(column))))
+
+
 def numbers(name: str, values: Any) -> np.ndarray:
     try:
         column = np.asarray(values)
@@ -75,7 +106,7 @@ def convert(name: str, column: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 def require(name: str, column: np.ndarray, holds: np.ndarray, rule: str) -> None:
     if not holds.all():
         where = np.unravel_index(np.argmin(holds), holds.shape)
-        raise ValueError(f"{name}[{', '.join(map(str, where))}] is {column[where]}, but {rule}.")
+        raise BadValue(name, tuple(map(int, where)), f"is {column[where]}, but {rule}.")
 
 
 def _is_list(node: Any) -> bool:

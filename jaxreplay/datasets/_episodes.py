@@ -1,6 +1,6 @@
 """`Episodes`, the one structure that every reader gives, and how rows become it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay._base.checks import field_names
+from jaxreplay._base.disk import PathLike
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
-from jaxreplay.datasets import _columns, _fill
+from jaxreplay.datasets import _collect, _columns, _fill, _save
+
+NO_TRANSITION = "there is no transition: every episode is cut short after one row."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Episodes:
-    """Logged episodes, on the host. `len()` is their number. Made by `load` or `from_arrays`.
+    """Logged episodes, on the host. `len()` is their number.
+
+    Made by `load`, `from_arrays` or `from_buffer`.
 
     Attributes:
         steps: NumPy arrays of `[transitions, ...]`, episode after episode. An episode's last step
@@ -25,11 +30,13 @@ class Episodes:
         returns: `float64[episodes]`, the sum of each episode's logged rewards.
         rows: How many rows were logged. `rows - transitions` of them start no step, since the log
             does not say what followed them, or their episode had already ended.
+        has_rewards: False if a log had none, so that its steps' rewards are 0.
     """
 
     steps: Step
     returns: np.ndarray
     rows: int
+    has_rewards: bool = True
 
     @classmethod
     def from_arrays(
@@ -63,15 +70,30 @@ class Episodes:
             truncated=flags("truncated", truncated),
             extras=None if extras is None else _columns.fields("extras", extras, rows),
         )
-        return with_steps(split(logged))
+        if not (episodes := split(logged)).transitions:
+            raise ValueError(NO_TRANSITION)
+        return episodes
+
+    @classmethod
+    def from_buffer(cls, buffer: Any, state: Any = None, *, num_envs: int = 1) -> "Episodes":
+        """The `Step`s that a `Buffer`, `TrajectoryBuffer` or `SequenceBuffer` holds.
+
+        They come environment by environment, oldest first, whatever the buffer's view. An episode
+        that is still open, or whose next step has left, is truncated. A `Stateful` takes no state.
+
+        Args:
+            num_envs: For a `Buffer`, how many environments gave a row to each of its adds.
+        """
+        return cls.from_arrays(**_collect.collect(buffer, state, num_envs)._asdict())
 
     def __len__(self) -> int:
         return len(self.returns)
 
     def __repr__(self) -> str:
+        returns = f"mean return {self.mean_return:.6g}" if self.has_rewards else "no rewards"
         return (
             f"<Episodes: {len(self):,} episodes, {self.rows:,} rows, "
-            f"{self.transitions:,} transitions, mean return {self.mean_return:.6g}>"
+            f"{self.transitions:,} transitions, {returns}>"
         )
 
     @property
@@ -85,16 +107,7 @@ class Episodes:
 
     def summary(self) -> dict[str, Any]:
         """Counts, returns and each field's type, as plain values. `steps` is the logged rows."""
-        return {
-            "episodes": len(self),
-            "terminated": int(self.steps.terminated.sum()),
-            "steps": self.rows,
-            "transitions": self.transitions,
-            "mean_return": self.mean_return,
-            "min_return": float(self.returns.min()),
-            "max_return": float(self.returns.max()),
-            "fields": _types(self.steps),
-        }
+        return summarize([self])
 
     def fill(
         self,
@@ -104,7 +117,9 @@ class Episodes:
         key: Array | None = None,
         allow_loss: bool = False,
     ) -> Any:
-        """A new state of a `Buffer` or `TrajectoryBuffer` that holds every step.
+        """A new state of a `Buffer`, `TrajectoryBuffer` or `SequenceBuffer` that holds every step.
+
+        Given a new `Stateful` of one, on any storage, this fills and returns that.
 
         Args:
             priority: A scalar or `[transitions]`, as for `add`.
@@ -114,9 +129,19 @@ class Episodes:
         """
         return _fill.fill(buffer, self.steps, priority, key, allow_loss)
 
+    def save(self, path: PathLike) -> None:
+        """Writes a Minari data set to a new folder, from which `load` gives the same episodes.
+
+        The folder appears whole or not at all. If `path` holds anything, this raises
+        `FileExistsError`.
+        """
+        _save.save(path, [self])
+
 
 def split(logged: Step) -> Episodes:
-    """Cuts checked columns into episodes. `logged.next_obs` may be None."""
+    """Cuts checked columns into episodes. `logged.next_obs` and `logged.reward` may be None."""
+    if not (has_rewards := logged.reward is not None):
+        logged = logged._replace(reward=np.zeros(len(logged.terminated), np.float32))
     terminated = logged.terminated
     ends = terminated | logged.truncated
     ends[-1] = True
@@ -133,40 +158,56 @@ def split(logged: Step) -> Episodes:
         ends[:-1] |= _jumps(logged.obs, logged.next_obs)
         steps = logged._replace(truncated=ends & ~terminated)
     starts = np.flatnonzero(np.roll(ends, 1))
-    return Episodes(steps, np.add.reduceat(logged.reward, starts, dtype=np.float64), len(ends))
+    returns = np.add.reduceat(logged.reward, starts, dtype=np.float64)
+    return Episodes(steps, returns, len(ends), has_rewards)
 
 
-def join(parts: Mapping[str, Episodes]) -> Episodes:
-    """The parts, one after another. Their names serve in errors."""
-    if not parts:
-        raise ValueError("it holds no episode.")
-    (first_name, first), *others = parts.items()
-    if not others:
-        return first
-    types = _types(first.steps)
-    for name, part in others:
-        if (difference := _difference(_types(part.steps), types)) is not None:
+def alike(parts: Iterable[tuple[str, Episodes]]) -> Generator[Episodes, None, None]:
+    """The parts, each checked to have the first one's fields. Their names serve in errors."""
+    first = None
+    for name, part in parts:
+        types = _types(part.steps)
+        first_name, first_types = first = first or (name, types)
+        if (difference := _difference(types, first_types)) is not None:
             raise ValueError(f"{name} has {difference[0]}, but {first_name} has {difference[1]}.")
-    steps = [part.steps for part in parts.values()]
-    return Episodes(
-        jax.tree.map(lambda *columns: np.concatenate(columns), *steps),
-        np.concatenate([part.returns for part in parts.values()]),
-        sum(part.rows for part in parts.values()),
+        yield part
+
+
+def join(source: Iterable[Episodes]) -> Episodes:
+    """Parts with the same fields, one after another."""
+    if len(parts := list(source)) == 1:
+        return parts[0]
+    count, rows = sum(part.transitions for part in parts), sum(part.rows for part in parts)
+    steps = jax.tree.map(
+        lambda like: np.empty((count, *like.shape[1:]), like.dtype), parts[0].steps
     )
+    returns = np.concatenate([part.returns for part in parts])
+    whole = Episodes(steps, returns, rows, all(part.has_rewards for part in parts))
+    while parts:  # Each is freed once it is copied, so that the steps are never held twice.
+        part = parts.pop()
+        for into, column in zip(*map(jax.tree.leaves, (steps, part.steps)), strict=True):
+            into[count - part.transitions : count] = column
+        count -= part.transitions
+    return whole
 
 
-def gather(read: Callable[[Any], Episodes], names: Sequence[Any]) -> Episodes:
-    """Reads a file's episodes one by one, with a progress bar if that takes long."""
-    from tqdm import tqdm
-
-    with tqdm(names, unit=" episodes", delay=2, leave=False) as bar:
-        return join({f"episode {name}": read(name) for name in bar})
-
-
-def with_steps(episodes: Episodes) -> Episodes:
-    if episodes.transitions == 0:
-        raise ValueError("there is no transition: every episode is cut short after one row.")
-    return episodes
+def summarize(parts: Iterable[Episodes]) -> dict[str, Any]:
+    counts, each, has_rewards = np.zeros(4, np.int64), [], True
+    for part in parts:
+        counts += len(part), part.steps.terminated.sum(), part.rows, part.transitions
+        each.append(part.returns)
+        has_rewards &= part.has_rewards
+    returns = np.concatenate(each)
+    return {
+        **dict(
+            zip(("episodes", "terminated", "steps", "transitions"), counts.tolist(), strict=True)
+        ),
+        **({} if has_rewards else {"has_rewards": False}),
+        "mean_return": float(returns.mean()),
+        "min_return": float(returns.min()),
+        "max_return": float(returns.max()),
+        "fields": _types(part.steps),
+    }
 
 
 def _jumps(obs: PyTree, next_obs: PyTree) -> np.ndarray:

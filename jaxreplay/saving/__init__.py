@@ -1,4 +1,4 @@
-"""What goes with `jaxreplay.save`, `load` and `Journal`. See docs/saving.md."""
+"""Companions of `jaxreplay.save`, `load` and `Journal`. See docs/saving.md."""
 
 from jaxreplay.saving._checkpoint import from_arrays, load_extras, to_arrays
 from jaxreplay.saving._summary import summary

@@ -1,4 +1,4 @@
-"""What a checkpoint or journal says about its buffer and items, as JSON; and checks against it."""
+"""The JSON metadata of a checkpoint or journal, and checks against it."""
 
 import json
 from typing import Any
@@ -11,6 +11,8 @@ from jaxreplay._base.pytrees import PyTree, paths
 VERSIONS = {"checkpoint": 1, "journal": 2}
 
 About = dict[str, Any]
+
+_FIXED = {"kind", "view", "length", "period", "num_buckets", "num_shards", "group_size", "max_open"}
 
 
 def check_version(about: About, kind: str, source: Any) -> None:
@@ -30,10 +32,10 @@ def header(kind: str) -> About:
 def check_settings(saved: About, given: About, source: Any) -> None:
     other = [name for name in saved | given if saved.get(name) != given.get(name)]
     if other:
-        movable = not {"kind", "view", "num_buckets", "num_shards"} & set(other)
-        advice = "; jxr.resize then carries the items over to another" * movable
+        movable = not _FIXED & set(other)
+        advice = "; jxr.resize can then move the items to another" * movable
         raise ValueError(
-            f"{source} is of a buffer with {other[0]}={saved.get(other[0])}, but this one has "
+            f"{source} is from a buffer with {other[0]}={saved.get(other[0])}, but this one has "
             f"{other[0]}={given.get(other[0])}. Open it with the buffer that wrote it{advice}."
         )
 

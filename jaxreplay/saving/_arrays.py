@@ -1,4 +1,4 @@
-"""Arrays on disk, each a Zarr folder, and their way between the device and host memory.
+"""Arrays on disk, each a Zarr folder, and their transfer between the device and host memory.
 
 TensorStore is imported on first use, since that takes a moment.
 """
@@ -16,9 +16,11 @@ import jax
 import numpy as np
 
 from jaxreplay._backend.tiling import Tiling
+from jaxreplay._storage.device import Layout
+from jaxreplay._storage.host import aligned
+from jaxreplay._storage.storage import STREAM, Storage
 from jaxreplay.saving._team import Team
 
-_ALIGNMENT = 64  # JAX takes such host memory over on a CPU, and copies any other.
 _PIECE = 2**26  # Bytes in a file, and so about the most that a write holds twice.
 
 
@@ -47,7 +49,7 @@ class Untiled:
         return getattr(self.array, "sharding", None)
 
     def parts(self) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
-        """Where each part that this process must write lies, and its rows."""
+        """Yields the index and rows of each part that this process must write."""
         lead = self.array.ndim - len(self.tiling.array_shape)
         for at, part in _parts(self.array):
             yield at[:lead], self.tiling.untile(part)
@@ -74,17 +76,62 @@ class Untiled:
         return jax.eval_shape(self.tiling.untile, spec)
 
 
+@dataclass(frozen=True)
+class Streamed:
+    """The same rows, from any storage, which is read a block at a time."""
+
+    store: Storage
+    layout: Layout
+    number: int  # of the array
+    row: jax.ShapeDtypeStruct
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.store.stack, self.store.capacity + 1, *self.row.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.row.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def pieces(self) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+        """Yields each block's index and rows. All but the last have one size."""
+        store, group, stack = self.store, self.layout.groups[self.number], self.store.stack
+        total = store.capacity + 1
+        size = max(STREAM * total // (self.size * self.dtype.itemsize), 1)
+        for start in range(0, total, size):
+            rows = slice(start, min(start + size, total))
+            n, specs = rows.stop - start, self.layout.fields
+            fields = {
+                i: np.asarray(field).reshape(math.prod(stack) * n, *specs[i].shape)
+                for i, field in zip(group, store.read_block(rows, group), strict=True)
+            }
+            block = np.asarray(self.layout.join(group, fields))
+            yield (*[slice(None)] * len(stack), rows), block.reshape(*stack, n, *self.row.shape)
+
+    def whole(self) -> np.ndarray:
+        array = np.empty(self.shape, self.dtype)
+        for at, block in self.pieces():
+            array[at] = block
+        return array
+
+
 def write(folder: Path, arrays: dict[str, Any], team: Team) -> None:
-    """Each process writes its own parts, and the first those that all have."""
+    """Each process writes its own parts, and the first also writes the replicated ones."""
     arrays = {name: array for name, array in arrays.items() if array.size}
     if not team.rank:
         (folder / "_METADATA").write_text(json.dumps(_for_orbax(arrays)))
     try:
         for name, array in arrays.items():
-            if Team.is_shared(array) or not team.rank:
+            if isinstance(array, Streamed):
+                _write_pieces(folder / name, array.shape, (), array.pieces())
+            elif Team.is_shared(array) or not team.rank:
                 for at, part in array.parts() if isinstance(array, Untiled) else _parts(array):
-                    _write_part(folder / name, array.shape, at, part)
-    except ValueError as error:  # As which TensorStore reports a full disk.
+                    _write_pieces(folder / name, array.shape, at, _pieces(array.shape, part))
+    except ValueError as error:  # TensorStore reports a full disk this way.
         if code := re.search(r"os_error_code='(\d+)'", str(error)):
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder.parent)) from error
         raise
@@ -108,9 +155,7 @@ def load(source: Any, tiling: Tiling | None = None) -> np.ndarray:
     if tiling is not None:
         shape = (*shape[: len(shape) - 1 - len(tiling.shape)], *tiling.array_shape)
         dtype = tiling.array_dtype(dtype)
-    nbytes = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
-    array = memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes].view(dtype).reshape(shape)
+    array = aligned(shape, dtype, np.zeros)
     rows = array if tiling is None else tiling.untile(array)
     if isinstance(source, ts.TensorStore):
         source = source.translate_to[0] if source.rank else source
@@ -133,26 +178,32 @@ def _parts(array: Any) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
             yield part.index, np.asarray(part.data)
 
 
-def _write_part(folder: Path, shape: tuple[int, ...], at: tuple[slice, ...], part: Any) -> None:
-    """No file spans two parts, so processes never write the same one."""
+def _pieces(shape: tuple[int, ...], part: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    """Cuts a part along an axis of which it has all, so that no file spans two parts."""
+    if not (whole := [axis for axis, size in enumerate(part.shape) if size == shape[axis]]):
+        yield ..., part
+        return
+    axis = next((axis for axis in whole if part.nbytes <= _PIECE * shape[axis]), whole[0])
+    size = -(-shape[axis] // -(-part.nbytes // _PIECE))
+    for start in range(0, shape[axis], size):
+        at = (*[slice(None)] * axis, slice(start, min(start + size, shape[axis])))
+        yield at, part[at]
+
+
+def _write_pieces(folder: Path, shape: tuple[int, ...], at: Any, pieces: Iterable[Any]) -> None:
+    """Each piece of the part `at` is a file, so processes never write the same one."""
     import tensorstore as ts
 
-    chunk = list(part.shape)
-    pieces: list[Any] = [...]
-    if whole := [axis for axis, size in enumerate(part.shape) if size == shape[axis]]:
-        axis = next((axis for axis in whole if part.nbytes <= _PIECE * shape[axis]), whole[0])
-        chunk[axis] = size = -(-shape[axis] // -(-part.nbytes // _PIECE))
-        starts = range(0, shape[axis], size)
-        pieces = [(*[slice(None)] * axis, slice(i, min(i + size, shape[axis]))) for i in starts]
-    spec = _spec(folder) | {"store_data_equal_to_fill_value": True}
+    spec, stored = _spec(folder) | {"store_data_equal_to_fill_value": True}, None
     spec["context"] = {"file_io_sync": False}  # The caller syncs all files at the end.
-    layout = ts.ChunkLayout(chunk_shape=chunk)
-    stored = ts.open(
-        spec, open=True, create=True, dtype=part.dtype, shape=shape, chunk_layout=layout
-    ).result()[at]
-    stored = stored.translate_to[0] if stored.rank else stored
-    for piece in pieces:
-        stored[piece].write(part[piece], can_reference_source_data_indefinitely=True).result()
+    for within, piece in pieces:
+        if stored is None:
+            layout = ts.ChunkLayout(chunk_shape=piece.shape)
+            stored = ts.open(
+                spec, open=True, create=True, dtype=piece.dtype, shape=shape, chunk_layout=layout
+            ).result()[at]
+            stored = stored.translate_to[0] if stored.rank else stored
+        stored[within].write(piece, can_reference_source_data_indefinitely=True).result()
 
 
 def _for_orbax(names: Iterable[str]) -> dict[str, Any]:

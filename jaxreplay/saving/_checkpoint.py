@@ -1,95 +1,138 @@
 """Checkpoints: in a folder of their own, or as arrays for a user's."""
 
+import contextlib
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreplay._base.disk import PathLike, local_path
 from jaxreplay._base.pytrees import PyTree, is_traced
 from jaxreplay._wrappers.mixed import Mixed
 from jaxreplay.saving import _about, _extras, _folder
 from jaxreplay.saving._about import About
-from jaxreplay.saving._arrays import Untiled
-from jaxreplay.saving._disk import PathLike, local_path
-from jaxreplay.saving._tables import Read, Table
+from jaxreplay.saving._arrays import Streamed, Untiled
+from jaxreplay.saving._tables import Fill, Read, Table
 from jaxreplay.saving._team import Team
 
 
 def save(path: PathLike, buffer: Any, state: PyTree, *, extras: PyTree = None) -> None:
-    """Writes a state, or a stack of them from `vmap`, to the folder `path`.
+    """Writes a state, or a stack of states from `vmap`, to the folder `path`.
 
-    An earlier checkpoint there is replaced atomically, and any other folder is refused. Once this
-    returns, the checkpoint is on the disk.
+    An earlier checkpoint there is replaced atomically, and a folder with other contents is refused.
+    The checkpoint is on disk when this returns.
 
     Args:
-        extras: What else must be saved at the same instant, such as parameters and a key: any
-            pytree of arrays, numbers and strings. `saving.load_extras` reads it.
+        extras: A pytree of arrays, numbers and strings to save in the same atomic step, such as
+            parameters and a key. `saving.load_extras` reads it.
     """
-    about, arrays = _pack(buffer, state)
-    about["extras"], more = _extras.pack(extras)
-    arrays |= more
-    _folder.write(local_path(path), about | _about.shapes(arrays), arrays)
+    write(path, *pack(buffer, state), extras)
 
 
 def load(path: PathLike, buffer: Any, example: PyTree) -> PyTree:
-    """The state that was saved at `path`, by a buffer like this one and with such items.
+    """Returns the state saved at `path`. `buffer` and `example` must match the saved ones.
 
     A `Mixed` takes a tuple with an example for each buffer. A `Sharded` may have another number of
-    shards than the one that saved, if it has the room.
+    shards than the saved one, if it has room for the items.
 
     Raises:
         FileNotFoundError: No save has finished there.
         ValueError: The checkpoint is damaged, newer than this release, or does not match.
     """
-    with _folder.opened(local_path(path)) as folder:
-        team = _match(folder.about, buffer, example, folder.path)
-        folder.verify(team)
-        return _unpack(folder.about, buffer, example, folder.open, folder.path)
+    with opened(path) as source:
+        return source.unpack(buffer, example)
 
 
 def load_extras(path: PathLike, like: PyTree) -> PyTree:
-    """The `extras` that were saved at `path`, as a pytree like `like`, which may leave some out."""
+    """Returns the `extras` saved at `path`, structured as `like`, which may omit some."""
     with _folder.opened(local_path(path)) as folder:
         folder.verify(Team.holding(like), "extra")
         return _extras.unpack(folder, like)
 
 
 def to_arrays(buffer: Any, state: PyTree) -> dict[str, Any]:
-    """A state in the checkpoint format, to be saved by other means: arrays and one string.
+    """Returns a state in the checkpoint format, as a dict that you can save by other means.
 
-    Unlike the state's own fields, these stay readable in later releases. The items take no more of
-    the device's memory: they are shared with the state or copied to the host. So do not donate the
-    state until they are written.
+    Unlike the state's own fields, it stays readable in later releases. The items use no extra
+    device memory: they are shared with the state or copied to the host. So do not donate the state
+    until the dict is written.
     """
-    about, arrays = _pack(buffer, state)
-    text = _about.encode(about | _about.shapes(arrays)).decode()
-    return {"about": text} | {
-        name: array.whole() if isinstance(array, Untiled) else array
+    return as_arrays(*pack(buffer, state))
+
+
+def from_arrays(arrays: Mapping[str, Any], buffer: Any, example: PyTree) -> PyTree:
+    """Returns the state that `to_arrays` was given."""
+    return Source.of(arrays).unpack(buffer, example)
+
+
+def write(path: PathLike, about: About, arrays: dict[str, Any], extras: PyTree) -> None:
+    notes, more = _extras.pack(extras)
+    arrays = arrays | more
+    _folder.write(local_path(path), about | {"extras": notes} | _about.shapes(arrays), arrays)
+
+
+def as_arrays(about: About, arrays: dict[str, Any]) -> dict[str, Any]:
+    return {"about": _about.encode(about | _about.shapes(arrays)).decode()} | {
+        name: array.whole() if isinstance(array, Untiled | Streamed) else array
         for name, array in arrays.items()
         if array.size
     }
 
 
-def from_arrays(arrays: Mapping[str, Any], buffer: Any, example: PyTree) -> PyTree:
-    """The state that `to_arrays` was given."""
+@contextlib.contextmanager
+def opened(path: PathLike) -> Iterator["Source"]:
+    with _folder.opened(local_path(path)) as folder:
+        yield Source(folder.about, folder.open, folder.path, folder.verify)
 
-    def read(name: str, at: Any) -> np.ndarray:
-        shape, dtype = about["shapes"][name]
-        if 0 not in shape and name not in arrays:
-            raise ValueError(f'arrays["{name}"] is missing.')
-        array: Any = np.zeros(shape, dtype) if 0 in shape else arrays[name]
-        if not Team.is_shared(array):
-            return np.asarray(array)[at]
-        for part in array.addressable_shards:
-            if at is not ... and part.index[: len(at)] == at:
-                return np.asarray(part.data)
-        raise ValueError(f'arrays["{name}"] spans processes, so it must be split as buffer is.')
 
-    about = json.loads(str(arrays.get("about", "null")))
-    _about.check_version(about, "checkpoint", "arrays")
-    _match(about, buffer, example, "arrays")
-    return _unpack(about, buffer, example, read, "arrays")
+class Source(NamedTuple):
+    """A checkpoint that can be read."""
+
+    about: About
+    read: Read
+    name: Any  # for errors
+    verify: Callable[[Team], None]
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any]) -> "Source":
+        def read(name: str, at: Any) -> np.ndarray:
+            shape, dtype = about["shapes"][name]
+            if 0 not in shape and name not in arrays:
+                raise ValueError(f'arrays["{name}"] is missing.')
+            array: Any = np.zeros(shape, dtype) if 0 in shape else arrays[name]
+            if not Team.is_shared(array):
+                return np.asarray(array)[at]
+            for part in array.addressable_shards:
+                if at is not ... and part.index[: len(at)] == at:
+                    return np.asarray(part.data)
+            raise ValueError(f'arrays["{name}"] spans processes, so it must be split as buffer is.')
+
+        about = json.loads(str(arrays.get("about", "null")))
+        _about.check_version(about, "checkpoint", "arrays")
+        return cls(about, read, "arrays", lambda _: None)
+
+    def unpack(self, buffer: Any, example: PyTree) -> PyTree:
+        states = tuple(table.unpack(*given) for table, given in self._matched(buffer, example))
+        return states if isinstance(buffer, Mixed) else states[0]
+
+    def filler(self, buffer: Any, example: PyTree) -> Fill:
+        ((table, given),) = self._matched(buffer, example)
+        return table.filler(*given)
+
+    def _matched(self, buffer: Any, example: PyTree) -> list[tuple[Table, Any]]:
+        """Each table with the arguments of its `unpack`, once all is checked and verified."""
+
+        def within(i: int) -> Read:
+            return lambda name, at: self.read(f"table{i}_{name}", at)
+
+        tables, told = _tables(buffer, example, "example"), self.about["tables"]
+        if len(tables) != len(told):
+            raise ValueError(f"{self.name} holds {len(told)} buffers, not {len(tables)}.")
+        for (table, one), about in zip(tables, told, strict=True):
+            table.check(about, one, self.name)
+        self.verify(table.team)
+        return [(t, (told[i], one, within(i), self.name)) for i, (t, one) in enumerate(tables)]
 
 
 def _tables(buffer: Any, each: PyTree, name: str) -> list[tuple[Table, PyTree]]:
@@ -101,33 +144,13 @@ def _tables(buffer: Any, each: PyTree, name: str) -> list[tuple[Table, PyTree]]:
     return list(zip(map(Table, buffer.buffers), each, strict=True))
 
 
-def _pack(buffer: Any, state: PyTree) -> tuple[About, dict[str, Any]]:
+def pack(buffer: Any, state: PyTree, *, streamed: bool = False) -> tuple[About, dict[str, Any]]:
     if is_traced(state):
         raise ValueError("A state cannot be saved in traced code. Return it, and save it then.")
     about: About = _about.header("checkpoint") | {"tables": []}
     arrays: dict[str, Any] = {}
     for i, (table, one) in enumerate(_tables(buffer, state, "state")):
-        told, own = table.pack(one)
+        told, own = table.pack(one, streamed)
         about["tables"].append(told)
         arrays |= {f"table{i}_{name}": array for name, array in own.items()}
     return about, arrays
-
-
-def _match(about: About, buffer: Any, example: PyTree, source: Any) -> Team:
-    tables = _tables(buffer, example, "example")
-    if len(tables) != len(about["tables"]):
-        raise ValueError(f"{source} holds {len(about['tables'])} buffers, not {len(tables)}.")
-    for (table, one), told in zip(tables, about["tables"], strict=True):
-        table.check(told, one, source)
-    return table.team
-
-
-def _unpack(about: About, buffer: Any, example: PyTree, read: Read, source: Any) -> PyTree:
-    def within(i: int) -> Read:
-        return lambda name, at: read(f"table{i}_{name}", at)
-
-    states = tuple(
-        table.unpack(about["tables"][i], one, within(i), source)
-        for i, (table, one) in enumerate(_tables(buffer, example, "example"))
-    )
-    return states if isinstance(buffer, Mixed) else states[0]

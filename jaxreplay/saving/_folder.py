@@ -1,11 +1,11 @@
 """A folder that holds one set of arrays, which is replaced atomically and checked when read.
 
 The arrays are written to a new subfolder. Once they are on the disk, a rename of the manifest
-switches to them, and only then do the old ones go.
+switches to them, and only then are the old ones deleted.
 
-Saves take turns by a lock, but not every file system keeps one. So a save makes the draft of its
-manifest before its subfolder, and whoever deletes a subfolder first deletes that draft. The rename
-has then either happened, which the manifest shows, or can no longer happen.
+A lock serializes saves, but not every file system has locks. So a save creates its draft manifest
+before its subfolder, and a subfolder's draft is always deleted before the subfolder is. By then the
+rename has either happened, which the manifest shows, or can no longer happen.
 """
 
 import contextlib
@@ -22,7 +22,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.saving import _about, _arrays, _disk
+from jaxreplay._base import disk
+from jaxreplay.saving import _about, _arrays
 from jaxreplay.saving._about import About
 from jaxreplay.saving._team import Team
 
@@ -38,7 +39,7 @@ def write(path: Path, about: About, arrays: dict[str, Any]) -> None:
 
         def begin() -> str:
             _claim(path)
-            leaving.enter_context(_disk.LockedFile(path / _LOCK))
+            leaving.enter_context(disk.LockedFile(path / _LOCK))
             _tidy(path)
             leaving.callback(_tidy, path)
             _draft(path, name := f"arrays-{secrets.token_hex(8)}").touch()
@@ -50,14 +51,14 @@ def write(path: Path, about: About, arrays: dict[str, Any]) -> None:
             if lost := [key for key, array in arrays.items() if array.size and key not in written]:
                 raise OSError(f"{lost[0]} is not in {path / name}. Do all processes share it?")
             for folder in [path, *filter(Path.is_dir, [path / name, *(path / name).rglob("*")])]:
-                _disk.sync(folder)
+                disk.sync(folder)
             manifest = about | {"arrays": name, "files": files}
             manifest["checksum"] = _checksum(manifest)
             with open(_draft(path, name), "r+", encoding="utf-8") as draft:
                 json.dump(manifest, draft, indent=1)
-            _disk.sync(_draft(path, name))
+            disk.sync(_draft(path, name))
             os.replace(_draft(path, name), path / MANIFEST)
-            _disk.sync(path)
+            disk.sync(path)
 
         name = team.first(begin)
         try:
@@ -73,14 +74,14 @@ def write(path: Path, about: About, arrays: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator["Folder"]:
-    """Holds back any save to the folder, which would delete what is being read."""
+    """Blocks any save to the folder, which would delete what is being read."""
     if not (path / MANIFEST).is_file():
         if path.exists() and not (path.is_dir() and all(map(_is_ours, path.iterdir()))):
             raise ValueError(f"{path} is not a jaxreplay checkpoint: it has no {MANIFEST}.")
         raise FileNotFoundError(errno.ENOENT, "No checkpoint has been saved here", str(path))
     with contextlib.ExitStack() as leaving:
         if (path / _LOCK).exists() or os.access(path, os.W_OK):  # Else it is a read-only copy.
-            leaving.enter_context(_disk.LockedFile(path / _LOCK, shared=True))
+            leaving.enter_context(disk.LockedFile(path / _LOCK, shared=True))
         yield Folder(path)
 
 
@@ -123,7 +124,7 @@ def _survey(folder: Path, team: Team, *, prefix: str = "", sync: bool = False) -
             while length := file.readinto(block):
                 digest.update(block[:length])
             if sync:
-                _disk.flush(file.fileno())
+                disk.flush(file.fileno())
             return [file.tell(), digest.hexdigest()]
 
     def share() -> dict[str, Any]:
@@ -174,7 +175,7 @@ def _claim(path: Path) -> None:
         raise FileExistsError(
             errno.EEXIST, "This is not a jaxreplay checkpoint, so it is not replaced", str(path)
         )
-    _disk.make_folder(path)
+    disk.make_folder(path)
 
 
 def _draft(path: Path, name: str) -> Path:

@@ -8,11 +8,11 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from jaxreplay.saving import _disk
+from jaxreplay._base import disk
 
 SIGNATURE = b"jaxreplay-journal 2\n"
 _SIGNATURE_1 = b"jaxreplay-journal\n"  # Its frames were written in one piece.
@@ -23,12 +23,14 @@ HEADER = _FACTS.size + 4
 
 
 class Frame(NamedTuple):
-    start: int  # of the payload, in the file
-    payload: bytes
+    """Where a payload is in the file."""
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.payload)
+    start: int
+    end: int
+
+    def pieces(self, file: BinaryIO, size: int = 2**20) -> Iterator[bytes]:
+        for at in range(self.start, self.end, size):
+            yield os.pread(file.fileno(), min(size, self.end - at), at)
 
 
 def read(file: BinaryIO, path: Path) -> Iterator[Frame]:
@@ -47,48 +49,58 @@ def read(file: BinaryIO, path: Path) -> Iterator[Frame]:
         file.seek(at)
         if facts := _parse(file.read(HEADER), at):
             length, crc = facts
-            frame = Frame(at + HEADER, file.read(min(length, size)))
-            if len(frame.payload) == length and zlib.crc32(frame.payload) == crc:
+            frame = Frame(at + HEADER, at + HEADER + length)
+            if frame.end <= size and _measure(frame.pieces(file)) == (length, crc):
                 yield frame
                 at = frame.end
                 continue
         end = at + HEADER + (facts[0] if facts else 0)
         if _has_frame_after(file, at) if old and not facts else end < size:
             raise ValueError(
-                f"{path} is damaged at byte {at:,}, in a finished write. Cutting a copy to that "
+                f"{path} is damaged at byte {at:,}, in a finished write. Truncating a copy to that "
                 "length keeps what came earlier."
             )
         return
 
 
-def append(file: BinaryIO, end: int, payload: bytes) -> Frame:
-    """Writes a frame after the first `end` bytes, and returns once it is on the disk."""
+def append(file: BinaryIO, end: int, payload: Callable[[], Iterable[Any]]) -> Frame:
+    """Writes a frame after the first `end` bytes, and returns once it is on the disk.
+
+    `payload` gives the same pieces twice: for the header's checksum, and to be written.
+    """
+    length, crc = _measure(payload())
     cut(file, end)
     try:
         if not end:
-            # On the disk first: a torn file must still be known for a journal.
-            end = _write(file, 0, SIGNATURE)
-        facts = _FACTS.pack(_MARK, end, len(payload), zlib.crc32(payload))
-        _write(file, _write(file, end, facts + struct.pack("<I", zlib.crc32(facts))), payload)
+            # On the disk first: a torn file must still be recognized as a journal.
+            end = _write(file, 0, [SIGNATURE])
+        facts = _FACTS.pack(_MARK, end, length, crc)
+        _write(file, _write(file, end, [facts + struct.pack("<I", zlib.crc32(facts))]), payload())
     except OSError:
         cut(file, end)
         raise
-    return Frame(end + HEADER, payload)
+    return Frame(end + HEADER, end + HEADER + length)
 
 
 def cut(file: BinaryIO, end: int) -> None:
     """Drops a torn write for good, so that its bytes cannot come back behind a later one."""
     if os.fstat(file.fileno()).st_size > end:
         os.ftruncate(file.fileno(), end)
-        _disk.flush(file.fileno())
+        disk.flush(file.fileno())
 
 
-def _write(file: BinaryIO, at: int, data: bytes) -> int:
-    rest = memoryview(data)
-    while rest:
-        written = os.pwrite(file.fileno(), rest, at)
-        rest, at = rest[written:], at + written
-    _disk.flush(file.fileno())
+def _measure(pieces: Iterable[Any]) -> tuple[int, int]:
+    """Their length and CRC."""
+    length = crc = 0
+    for piece in pieces:
+        length, crc = length + len(piece), zlib.crc32(piece, crc)
+    return length, crc
+
+
+def _write(file: BinaryIO, at: int, pieces: Iterable[Any]) -> int:
+    for piece in pieces:
+        at = disk.write_at(file.fileno(), at, piece)
+    disk.flush(file.fileno())
     return at
 
 

@@ -1,5 +1,6 @@
 """What a journal's frames say: the latest record of each slot, and the latest counts."""
 
+import itertools
 import json
 import math
 import os
@@ -11,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._base.stats import NAMES
+from jaxreplay._storage.storage import STREAM
 from jaxreplay.saving import _about, _frames
 from jaxreplay.saving._about import About
 from jaxreplay.saving._frames import Frame
 
-# An append starts with this, and goes on with its records.
+# An append starts with this, followed by its records.
 TALLY = np.dtype(
     [("counts", "<i8", len(NAMES)), ("current_version", "<i4"), ("default_priority", "<f4")]
 )
@@ -41,25 +43,35 @@ class History:
 
     def take(self, frame: Frame) -> None:
         if self.about is None:
-            about = json.loads(frame.payload)
+            about = json.loads(b"".join(frame.pieces(self._file)))
             _about.check_version(about, "journal", self._path)
             self.record = _record(about)
             self.serial, self.offset = np.zeros((2, about["buffer"]["capacity"]), np.int64)
             self.about = about
         else:
-            records = np.frombuffer(frame.payload, self.record, offset=TALLY.itemsize)
-            offsets = frame.start + TALLY.itemsize + np.arange(len(records)) * records.itemsize
-            self.serial[records["slot"]], self.offset[records["slot"]] = records["serial"], offsets
-            self.tally = np.frombuffer(frame.payload, TALLY, 1).copy().reshape(())
-            self.appends, self.records = self.appends + 1, self.records + len(records)
+            start, size = frame.start + TALLY.itemsize, self.record.itemsize
+            for piece in Frame(start, frame.end).pieces(self._file, self.block * size):
+                records = np.frombuffer(piece, self.record)
+                self.serial[records["slot"]] = records["serial"]
+                self.offset[records["slot"]] = start + np.arange(len(records)) * size
+                start, self.records = start + len(piece), self.records + len(records)
+            tally = os.pread(self._file.fileno(), TALLY.itemsize, frame.start)
+            self.tally = np.frombuffer(tally, TALLY).copy().reshape(())
+            self.appends += 1
         self.end = frame.end
 
+    @property
+    def block(self) -> int:
+        """How many records to hold at a time: a power of two."""
+        return 1 << max(STREAM // self.record.itemsize, 1).bit_length() - 1
+
     def read(self, slots: np.ndarray) -> np.ndarray:
-        """The latest records of slots that have one."""
-        size = self.record.itemsize
-        data = np.memmap(self._file, np.uint8, "r", shape=self.end)
-        rows = np.lib.stride_tricks.sliding_window_view(data, size) if len(slots) else data[:0]
-        return np.asarray(rows[self.offset[slots]]).reshape(-1).view(self.record)
+        """The latest records of slots that have one. Adjacent records take one read."""
+        records, offset = np.empty(len(slots), self.record), self.offset[slots]
+        starts = np.flatnonzero(np.diff(offset, prepend=offset[:1]) != records.itemsize).tolist()
+        for start, stop in itertools.pairwise([*starts, len(slots)]):
+            os.preadv(self._file.fileno(), [records[start:stop].view(np.uint8).data], offset[start])
+        return records
 
 
 def _record(about: About) -> np.dtype:

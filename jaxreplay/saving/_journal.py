@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import compiled
+from jaxreplay._base import disk
 from jaxreplay._base.pytrees import PyTree, paths
 from jaxreplay._base.signals import signals_held
 from jaxreplay._base.stats import NAMES, words
@@ -18,9 +20,9 @@ from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.buffer_core import BufferCore, lookup, stored_keys
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.snapshot import state_of
-from jaxreplay._buffers.state import BufferState
-from jaxreplay._storage.device import DeviceStorage
-from jaxreplay.saving import _about, _disk, _frames
+from jaxreplay._buffers.state import BufferState, Index
+from jaxreplay._storage.storage import Storage
+from jaxreplay.saving import _about, _frames
 from jaxreplay.saving._about import About
 from jaxreplay.saving._history import TALLY, History
 
@@ -35,21 +37,21 @@ class Appended(NamedTuple):
 class Journal:
     """An append-only file of a `Buffer`'s items, with their priorities and versions.
 
-    It records each item as it was at the next `append`. Later priority updates and removals need a
+    It records each item as it was at the next `append`. Later updates and removals need a
     checkpoint. Only one `Journal` at a time can have a file open.
     """
 
-    def __init__(self, path: _disk.PathLike) -> None:
-        self._path = _disk.local_path(path)
+    def __init__(self, path: disk.PathLike) -> None:
+        self._path = disk.local_path(path)
         self._lock = threading.Lock()
-        _disk.make_folder(self._path.parent)
+        disk.make_folder(self._path.parent)
         try:
-            self._file = io.BufferedRandom(_disk.LockedFile(self._path, wait=False))
+            self._file = io.BufferedRandom(disk.LockedFile(self._path, wait=False))
         except BlockingIOError as error:
             message = "Another writer has this journal open"
             raise BlockingIOError(error.errno, message, str(self._path)) from None
         try:
-            _disk.sync(self._path.parent)
+            disk.sync(self._path.parent)
             self._history = History(self._file, self._path)
             _frames.cut(self._file, self._history.end)
         except BaseException:
@@ -63,7 +65,7 @@ class Journal:
         self.close()
 
     def close(self) -> None:
-        """Lets another writer in. What was appended is on the disk already."""
+        """Releases the file to other writers. Everything appended is already on disk."""
         with self._lock:
             self._file.close()
 
@@ -71,14 +73,14 @@ class Journal:
         """Writes the items that were added since the last append, and are still stored.
 
         Returns `(written, missed)` once they are on the disk. `missed` counts the items that left
-        before they could be written. `state` must go on from the last one appended or restored.
+        before they could be written. `state` must descend from the last one appended or restored.
         """
         with self._lock:
             self._check_buffer(buffer)
             engine_of(buffer).check(state)
             about, history = self._describe(buffer, state), self._history
             if history.about is None:
-                self._write(_about.encode(about))
+                self._write(lambda: [_about.encode(about)])
             table, before = state.index.table, history.added
             serial, added = np.asarray(_serials(state)), int(table.added)
             self._check_lineage(state, serial, added)
@@ -86,59 +88,56 @@ class Journal:
             tally = np.array(
                 (np.asarray(table.counts)[:-1], state.index.version, table.largest), TALLY
             )
+
+            def payload() -> Iterator[Any]:
+                yield tally.tobytes()
+                for slots in _in_blocks(new, history.block):
+                    yield self._records(state, slots).view(np.uint8)
+
             if tally != history.tally:
-                records = self._records(state, new[np.argsort(serial[new])])
-                self._write(tally.tobytes() + records.tobytes())
+                new = new[np.argsort(serial[new])]
+                self._write(payload)
             return Appended(len(new), added - before - len(new))
 
     def restore(self, buffer: Buffer, example: PyTree) -> BufferState:
-        """The state at the last append, or an empty one if there was none.
+        """Returns the state at the last append, or an empty state if there was none.
 
-        Items have the priorities with which they were written. One that was removed after it was
-        written is back, unless its slot was filled again, it is stale, or it is a duplicate.
+        Items have the priorities with which they were written. An item that was removed after it
+        was written comes back, unless its slot was reused, it is stale, or it is a duplicate.
         """
         with self._lock:
             self._check_buffer(buffer)
-            blank, history = jax.eval_shape(lambda: buffer.init(example)), self._history
-            self._describe(buffer, blank)
+            self._describe(buffer, jax.eval_shape(lambda: buffer.init(example)))
+            state, history = buffer.init(example), self._history
             if not history.appends:
-                return buffer.init(example)
-            records = history.read(np.flatnonzero(history.serial))
-            tally = history.tally
+                return state
+            stores, tally, held = state.stores, history.tally, np.flatnonzero(history.serial)
+            serial = history.serial.copy()
+            priority, version = (np.zeros(buffer.capacity, kind) for kind in (np.float32, np.int32))
+            for slots in _in_blocks(held[np.argsort(history.offset[held])], history.block):
+                records = history.read(slots)
+                priority[slots], version[slots] = records["priority"], records["version"]
+                stores = {
+                    role: stores[role] and _put(stores[role], name, records)
+                    for role, name in (("store", "items"), ("keys", "keys"))
+                }
 
-        def by_slot(column: np.ndarray, length: int = buffer.capacity) -> jax.Array:
-            array = np.zeros((length, *column.shape[1:]), column.dtype)
-            array[records["slot"]] = column
-            return jax.device_put(array)
-
-        def rows(role: str, like: PyTree) -> PyTree:
-            columns = [
-                records[f"{role}_{i}"].copy().view(leaf.dtype).reshape(len(records), *leaf.shape)
-                for i, (_, leaf) in enumerate(_about.named(like))
-            ]
-            return _about.refill(like, [by_slot(column, buffer.capacity + 1) for column in columns])
-
-        by_age = records["slot"][np.argsort(records["serial"])]
-        free = np.setdiff1d(np.arange(buffer.capacity), by_age)
+        by_age, free = held[np.argsort(serial[held])], np.flatnonzero(serial == 0)
         snapshot = {
-            "serial": by_slot(words(records["serial"])),
-            "priority": by_slot(records["priority"]),
-            "version": by_slot(records["version"]),
+            "serial": jnp.asarray(words(serial)),
+            "priority": jnp.asarray(priority),
+            "version": jnp.asarray(version),
             "order": jnp.asarray(np.concatenate([by_age, free]), jnp.int32),
-            "counts": jnp.asarray(words(_with_size(tally["counts"], len(records)))),
+            "counts": jnp.asarray(words(_with_size(tally["counts"], len(held)))),
             "current_version": jnp.asarray(tally["current_version"]),
             "default_priority": jnp.asarray(tally["default_priority"]),
         }
-        stores = {
-            "store": DeviceStorage.of(rows("items", blank.like)),
-            "keys": blank.keys and DeviceStorage.of(rows("keys", blank.keys.like)),
-        }
         state = state_of(engine_of(buffer), snapshot, stores)
         if buffer.unique or buffer.max_staleness is not None:
-            return _lawful(engine_of(buffer), state)
+            return dataclasses.replace(state, index=_lawful(engine_of(buffer), state))
         return state
 
-    def _write(self, payload: bytes) -> None:
+    def _write(self, payload: Callable[[], Iterable[Any]]) -> None:
         with signals_held():  # Or the history could be left between two appends.
             self._history.take(_frames.append(self._file, self._history.end, payload))
 
@@ -164,20 +163,23 @@ class Journal:
         history = self._history
         old = np.flatnonzero((serial > 0) & (serial <= history.added))
         if added >= history.added and (serial[old] == history.serial[old]).all():
-            spots = old[:: max(1, -(-len(old) // _SPOT_CHECKS))]
+            if state.index.table.counts[-1]:  # `update_items` may have changed their bytes.
+                return
+            spots = old[:: max(1, -(-len(old) // min(_SPOT_CHECKS, history.block)))]
             now, then = self._records(state, spots), history.read(spots)
             now["priority"] = then["priority"]
             if now.tobytes() == then.tobytes():
                 return
         raise ValueError(
-            f"state does not go on from the one in {self._path}: it has had {added:,} items added, "
-            f"and not the journal's {history.added:,} first. Start from restore(), or use a new "
-            "journal."
+            f"state does not continue the history in {self._path}: it has had {added:,} items "
+            f"added, which do not start with the journal's {history.added:,}. Start from "
+            "restore(), or use a new journal."
         )
 
     def _records(self, state: BufferState, slots: np.ndarray) -> np.ndarray:
+        least = min(_SPOT_CHECKS, self._history.block)
         # Padded to a power of two, since each length compiles once.
-        padded = np.zeros(max(_SPOT_CHECKS, 1 << (len(slots) - 1).bit_length()), np.int32)
+        padded = np.zeros(max(least, 1 << (len(slots) - 1).bit_length()), np.int32)
         padded[: len(slots)] = slots
         entries, items, keys = jax.device_get(_gather(state, padded))
         records = np.zeros(len(padded), self._history.record)
@@ -187,6 +189,19 @@ class Journal:
             for i, (_, rows) in enumerate(_about.named(store)):
                 records[f"{role}_{i}"] = rows.reshape(len(rows), rows[0].size).view(np.uint8)
         return records[: len(slots)]
+
+
+def _in_blocks(slots: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (slots[start : start + size] for start in range(0, len(slots), size))
+
+
+def _put(store: Storage, role: str, records: np.ndarray) -> Storage:
+    columns = [
+        records[f"{role}_{i}"].copy().view(leaf.dtype).reshape(len(records), *leaf.shape)
+        for i, (_, leaf) in enumerate(_about.named(store.like))
+    ]
+    fields = jax.tree.leaves(_about.refill(store.like, columns))
+    return store.write_block(records["slot"].copy(), dict(enumerate(fields)))
 
 
 @compiled()
@@ -204,22 +219,23 @@ def _gather(state: BufferState, slot: Any) -> PyTree:
 
 
 @compiled()
-def _lawful(core: BufferCore, state: BufferState) -> BufferState:
+def _lawful(core: BufferCore, state: BufferState) -> Index:
     """Evicts the items that came back, but are stale or have a newer duplicate."""
     entries = state.index.table.read()
     leaving = core.is_stale(entries.version, state.index.version)
     if core.unique:
-        keys = stored_keys(state).read(iota(core.capacity))
-        # Equal keys all find the same slot, which so names their group.
-        group = jnp.where(entries.stored, lookup(state, keys), -1)
+        keys = stored_keys(state)
+        # Equal keys all find the same slot, which identifies their group.
+        found = keys.for_all(lambda *rows: lookup(state, rows), keys.numbers, 16)
+        group = jnp.where(entries.stored, found, -1)
         by_age = (group, entries.serial.high, entries.serial.low, iota(core.capacity))
         group, _, _, slot = jax.lax.sort(by_age, num_keys=3)
         leaving = leaving.at[slot[:-1]].max(group[:-1] == group[1:])
-    return dataclasses.replace(state, index=core.evict(state.index, leaving, True))
+    return core.evict(state.index, leaving, True)
 
 
 def _with_size(counts: np.ndarray, size: int) -> np.ndarray:
-    """The counts, less the removals of the items that came back."""
+    """The counts, minus the removals of the items that came back."""
     stats = dict(zip(NAMES, counts.tolist(), strict=True))
     back = size - (stats["added"] - stats["displaced"] - stats["evicted"] - stats["popped"])
     popped = min(back, stats["popped"])

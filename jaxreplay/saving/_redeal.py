@@ -1,4 +1,4 @@
-"""Deals the items of a sharded checkpoint to another number of shards, on the host.
+"""Redistributes a sharded checkpoint's items over another number of shards, on the host.
 
 Each new shard reads only the old ones from which it takes items, so no process holds them all.
 """
@@ -99,13 +99,20 @@ class Redeal:
         """Whole environments, with their steps and observations moved to the start of each ring."""
         old, new = (about["capacity"] // about["num_envs"] for about in (self.old, self.new))
         arrays["size"][:] = self.sizes[number]
+        if "phase" in arrays:
+            arrays["phase"][:] = self.fetch("phase", ...).reshape(self.sizes.shape)[number]
         first, parts = number * self.new["num_envs"], []
         shards, envs = np.divmod(first + np.arange(self.new["num_envs"]), self.old["num_envs"])
         for shard in np.unique(shards).tolist():
-            head, rows, pieces = self.fetch("head", shard), self.fetch("obs_row", shard), []
+            head, pieces = self.fetch("head", shard), []
+            rows = self.fetch("obs_row", shard) if "obs_row" in arrays else None
             for env in np.flatnonzero(shards == shard):
                 turn, start = np.arange(self.sizes[number, env]), envs[env] * old
                 of = start + (head[envs[env]] + turn) % old
+                if rows is None:
+                    self._require_room("records of one environment", len(turn), new)
+                    pieces.append((of, env * new + turn) * 2)
+                    continue
                 row = (rows[of] - rows[of[:1]]) % old
                 seen = np.arange(row[-1] + 2 if len(row) else 0)
                 self._require_room("observations of one environment", len(seen), new)

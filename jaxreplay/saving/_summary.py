@@ -2,21 +2,21 @@
 
 from typing import Any
 
+from jaxreplay._base.disk import PathLike, local_path
 from jaxreplay._base.stats import NAMES, whole
 from jaxreplay.saving import _about, _folder
 from jaxreplay.saving._about import About
-from jaxreplay.saving._disk import PathLike, local_path
 from jaxreplay.saving._folder import Folder
 from jaxreplay.saving._history import History
 from jaxreplay.saving._team import Team
 
 
 def summary(path: PathLike) -> dict[str, Any]:
-    """Checks a checkpoint or a journal, and describes it as JSON. It needs no example.
+    """Verifies a checkpoint or a journal, and returns a description as a dict of JSON values.
 
-    There is `format`, `version`, `bytes`, and `buffers`: a list with the `settings`, `fields`,
-    `size` and `counts` of each. Sizes and counts are summed over buckets and any `stack`. A
-    checkpoint also has the names of its `extras`, and a journal its `appends` and `records`.
+    The keys are `format`, `version`, `bytes` and `buffers`, a list with each buffer's `settings`,
+    `fields`, `size` and `counts`. Sizes and counts are summed over buckets and any `stack`. A
+    checkpoint also has the names of its `extras`, and a journal has `appends` and `records`.
     """
     path = local_path(path)
     if not path.is_file():
@@ -55,7 +55,10 @@ def _table(folder: Folder, number: int) -> About:
     counts = dict(zip(NAMES, total("counts", len(NAMES)), strict=True))
     if "num_buckets" in settings:
         counts["refused_invalid"] += total("strays")
-    if "num_envs" in settings:
+    if "group_size" in settings:
+        counts["open_rows"] = int(folder.read(f"table{number}_open_size").sum())
+        counts["dropped_rows"], counts["invalid_rows"] = total("lost_rows", 2)
+    if "view" in settings:
         counts["cuts"] = total("cuts")
     return _buffer(about, counts) | {"stack": about["stack"]}
 

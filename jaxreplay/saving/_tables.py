@@ -1,6 +1,6 @@
 """Any buffer's state as named arrays, and back.
 
-A *table* is a `Buffer` or a `TrajectoryBuffer` with a stack of its states. The stack's axes are
+A *table* is a plain buffer with a stack of its states. The stack's axes are
 those of the user's `vmap`, and then one of buckets or shards, if there are any.
 """
 
@@ -20,19 +20,21 @@ from jaxreplay._base.stats import Count
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Engine
-from jaxreplay._buffers.snapshot import index_of, snapshot_of
-from jaxreplay._buffers.state import State
-from jaxreplay._storage.device import DeviceStorage
-from jaxreplay._wrappers.buckets import BucketedState, Buckets
-from jaxreplay._wrappers.mesh import ShardedState, mapped
+from jaxreplay._buffers.snapshot import heads_for, index_of, snapshot_of
+from jaxreplay._buffers.state import Index
+from jaxreplay._storage.device import DeviceStorage, Layout, layout_of
+from jaxreplay._storage.storage import Storage
+from jaxreplay._wrappers.buckets import Buckets
+from jaxreplay._wrappers.mesh import mapped
 from jaxreplay._wrappers.shards import Shards
 from jaxreplay.saving import _about, _arrays
 from jaxreplay.saving._about import About
-from jaxreplay.saving._arrays import Untiled
+from jaxreplay.saving._arrays import Streamed, Untiled
 from jaxreplay.saving._redeal import Redeal
 from jaxreplay.saving._team import Team
 
 Read = Callable[[str, Any], Any]  # The saved array of a name at an index, for `_arrays.load`.
+Fill = Callable[[PyTree], PyTree]
 
 
 class Table:
@@ -41,24 +43,24 @@ class Table:
         if not isinstance(self.engine, Engine):
             raise ValueError(f"buffer must be a buffer such as jxr.fifo(1000), but is {buffer!r}.")
         self.core, self.member_axis = self.engine.core, self.engine.member_axis
-        self.settings = self.core.settings() | self.member_axis
+        self.settings = self.engine.settings()
         shared = isinstance(self.engine, Shards) and self.engine.mesh.is_multi_process
         self.team = Team.of_all() if shared else Team()
 
-    def pack(self, state: PyTree) -> tuple[About, dict[str, Any]]:
-        """What there is to say of a state, and its arrays. The items are not copied."""
-        inner, arrays = state, {}
-        if isinstance(state, BucketedState):
-            inner, arrays = state.buckets, {"strays": state.strays.words()}
-        elif isinstance(state, ShardedState):
-            inner, arrays = state.shards, {"deal": state.deal}
-        lead = inner.index.version.shape if isinstance(inner, State) else ()
+    def pack(self, state: PyTree, streamed: bool) -> tuple[About, dict[str, Any]]:
+        """Returns a state's metadata and arrays. The items are not copied."""
+        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Index))
+        lead = next((node.version.shape for node in nodes if isinstance(node, Index)), ())
         stack = lead[: len(lead) - len(self.member_axis)]
         self.engine.check(state, stack)
-        arrays |= _stacked(snapshot_of, lead, _split(inner.index.version), self.core, inner.index)
-        about = {"buffer": self.settings, "stack": list(stack)}
-        about |= _about.fields(inner) | {"packing": _packing(inner)}
-        return about, arrays | _stored(inner)
+        inner, stores = self.engine.members(state), self.engine.stores(state)
+        arrays = _stacked(snapshot_of, lead, _split(inner.index.version), self.core, inner.index)
+        about: About = {"buffer": self.settings, "stack": list(stack)}
+        about |= _about.fields(inner) | {"packing": _packing(stores)}
+        if self.core.marks_of_rewrite and not lead and inner.index.table.counts[-1]:
+            about["rewrites"] = int(inner.index.table.counts[-1])
+        arrays |= self.engine.own_arrays(state)
+        return about, arrays | (_streamed if streamed else _stored)(stores)
 
     def check(self, about: About, example: PyTree, source: Any) -> None:
         saved = about["buffer"]
@@ -66,15 +68,53 @@ class Table:
             sizes = saved.keys() & self.settings.keys() & {"num_shards", "capacity", "num_envs"}
             saved = saved | {name: self.settings[name] for name in sizes}
         _about.check_settings(saved, self.settings, source)
-        _about.check_fields(about, self._blank(example), source)
+        _about.check_fields(about, self._unit.members(self._blank(example)), source)
 
     def unpack(self, about: About, example: PyTree, read: Read, source: Any) -> PyTree:
+        blank = self._unit.stores(self._blank(example))
+        arrays = self._arrays(about, example, read, source, _stored(blank))
+        stores = jax.tree.unflatten(jax.tree.structure(blank), map(arrays.pop, _stored(blank)))
+        return self._state(about, arrays, stores)
+
+    def filler(self, about: About, example: PyTree, read: Read, source: Any) -> Fill:
+        """Reads all but the items, and returns a function that streams them into a state."""
+        if about["stack"]:
+            raise ValueError(f"{source} holds a stack of {tuple(about['stack'])} states, not one.")
+        arrays, lead = self._arrays(about, example, read, source, {}), self.member_axis.values()
+        for name, spec in _stored(self._unit.stores(self._blank(example))).items():
+            _check(read(name, ()), (*lead, *spec.shape), spec.dtype, name, source)
+
+        def fill(state: PyTree) -> PyTree:
+            old = self.engine.stores(state)
+            stores = {role: old[role] and _refill(old[role], role, read) for role in old}
+            return self._state(about, arrays, stores)
+
+        return fill
+
+    def _state(self, about: About, arrays: dict[str, Any], stores: dict[str, Any]) -> PyTree:
+        lead = (*about["stack"], *self.member_axis.values())
+        snapshot = {name: array for name, array in arrays.items() if name != "strays"}
+        if "rewrites" in about:  # Their place among the counts.
+            snapshot["cuts"] = Count.of(about["rewrites"]).words()
+        given = snapshot, heads_for(self.core, stores)
+        index = _stacked(index_of, lead, self._sharding(about), self.core, *given)
+        return self.engine.assemble(index, stores, arrays)
+
+    def _sharding(self, about: About) -> Any:
+        if not isinstance(self.engine, Shards):
+            return None
+        spec = P(*[None] * len(about["stack"]), self.engine.axis)
+        return jax.NamedSharding(self.engine.mesh, spec)
+
+    def _arrays(
+        self, about: About, example: PyTree, read: Read, source: Any, more: dict[str, Any]
+    ) -> dict[str, Any]:
+        """On the device: the snapshot, a wrapper's own arrays, and `more`."""
         blank, lead = self._blank(example), (*about["stack"], *self.member_axis.values())
-        snapshot = jax.eval_shape(snapshot_of, self._any_one, blank.index)
-        specs, sharding, parts = snapshot | _stored(blank), None, read
-        if isinstance(self.engine, Shards):
-            spec = P(*[None] * len(about["stack"]), self.engine.axis)
-            sharding = jax.NamedSharding(self.engine.mesh, spec)
+        specs = jax.eval_shape(snapshot_of, self._unit.core, self._unit.members(blank).index)
+        specs |= jax.eval_shape(self._unit.own_arrays, blank) | more
+        sharding, parts = self._sharding(about), read
+        if sharding is not None:
             specs["deal"] = ShapeDtypeStruct((), jnp.uint32)
         if self._is_redealt(about):
             redeal = Redeal(
@@ -90,9 +130,7 @@ class Table:
             def load(index: Any) -> np.ndarray:
                 at = index[: len(lead)]
                 part = parts(name, at)
-                expected = np.broadcast_to(0, shape)[at].shape
-                if (part.shape, _arrays.dtype_of(part)) != (expected, spec.dtype):
-                    raise ValueError(f"In {source}, {name} must be {spec.dtype}{list(shape)}.")
+                _check(part, np.broadcast_to(0, shape)[at].shape, spec.dtype, name, source)
                 return _arrays.load(part, tiling)
 
             if sharding is None:
@@ -100,50 +138,72 @@ class Table:
             return jax.make_array_from_callback(held, sharding, load)
 
         arrays = {name: place(name) for name in specs}
-        stored = map(arrays.get, _stored(blank))
-        stores = jax.tree.unflatten(jax.tree.structure(blank.stores), stored)
-        given = {name: arrays[name] for name in snapshot}, stores
-        index = _stacked(index_of, lead, sharding, self.core, *given)
-        state = self.core.state_type(index=index, **stores)
-        if isinstance(self.engine, Buckets):
-            return BucketedState(
-                state, Count.of_words(jnp.asarray(_arrays.load(read("strays", ...))))
-            )
-        return state if sharding is None else ShardedState(state, arrays["deal"])
+        if isinstance(self.engine, Buckets):  # It has no axis of buckets.
+            arrays["strays"] = jnp.asarray(_arrays.load(read("strays", ...)))
+        return arrays
 
     def _is_redealt(self, about: About) -> bool:
         return about["buffer"].get("num_shards") != self.member_axis.get("num_shards")
 
-    @property
-    def _any_one(self) -> Core:
-        """One buffer of a sweep. All have states of the same shapes."""
-        return jax.tree.map(lambda value: np.ravel(value)[0], self.core)
+    @functools.cached_property
+    def _unit(self) -> Engine:
+        """The engine of one state in the stack. All of a sweep have states of the same shapes."""
+        one = self.core if self.member_axis else self.engine
+        return jax.tree.map(lambda value: np.ravel(value)[0], one)
 
     def _blank(self, example: PyTree) -> PyTree:
-        return jax.eval_shape(_init, self._any_one, checks.item_spec(example))
+        return jax.eval_shape(_init, self._unit, checks.item_spec(example))
 
 
 @compiled()
-def _init(buffer: Core, example: PyTree) -> PyTree:
-    return buffer.init(checks.item_spec(example), DeviceStorage)
+def _init(engine: Engine, example: PyTree) -> PyTree:
+    return engine.init(checks.item_spec(example), DeviceStorage.empty)
 
 
-def _stored(state: PyTree) -> dict[str, Untiled]:
-    """The arrays of the stores, in the order of their leaves."""
+def _check(part: Any, shape: tuple[int, ...], dtype: Any, name: str, source: Any) -> None:
+    if (part.shape, _arrays.dtype_of(part)) != (shape, dtype):
+        raise ValueError(f"In {source}, {name} must be {dtype}{list(shape)}.")
+
+
+def _layouts(stores: dict[str, Any]) -> dict[str, Layout]:
+    return {role: layout_of(one.like, one.capacity) for role, one in sorted(stores.items()) if one}
+
+
+def _stored(stores: dict[str, Any]) -> dict[str, Any]:
+    """The arrays of storages on the device, in the order of their leaves."""
     return {
-        f"{role}_{i}": Untiled(array, store.layout.tilings[i])
-        for role, store in sorted(state.stores.items())
-        for i, array in enumerate(jax.tree.leaves(store))
+        f"{role}_{i}": Untiled(stores[role].arrays[i], tiling)
+        for role, layout in _layouts(stores).items()
+        for i, tiling in enumerate(layout.tilings)
     }
 
 
-def _packing(state: PyTree) -> dict[str, list[str]]:
+def _streamed(stores: dict[str, Any]) -> dict[str, Any]:
+    return {
+        f"{role}_{i}": Streamed(stores[role], layout, i, row)
+        for role, layout in _layouts(stores).items()
+        for i, row in enumerate(layout.rows())
+    }
+
+
+def _packing(stores: dict[str, Any]) -> dict[str, list[str]]:
     """The names of the fields in each of those."""
     return {
-        f"{role}_{i}": [paths(store.like)[field] for field in group]
-        for role, store in state.stores.items()
-        for i, group in enumerate(store.layout.groups if store else ())
+        f"{role}_{i}": [paths(stores[role].like)[field] for field in group]
+        for role, layout in _layouts(stores).items()
+        for i, group in enumerate(layout.groups)
     }
+
+
+def _refill(store: Storage, role: str, read: Read) -> Storage:
+    layout, numbers = layout_of(store.like, store.capacity), store.numbers
+    saved = [read(f"{role}_{i}", ()) for i in range(len(layout.groups))]
+    for rows in store.blocks():
+        arrays: Any = [
+            _arrays.load(each[*[slice(None)] * len(store.stack), rows]) for each in saved
+        ]
+        store = store.write_block(rows, {i: layout.unpack(arrays, i) for i in numbers})
+    return store
 
 
 def _redealt(redeal: Redeal, specs: dict[str, Any]) -> Read:

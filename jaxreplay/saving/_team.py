@@ -35,7 +35,7 @@ class Team(NamedTuple):
         try:
             result = work()
         except Exception as error:
-            _gather({"error": repr(error)})  # Or the others would wait for ever.
+            _gather({"error": repr(error)})  # Or the others would wait forever.
             raise
         outcomes = _gather({"result": result})
         for rank, outcome in enumerate(outcomes):

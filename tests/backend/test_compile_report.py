@@ -3,7 +3,6 @@
 The tests of real targets need the `accelerators` extra, so `make accelerators` runs them.
 """
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import pytest
+from devices import HAS_TPU, TARGETS, gpu, tpu
 from helpers import KEY
 
 import jaxreplay as jxr
@@ -21,11 +21,6 @@ from jaxreplay.testing import assert_in_place, compile_report
 
 BUFFER = jxr.prioritized(100_000)
 STATE = jax.eval_shape(BUFFER.init, jnp.zeros(111))
-HAS_TPU, HAS_GPU = map(importlib.util.find_spec, ["libtpu", "jax_cuda12_plugin"])
-tpu, gpu = (
-    pytest.mark.skipif(not has, reason="needs the accelerators extra") for has in (HAS_TPU, HAS_GPU)
-)
-TARGETS = [None, pytest.param("tpu-v5e", marks=tpu), pytest.param("h100", marks=gpu)]
 
 
 def step(state, key):
@@ -46,6 +41,7 @@ def test_a_step_in_place_holds_its_state_and_little_more(target):
 def test_keeping_the_old_state_is_reported_with_its_memory_and_its_tree(target):
     report = compile_report(lambda state: (step(state, KEY), state), STATE, target=target)
     assert set(report.copies) == {
+        "state.index.table.entries",
         "state.store.arrays[0]",
         'state.index.table.trees["Prioritized"].lower[0]',
     }
@@ -105,7 +101,7 @@ def test_libtpu_is_told_to_ask_no_server_before_it_loads():
 
 @pytest.mark.skipif(bool(HAS_TPU), reason="needs a machine without the accelerators extra")
 def test_a_missing_compiler_is_named():
-    with pytest.raises(ImportError, match='"tpu-v5e" needs its compiler, from the extra'):
+    with pytest.raises(ImportError, match='"tpu-v5e" needs its compiler: pip install'):
         compile_report(step, STATE, KEY)
 
 

@@ -123,6 +123,36 @@ def test_a_cond_is_fine_alone_but_copies_under_vmap():
         assert_in_place(loop, empty(buffer, 2), ITEMS, jnp.stack([MASK, ~MASK]))
 
 
+@pytest.mark.parametrize("name", slow_but(["prioritized", "uniform"], "uniform"))
+def test_an_update_in_a_cond_under_vmap_is_caught_and_the_advice_holds(name):
+    buffer = PRESETS[name]
+
+    def update(state, key, ready=None):
+        batch = buffer.sample(state, key, 16)
+        return buffer.update_priorities(state, batch.ids, batch.data["obs"][:, 0], mask=ready)
+
+    def branched(state, key):
+        return jax.lax.cond(buffer.can_sample(state, 99), update, lambda s, _: s, state, key)
+
+    def masked(state, key):
+        return update(state, key, buffer.can_sample(state, 99))
+
+    with pytest.raises(AssertionError, match=r"(?s)table\.entries is copied.*mask=ready"):
+        assert_in_place(jax.vmap(branched), empty(buffer, 3), keys(3))
+    assert_in_place(jax.vmap(masked), empty(buffer, 3), keys(3))
+
+
+def test_a_prioritized_loop_may_learn_before_it_acts():
+    buffer = PRESETS["prioritized"]
+
+    def step(state, key, items, mask):
+        batch = buffer.sample(state, key, 16)
+        state = buffer.update_priorities(state, batch.ids, batch.data["obs"].sum(axis=1))
+        return buffer.add(state, items, mask=mask), None
+
+    assert_in_place(scanned(step), empty(buffer), ITEMS, MASK)
+
+
 def test_a_sample_from_the_state_before_an_add_is_caught():
     buffer = PRESETS["uniform"]
 

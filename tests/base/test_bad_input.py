@@ -43,7 +43,7 @@ def raises(message):
         ({"action": ["left", "right"]}, "but must be numbers"),
         ({"action": None}, 'items["action"] is None'),
         ({"done": [0, 2]}, 'items["done"][1] is 2, which does not fit bool'),
-        ({"reward": [0.0, 0.0]}, 'items["reward"] has no place in this buffer'),
+        ({"reward": [0.0, 0.0]}, 'items["reward"] is not a field of this buffer'),
     ],
 )
 def test_a_bad_field_is_named(change, message):
@@ -144,7 +144,7 @@ def test_settings_that_make_no_sense_are_refused(call, message):
         (lambda b, s, ids: b.add(s, [1, 2], mask=[1, 0]), "mask must be boolean"),
         (lambda b, s, ids: b.add(s, [1, 2], mask=[True]), "mask has shape (1,), but must be"),
         (lambda b, s, ids: b.add(s, 1, version=2**31), "version is 2147483648"),
-        (lambda b, s, ids: b.add((s, ids), 1), "whose first half is the state"),
+        (lambda b, s, ids: b.add((s, ids), 1), "whose first element is the state"),
         (lambda b, s, ids: b.sample(s, None, 2), "Uniform is random, so key must be"),
         (lambda b, s, ids: b.sample(s, KEY, 0), "n must be at least 1"),
         (lambda b, s, ids: jax.jit(b.sample)(s, KEY, 2), "make the argument static"),
@@ -157,7 +157,7 @@ def test_settings_that_make_no_sense_are_refused(call, message):
         (lambda b, s, ids: b.size(jax.tree.map(lambda x: x[None], s)), "Use jax.vmap"),
         (lambda b, s, ids: jxr.uniform(5).size(s), "buffer of capacity 4 that differs"),
         (lambda b, s, ids: jxr.prioritized(4).sample(s, KEY, 1), "differs in capacity or parts"),
-        (lambda b, s, ids: jax.jit(lambda s: b.contents(s).trim())(s), "needs real values"),
+        (lambda b, s, ids: jax.jit(lambda s: b.contents(s).trim())(s), "needs concrete values"),
     ],
 )
 def test_a_misused_method_says_what_to_do(call, message):

@@ -159,7 +159,7 @@ def test_a_count_formats_and_computes_as_an_integer_on_the_host():
 
     assert uses(Count.of(2**40 + 1)) == uses(2**40 + 1)
     assert jax.jit(lambda count: count / 4)(Count.of(2**40)) == 2.0**38
-    with pytest.raises(TypeError, match="no exact form"):
+    with pytest.raises(TypeError, match="cannot do this exactly"):
         jax.jit(lambda count: count % 7)(Count.of(1))
 
 
@@ -200,7 +200,7 @@ def test_nbytes_is_what_init_allocates(buffer):
 
 
 @pytest.mark.parametrize("capacity", [16**5 + 1, 10**9])
-def test_the_books_take_under_32_bytes_a_slot_and_nbytes_allocates_nothing(capacity):
+def test_the_index_takes_under_32_bytes_a_slot_and_nbytes_allocates_nothing(capacity):
     frame = np.zeros((64, 64), np.uint8)  # Whole tiles, so it has no padding.
     assert 0 < jxr.prioritized(capacity).nbytes(frame) / capacity - frame.nbytes < 32
 

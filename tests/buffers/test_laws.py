@@ -22,7 +22,7 @@ class Pure:
         def call(*args, **options):
             self.calls += 1
             key = np.array([0, self.calls], np.uint32)
-            if method in ("sample", "pop"):
+            if method in ("sample", "pop", "take"):
                 args = (key, *args)
             if method == "offer":
                 options["key"] = key
@@ -31,9 +31,9 @@ class Pure:
             result = getattr(self.buffer, method)(old, *args, **options, **self.where(method))
             for leaf, copy in zip(jax.tree.leaves(old), before, strict=True):
                 assert np.asarray(leaf).tobytes() == copy.tobytes()
-            if method in ("offer", "pop"):
+            if method in ("offer", "pop", "take"):
                 self.state, result = result
-            elif method in ("update_priorities", "evict", "set_version"):
+            elif method in ("update_priorities", "update_items", "evict", "set_version"):
                 self.state = result
             return result
 
@@ -53,7 +53,7 @@ class MiddleBucket(Pure):
         self.state = self.buffer.add(self.state, items, bucket=bucket, priority=1.0)
 
     def where(self, method):
-        everywhere = ("update_priorities", "evict", "set_version", "get")
+        everywhere = ("update_priorities", "update_items", "evict", "set_version", "get")
         return {} if method in everywhere else {"bucket": 1}
 
 
@@ -78,17 +78,23 @@ KINDS = {
     "weighted": (Pure, jxr.Buffer(9, sampler=jxr.Weighted(by_age), overflow=jxr.Reservoir())),
     "stateful": (stateful, jxr.prioritized(5, unique=True, max_staleness=2)),
     "bucketed": (MiddleBucket, jxr.roulette(5, unique=by_x, max_staleness=2)),
+    "epochs": (Pure, jxr.Buffer(9, sampler=jxr.LeastUsed())),
+    "epochs-twice": (stateful, jxr.shuffle(7, sampler=jxr.LeastUsed(), max_uses=2)),
+    "prioritized-thrice": (Pure, jxr.prioritized(9, max_uses=3)),
+    "fifo-twice": (Pure, jxr.fifo(7, max_uses=2)),
+    "stack-twice": (Pure, jxr.Buffer(7, sampler=jxr.Newest(), max_uses=2, max_staleness=2)),
+    "bucketed-twice": (MiddleBucket, jxr.roulette(5, max_uses=2)),
 }
 
 
-@pytest.mark.parametrize("kind", slow_but(KINDS, "prioritized", "top_k"))
+@pytest.mark.parametrize("kind", slow_but(KINDS, "prioritized-thrice", "top_k"))
 def test_any_sequence_of_calls_keeps_the_laws(kind):
     check_machine(lambda: Laws(*KINDS[kind]))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["prioritized", "shuffle", "top_k", "reservoir", "one-slot", "bucketed"]
+    "kind", ["prioritized", "shuffle", "top_k", "reservoir", "one-slot", "bucketed", "epochs"]
 )
 def test_so_it_does_with_the_code_and_the_scatters_of_a_gpu(kind):
     with as_if_on("cuda"):

@@ -1,4 +1,4 @@
-"""Episode boundaries worked by hand, the odds of trajectory draws, and their memory."""
+"""Episode boundaries worked by hand, the chances of trajectory draws, and their memory."""
 
 import dataclasses
 
@@ -185,11 +185,11 @@ def test_hindsight_relabels_its_share_with_goals_of_the_same_episode(strategy):
     steps = aimed(chunk(episode(0, 4, "truncated") + episode(5, 1, "terminated")))
     data = buffer.sample(buffer.add(buffer.init(aimed(EXAMPLE)), steps), KEY, 50_000).data
     at, goal = np.asarray(data.obs["at"]), np.asarray(data.obs["desired_goal"])
-    odds = np.zeros((6, 10))
+    chances = np.zeros((6, 10))
     for start, last in [(0, 4), (1, 4), (2, 4), (3, 4), (5, 6)]:
         goals = range(start + 1 if strategy == "future" else last, last + 1)
-        odds[start, goals], odds[start, 9] = 0.6 / len(goals), 0.4
-    assert_distributed(at * 10 + goal, odds)
+        chances[start, goals], chances[start, 9] = 0.6 / len(goals), 0.4
+    assert_distributed(at * 10 + goal, chances)
     np.testing.assert_array_equal(data.next_obs["desired_goal"], goal)
     reached = goal == at + 1
     np.testing.assert_array_equal(data.reward, np.where(goal == 9, 1, reached - 1))
@@ -346,7 +346,7 @@ MISTAKES = {
     r"n must be at least 1": lambda: jxr.NStep(0),
     r"padding must be 'repeat' or 'zeros'": lambda: jxr.NStep(padding="zero"),
     r"burn_in must be at least 0": lambda: jxr.Sequences(4, burn_in=-1),
-    r"strategy must be 'future' or 'final'": lambda: reaching(strategy="episode"),
+    r"strategy must be 'future' or 'final'": lambda: reaching(strategy="past"),
     r"relabel_fn must be a function": lambda: reaching(relabel_fn="goal"),
     r"reward_fn\(step, goal\) has shape \(2,\)": lambda: draw_with(
         reward_fn=lambda step, goal: jnp.zeros(2)

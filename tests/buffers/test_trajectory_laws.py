@@ -1,5 +1,7 @@
 """Every view against a plain list of episodes: the windows that can be drawn are the true ones."""
 
+import copy
+import dataclasses
 import itertools
 import math
 
@@ -10,7 +12,7 @@ from devices import as_if_on
 from episode_model import Episodes, Moment
 from helpers import check_machine, slow_but
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import jaxreplay as jxr
 
@@ -42,6 +44,11 @@ KINDS = {
     "across-period-prioritized": (9, jxr.Sequences(2, 3, 2, across_episodes=True), WEIGHTED),
     "future": (7, hindsight("future"), jxr.Uniform()),
     "final-prioritized": (24, hindsight("final"), WEIGHTED),
+    "episode": (7, hindsight("episode"), jxr.Uniform()),
+    "geometric": (7, hindsight("geometric"), jxr.Uniform()),
+    "horizon": (9, jxr.NStep(3, 0.5, history=2, horizon=2), jxr.Uniform()),
+    "history-least-used": (8, jxr.NStep(2, 0.5, history=3), jxr.LeastUsed()),
+    "sequences-least-used": (11, jxr.Sequences(3, period=2, burn_in=1), jxr.LeastUsed()),
 }
 
 # What an environment does at one time. "stay" shows the same observation again.
@@ -56,7 +63,14 @@ steady = st.just([["go"] * ENVS] * CHUNK)
 def look(buffer, state, key):
     draws = [buffer.sample(state, key, buffer.capacity, replace=r) for r in (True, False)]
     facts = buffer.size(state), buffer.can_sample(state), buffer.stats(state)
-    return buffer.contents(state), *draws, *facts
+    ends = [buffer.sample(state, None, 3, by=by) for by in (jxr.Oldest(), jxr.Newest())]
+    return buffer.contents(state), *draws, ends, *facts
+
+
+def smaller(view):
+    if isinstance(view, jxr.Sequences):
+        return dataclasses.replace(view, length=view.length - 1, burn_in=view.burn_in // 2)
+    return jxr.NStep(gamma=0.25)
 
 
 def rows(batch):
@@ -121,6 +135,46 @@ class Windows(RuleBasedStateMachine):
             for step in filter(None, steps):
                 step.priority = priority
 
+    @rule(back=st.integers(0, 2), reward=st.sampled_from([-8.0, 4.0]))
+    def write_back_late(self, back, reward):
+        for ids, steps in self.chunks[::-1][back : back + 1]:
+            rewards = {"reward": np.full(len(ids), reward)}
+            self.state = self.buffer.update_items(self.state, ids, rewards)
+            for step in filter(None, steps):
+                step.reward = reward
+
+    @precondition(lambda self: isinstance(self.buffer.view, jxr.Sequences))
+    @rule(reward=st.sampled_from([-16.0, 32.0]))
+    def write_back_to_windows(self, reward):
+        batch = self.buffer.sample(self.state, np.array([1, next(self.numbers)], np.uint32), 2)
+        ids = self.buffer.window_ids(self.state, batch.ids)
+        rewards = {"reward": np.full(batch.data.reward.shape, reward)}
+        self.state = self.buffer.update_items(self.state, ids, rewards)
+        names = batch.data.action[batch.data.mask].tolist()
+        for step in (s for env in range(ENVS) for s in self.model.stored(env) if s.name in names):
+            step.reward = reward
+
+    @precondition(lambda self: self.buffer.sampler == jxr.LeastUsed())
+    @rule()
+    def take(self):
+        key, windows = np.array([1, next(self.numbers)], np.uint32), self.model.windows()
+        self.state, batch = self.buffer.take(self.state, key, 3)
+        uses = sorted(step.uses for step in windows)
+        chances = {step: 1 / uses.count(step.uses) for step in windows}
+        steps = self.check(jax.device_get(batch), windows, chances)
+        assert len(set(steps)) == len(steps)
+        assert [step.uses for step in steps] == uses[:3]
+        for step in steps:
+            step.uses += 1
+
+    @rule()
+    def look_through_another_view(self):
+        view, ids = smaller(self.buffer.view), self.buffer.contents(self.state).ids
+        other = copy.copy(self.model)
+        other.view = view
+        expected = [other.windows()[step] for step in self.model.windows()]
+        assert rows(self.buffer.get(self.state, ids, view=view).trim()) == expected
+
     @rule()
     def save_and_load(self):
         arrays = jxr.saving.to_arrays(self.buffer, self.state)
@@ -130,17 +184,24 @@ class Windows(RuleBasedStateMachine):
     def draws_are_the_true_windows(self):
         model, windows = self.model, self.model.windows()
         key = np.array([0, next(self.numbers)], np.uint32)
-        contents, sample, distinct, size, ready, stats = jax.device_get(
+        contents, sample, distinct, (oldest, newest), size, ready, stats = jax.device_get(
             look(self.buffer, self.state, key)
         )
         assert rows(contents.trim()) == list(windows.values())
         assert contents.trim().priority.tolist() == [step.priority for step in windows]
 
+        assert rows(oldest.trim()) == list(windows.values())[:3]
+        assert rows(newest.trim()) == list(windows.values())[::-1][:3]
+
         weights = {s: s.priority if self.buffer.sampler is WEIGHTED else 1 for s in windows}
         chances = {s: weight / sum(weights.values()) for s, weight in weights.items() if weight}
+        if by_uses := self.buffer.sampler == jxr.LeastUsed():
+            uses = [step.uses for step in windows]
+            chances = {step: 1 / uses.count(step.uses) for step in windows}
         assert sorted(s.name for s in self.check(distinct, windows, chances)) == [
             s.name for s in chances
         ]
+        chances = {s: p for s, p in chances.items() if not by_uses or s.uses == min(uses)}
         assert len(self.check(sample, windows, chances)) == self.buffer.capacity * bool(chances)
         assert ready == bool(chances)
 
@@ -180,7 +241,48 @@ def test_so_it_is_with_the_code_and_the_scatters_of_a_gpu(kind):
         check(kind)
 
 
+LONG = {
+    "long": (15, jxr.Sequences(4, burn_in=5), WEIGHTED),
+    "long-period": (13, jxr.Sequences(5, period=2, burn_in=3), jxr.LeastUsed()),
+    "long-across": (12, jxr.Sequences(3, burn_in=7, across_episodes=True), WEIGHTED),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LONG)
+def test_and_where_an_add_revises_only_the_steps_that_change(kind, monkeypatch):
+    monkeypatch.setattr("jaxreplay._index.step_rings._PROBES", 2)
+    monkeypatch.setattr("jaxreplay._index.step_rings._FEW", 0)
+    monkeypatch.setattr("jaxreplay._buffers.trajectory_core._BLOCK", 1)
+    check(kind)
+
+
+def test_many_long_windows_are_drawn_exactly_when_they_are_whole():
+    envs, time, length, burn_in = 16, 400, 30, 70
+    view, rng = jxr.Sequences(length, burn_in=burn_in), np.random.default_rng(0)
+    buffer = jxr.TrajectoryBuffer(envs * 150, num_envs=envs, view=view, sampler=WEIGHTED)
+    name, ends = np.arange(time * envs).reshape(time, envs), rng.random((time, envs)) < 0.02
+    steps = jxr.Step(name, name, 0.0 * name, name + envs, ends, ends & False, name)
+
+    def step(state, now):
+        state = buffer.add(state, now)
+        return state, (buffer.total_weight(state), buffer.size(state))
+
+    _, (weights, sizes) = jax.lax.scan(step, buffer.init(EXAMPLE), steps)
+    episode = np.cumsum(ends, axis=0) - ends
+    for now in range(time):
+        stored = whole = 0
+        for own, over in zip(episode[: now + 1].T, ends[now], strict=True):
+            t = np.arange(now + 1)
+            oldest = t[now - t + 2 + own[-1] - own <= 150][0]  # Each episode has one more obs.
+            start = np.searchsorted(own, own)
+            begins = np.maximum(start, t - burn_in) >= oldest
+            stored += now + 1 - oldest
+            whole += np.sum(begins & (over | (own < own[-1]) | (t + length - 1 <= now)))
+        assert (weights[now], sizes[now]) == (whole, stored)
+
+
 def check(kind):
-    length, view, sampler = KINDS[kind]
+    length, view, sampler = (KINDS | LONG)[kind]
     buffer = jxr.TrajectoryBuffer(ENVS * length, num_envs=ENVS, view=view, sampler=sampler)
     check_machine(lambda: Windows(buffer))

@@ -111,8 +111,8 @@ GOOD = jpeg(FRAMES[0])
     ("observations", "options", "message"),
     [
         ([[1], [2, 3], [4, 5, 6]], {}, "observations has rows of different shapes"),
-        ([[1, 2, 3], None, [4, 5, 6]], {}, "observations has missing values"),
-        ([{"x": 1}, {"x": None}, {"x": 2}], {}, "observations/x has missing values"),
+        ([[1, 2, 3], None, [4, 5, 6]], {}, "observations[1] is missing"),
+        ([{"x": 1}, {"x": None}, {"x": 2}], {}, "observations/x[1] is missing"),
         ([[{"x": 1}]] * 3, {}, "observations must hold numbers"),
         ([[1, 2, 3]] * 3, {"space": box(2, 2)}, "rows of shape (3,), but its space has (2, 2)"),
         ([GOOD] * 3, {"space": box(40, 32, 3)}, "(32, 40, 3), but its space has (40, 32, 3)"),

@@ -175,7 +175,7 @@ def test_files_that_do_not_go_together_are_named(write):
         ({"next_observations": OBS[:, :3]}, "next observations have obs as float32[3]"),
         ({"rewards": [1, 2]}, "rewards has shape (2,)"),
         ({"actions": [1, 2]}, "actions has shape (2,)"),
-        ({"rewards": None}, "lacks rewards"),
+        ({"actions": None}, "lacks actions"),
         ({"terminals": None}, "lacks terminals"),
         ({"terminals": None, "episode_terminals": None}, "lacks terminals"),
         ({"Rewards": [0] * 6}, "both Rewards and rewards"),
@@ -298,11 +298,11 @@ def test_minaris_jpeg_frames_are_decoded(write, ragged):
     np.testing.assert_array_equal(datasets.load(path).steps.next_obs, frames[1:], strict=True)
 
 
-def test_a_minari_folder_that_lost_an_episode_is_refused(tmp_path):
+def test_a_minari_folder_that_lost_an_episode_gives_the_rest_and_names_it(tmp_path):
     folder = write_minari_arrow(tmp_path, "arrow")
     (folder / "4").rename(folder / "old")
-    with pytest.raises(ValueError, match=r"holds 10 episodes, but metadata\.json says 11"):
-        datasets.load(folder)
+    with pytest.warns(RuntimeWarning, match=r"lacks 1 of 11 episodes: 4\."):
+        assert len(datasets.load(folder)) == 10
 
 
 def test_own_arrays_may_be_pytrees_and_carry_extras():
@@ -334,8 +334,13 @@ def test_importing_the_readers_needs_no_file_library(monkeypatch):
         ("control/cartpole.h5", 1582, 99_866, 99_866 - (1582 - 1448), 63.1),
         ("control/pendulum.h5", 500, 99_500, 99_500 - 500, -180.5),
         ("control/expert_cartpole.npz", 100, 49_527, 49_527 - 100, 495.27),
+        ("control/imitation_pendulum.npz", 56, 11_200, 11_200, -189.4),
+        ("lerobot/g1-bottle-first10-v2.1", 10, 4236, 4226, 0),
+        ("lerobot/apple-storage-v3", 3, 899, 896, 0),
+        ("rlds/bridge_dataset", 25, 250, 225, 0),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*(lacks|no rewards):RuntimeWarning")
 def test_real_logs_have_their_published_counts(
     public_data, name, count, rows, transitions, mean_return
 ):

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from helpers import slow_but
 
 import jaxreplay as jxr
 from jaxreplay.datasets import Episodes, _fill
@@ -16,6 +17,7 @@ EPISODES = Episodes.from_arrays(
     next_obs=OBS + 1,
     terminated=[0, 0, 1, 0, 0, 1, 0],
 )
+EXAMPLE = jax.tree.map(lambda column: column[0], EPISODES.steps)
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +46,7 @@ def test_steps_that_the_buffer_refuses_raise_unless_loss_is_allowed():
         (jxr.uniform(6), "need a capacity of 7, but the buffer has 6"),
         (jxr.TrajectoryBuffer(10), "need a capacity of 11, but"),
         (jxr.TrajectoryBuffer(11, num_envs=2), "need a capacity of 12, but"),
+        (jxr.SequenceBuffer(6, length=2, num_envs=2), "need a capacity of 8, but"),
         (jxr.Bucketed(jxr.uniform(7), 2), "not a Bucketed"),
     ],
 )
@@ -70,3 +73,46 @@ def test_environments_get_whole_episodes_in_just_the_capacity_that_was_asked_for
         (31, 1, 0),
         (40, 1, 0.5),
     ]
+
+
+@pytest.mark.parametrize("storage", ["device", "host", "compressed", "disk"])
+def test_a_stateful_gets_every_step_and_priority_on_any_storage(storage, tmp_path):
+    place = {
+        "device": None,
+        "host": jxr.HostStorage(),
+        "compressed": jxr.HostStorage(compress=True),
+        "disk": jxr.DiskStorage(tmp_path),
+    }[storage]
+    replay = jxr.Stateful(jxr.uniform(7), EXAMPLE, storage=place)
+    assert EPISODES.fill(replay, priority=OBS / 2) is replay
+    stored = replay.contents()
+    jax.tree.map(np.testing.assert_array_equal, stored.data, EPISODES.steps)
+    np.testing.assert_array_equal(stored.priority, OBS / 2)
+
+
+def test_a_rate_limit_does_not_hold_a_fill_up():
+    replay = jxr.Stateful(jxr.uniform(7), EXAMPLE, limit=jxr.RateLimit(1))
+    assert len(EPISODES.fill(replay)) == 7
+
+
+def test_a_stateful_that_is_too_small_or_in_use_is_left_as_it_was():
+    small, used = (jxr.Stateful(jxr.uniform(capacity), EXAMPLE) for capacity in (6, 7))
+    with pytest.raises(ValueError, match="need a capacity of 7"):
+        EPISODES.fill(small)
+    used.add(EXAMPLE)
+    with pytest.raises(ValueError, match="to which nothing was added"):
+        EPISODES.fill(used)
+    assert (len(small), len(used)) == (0, 1)
+
+
+@pytest.mark.parametrize("on_disk", slow_but([False, True], False))
+def test_a_sequence_buffer_gets_windows_of_steps_that_were_logged_in_a_row(on_disk, tmp_path):
+    buffer = jxr.SequenceBuffer(8, length=2, num_envs=2)
+    if on_disk:
+        replay = jxr.Stateful(buffer, EXAMPLE, storage=jxr.DiskStorage(tmp_path))
+        stored = EPISODES.fill(replay).contents()
+    else:
+        stored = buffer.contents(EPISODES.fill(buffer))
+    # One environment has the first episode, and the other the rest.
+    windows = np.asarray(stored.data.obs)[np.asarray(stored.valid)]
+    assert sorted(windows.tolist()) == [[10, 11], [11, 12], [20, 30], [30, 31], [31, 40]]

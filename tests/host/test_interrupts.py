@@ -83,8 +83,9 @@ def test_a_real_signal_in_a_loop_of_calls_leaves_the_state_whole(number):
     assert replay.sample(2).data.tolist() == [7, 7]
 
 
-def test_an_add_interrupted_at_each_moment_happens_whole_or_not_at_all():
-    replay = jxr.Stateful(jxr.fifo(1000), 0)
+@pytest.mark.parametrize("storage", [None, pytest.param(jxr.HostStorage(), marks=pytest.mark.slow)])
+def test_an_add_interrupted_at_each_moment_happens_whole_or_not_at_all(storage):
+    replay = jxr.Stateful(jxr.fifo(9000), 0, storage=storage)
     replay.add([1, 2])
     for moment in itertools.count():
         raised = interrupted(lambda: replay.add([1, 2]), moment, ours)
@@ -103,7 +104,7 @@ def test_a_handler_may_itself_draw_at_each_moment_of_an_add():
             assert replay.sample(1).data == 7
 
     replay.add(7), replay.sample(1)
-    for moment in range(150):
+    for moment in range(200):
         events = itertools.count()
         sys.setprofile(handler)
         try:
@@ -116,7 +117,7 @@ def test_a_handler_may_itself_draw_at_each_moment_of_an_add():
 
 def test_a_first_call_is_safe_too_although_jax_runs_python_after_it_donates():
     replay = jxr.Stateful(jxr.fifo(11), 0)
-    (old, *_) = jax.tree.leaves(replay._owner.state)
+    (old, *_) = jax.tree.leaves(replay._keeper.owner.state)
     assert interrupted(lambda: replay.add([1, 2]), 0, lambda _: old.is_deleted())
     assert replay.contents().trim().data.tolist() == [1, 2]
 
@@ -146,3 +147,16 @@ def test_a_pop_interrupted_at_each_moment_leaves_its_items_stored(buffer):
     assert moment > 20
     rest = replay.pop(4, **where).trim().data.tolist()
     assert sorted(popped[0].data.tolist() + rest) == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("storage", [None, jxr.HostStorage()])
+def test_a_take_interrupted_at_each_moment_counts_no_use(storage):
+    limit = jxr.RateLimit(1, slack=4)
+    replay = jxr.Stateful(jxr.fifo(4, max_uses=2), 0, storage=storage, limit=limit)
+    replay.add(np.arange(3)), replay.take(1), replay.take(1, by=jxr.Newest())
+    for moment in itertools.count():
+        if not interrupted(lambda: replay.take(2, timeout=0), moment, ours):
+            break
+        assert replay.contents().trim().data.tolist() == [0, 1, 2]
+    assert moment > 20
+    assert replay.contents().trim().data.tolist() == [1, 2]

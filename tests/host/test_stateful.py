@@ -2,13 +2,13 @@ import os
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import compilations, held
+from helpers import compilations, counts, held, still_waiting
 
 import jaxreplay as jxr
 
@@ -39,11 +39,6 @@ def test_with_four_producers_and_two_consumers_each_item_is_popped_once_or_displ
     assert len(taken) == len(set(taken)) == int(stats.popped) > 0
     assert set(taken) <= set(range(8000))
     assert (len(queue), len(taken) + int(stats.displaced)) == (0, 8000)
-
-
-def still_waiting(call):
-    """Whether a call outlasts a pause. Compile it first, or any call would."""
-    return bool(wait([call], timeout=0.3).not_done)
 
 
 @pytest.fixture
@@ -130,10 +125,10 @@ def test_the_store_is_updated_in_place_and_a_snapshot_stays_valid():
     buffer = jxr.Stateful(jxr.prioritized(1000), 0)
     buffer.add(1)
     snapshot, stats = buffer.state, buffer.stats()
-    address = buffer._owner.state.store.arrays[0].unsafe_buffer_pointer()
+    address = buffer._keeper.owner.state.store.arrays[0].unsafe_buffer_pointer()
     buffer.add(2)
     buffer.update_priorities(buffer.sample(4).ids, 3.0)
-    assert buffer._owner.state.store.arrays[0].unsafe_buffer_pointer() == address
+    assert buffer._keeper.owner.state.store.arrays[0].unsafe_buffer_pointer() == address
     assert (held(buffer.buffer, snapshot), stats.added) == ([1], 1)
 
     buffer.state = snapshot
@@ -217,3 +212,39 @@ def test_it_wraps_buckets_too():
     bucket, batch = pools.pop_ready(4, timeout=5)
     assert (bucket, batch.data.tolist()) == (0, [10, 20, 30, 32])
     assert pools.pop_ready(4)[0] == -1
+
+
+def test_assigning_a_buffer_anneals_it_with_no_new_compilation():
+    replay = jxr.Stateful(jxr.prioritized(4, alpha=1, epsilon=0), 0)
+    replay.add([0, 1], priority=[9, 16])
+    replay.buffer = jxr.prioritized(4, alpha=2, epsilon=0)
+    assert (replay.total_weight(), replay.sample(1).valid) == (337, True)
+    with compilations() as compiled:
+        replay.buffer = jxr.prioritized(4, alpha=0.5, epsilon=0)
+        assert (replay.total_weight(), replay.sample(1).valid) == (7, True)
+    assert (replay.buffer.sampler.alpha, compiled) == (0.5, [])
+
+
+def test_a_tighter_limit_on_staleness_or_uses_evicts_at_once():
+    replay = jxr.Stateful(jxr.fifo(4, max_uses=3), 0)
+    replay.add([0, 1, 2], version=[5, 1, 5]), replay.set_version(5), replay.take(1)
+    replay.buffer = jxr.fifo(4, max_uses=1, max_staleness=2)
+    assert replay.contents().trim().data.tolist() == [2]
+    assert counts(replay.stats()) == {"added": 3, "evicted": 2}
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (jxr.prioritized(5), "only in hyperparameters"),
+        (jxr.uniform(4), "only in hyperparameters"),
+        (None, "only in hyperparameters"),
+        (jxr.prioritized(4, max_uses=2), "max_uses=2"),
+        (jxr.prioritized(4, alpha=np.ones(2)), r"buffer\.sampler\.alpha must be one number"),
+    ],
+)
+def test_a_buffer_that_differs_in_more_is_refused(other, message):
+    replay = jxr.Stateful(jxr.prioritized(4), 0)
+    with pytest.raises(ValueError, match=message):
+        replay.buffer = other
+    assert replay.buffer == jxr.prioritized(4)

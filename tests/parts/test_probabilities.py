@@ -41,24 +41,26 @@ def case(request):
 
 
 def test_each_row_has_the_probabilities_that_it_reports_and_rows_are_independent(case):
-    buffer, state, odds = case
+    buffer, state, chances = case
     batch = jax.vmap(lambda key: buffer.sample(state, key, 5))(keys(100_000))
     data = np.asarray(batch.data)
-    np.testing.assert_allclose(batch.probability, odds[data], rtol=1e-5)
+    np.testing.assert_allclose(batch.probability, chances[data], rtol=1e-5)
     for row in range(5):
-        assert_distributed(data[:, row], odds)
+        assert_distributed(data[:, row], chances)
     for one, other in itertools.combinations(range(5), 2):
-        assert_distributed(data[:, one] * 11 + data[:, other], np.outer(odds, odds))
+        assert_distributed(data[:, one] * 11 + data[:, other], np.outer(chances, chances))
 
 
 def test_draws_without_replacement_follow_one_another_from_what_is_left(case):
-    buffer, state, odds = case
+    buffer, state, chances = case
     batch = jax.vmap(lambda key: buffer.sample(state, key, 3, replace=False))(keys(100_000))
     data = np.asarray(batch.data)
-    np.testing.assert_allclose(batch.probability, odds[data], rtol=1e-5)
+    np.testing.assert_allclose(batch.probability, chances[data], rtol=1e-5)
     triples = np.zeros((11, 11, 11))
     for i, j, k in itertools.permutations(range(11), 3):
-        triples[i, j, k] = odds[i] * odds[j] / (1 - odds[i]) * odds[k] / (1 - odds[i] - odds[j])
+        triples[i, j, k] = (
+            chances[i] * chances[j] / (1 - chances[i]) * chances[k] / (1 - chances[i] - chances[j])
+        )
     assert_distributed(data @ [121, 11, 1], triples)
 
 

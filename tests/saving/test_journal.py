@@ -15,6 +15,7 @@ from helpers import KEY, bits, counts, filled, held
 
 import jaxreplay as jxr
 from jaxreplay import saving
+from jaxreplay._base import disk
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -145,7 +146,7 @@ def test_finished_appends_that_were_zeroed_are_damage_and_stay_in_the_file(path)
 def test_a_header_is_on_the_disk_before_its_payload(path, monkeypatch):
     write(path, [1])
     before, synced = path.stat().st_size, []
-    monkeypatch.setattr(saving._disk, "flush", lambda _: synced.append(path.stat().st_size))
+    monkeypatch.setattr(disk, "flush", lambda _: synced.append(path.stat().st_size))
     write(path, [2])
     assert synced[-2:] == [before + HEADER, path.stat().st_size]
 

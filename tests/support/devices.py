@@ -1,17 +1,25 @@
 """Runs on a CPU what another device would, with the habits of that device that a CPU lacks."""
 
 import contextlib
+import importlib.util
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax._src.lax import slicing
 
 # JAX keeps traces apart by this, so none leaks into another test.
 _PLATFORM = jax.make_user_context(None)
 _scatter = slicing.scatter
+
+HAS_TPU, HAS_GPU = map(importlib.util.find_spec, ["libtpu", "jax_cuda12_plugin"])
+tpu, gpu = (
+    pytest.mark.skipif(not has, reason="needs the accelerators extra") for has in (HAS_TPU, HAS_GPU)
+)
+TARGETS = [None, pytest.param("tpu-v5e", marks=tpu), pytest.param("h100", marks=gpu)]
 
 
 @contextlib.contextmanager

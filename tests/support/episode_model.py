@@ -17,6 +17,7 @@ class Moment:
     terminated: bool
     truncated: bool
     priority: float = 1.0
+    uses: int = 0
 
     @property
     def fields(self):
@@ -90,7 +91,7 @@ class Episodes:
         n, history = getattr(view, "n", 1), getattr(view, "history", 1)
         if not over and (t + n > len(run) or getattr(view, "strategy", "") == "final"):
             return [], None
-        taken = run[t : t + n]
+        taken = run[t : t + (getattr(view, "horizon", None) or n)]
         seen = [step.obs for step in run] + [run[-1].next_obs]
         blank = 0 if getattr(view, "padding", "") == "zeros" else seen[0]
 
@@ -109,6 +110,6 @@ class Episodes:
 
     def goals(self, step):
         """What hindsight may aim a step at."""
-        (episode,) = [episode for env in self.envs for episode in env if step in episode]
-        start = -1 if self.view.strategy == "final" else episode.index(step)
-        return [later.next_obs for later in episode[start:]]
+        ((env, episode),) = [(i, e) for i, own in enumerate(self.envs) for e in own if step in e]
+        start = {"final": -1, "episode": 0}.get(self.view.strategy, episode.index(step))
+        return [other.next_obs for other in episode[start:] if other in self.stored(env)]

@@ -1,4 +1,5 @@
 import contextlib
+from concurrent.futures import wait
 
 import jax
 import jax.numpy as jnp
@@ -44,10 +45,13 @@ def keys(n):
     return jax.random.split(KEY, n)
 
 
-def assert_distributed(drawn, weights):
-    """Chi-squared test of category numbers against weights. Rare categories are pooled."""
-    weights = np.asarray(weights, np.float64).ravel()
-    seen = np.bincount(np.ravel(drawn), minlength=len(weights))
+def still_waiting(call):
+    """Whether a call outlasts a pause. Compile it first, or any call would."""
+    return bool(wait([call], timeout=0.3).not_done)
+
+
+def chi_squared(seen, weights):
+    """The statistic of counts against weights, and its degrees of freedom. Rare ones are pooled."""
     assert seen[weights == 0].sum() == 0, "a category of weight 0 was drawn"
     expected = weights / weights.sum() * seen.sum()
     order = np.argsort(expected)
@@ -55,7 +59,14 @@ def assert_distributed(drawn, weights):
     pooled = max(np.sum(expected < 20), np.searchsorted(np.cumsum(expected), 20) + 1)
     seen = np.r_[seen[:pooled].sum(), seen[pooled:]]
     expected = np.r_[expected[:pooled].sum(), expected[pooled:]]
-    assert stats.chisquare(seen, expected).pvalue > SIGNIFICANCE
+    return np.sum((seen - expected) ** 2 / expected), len(seen) - 1
+
+
+def assert_distributed(drawn, weights):
+    """Chi-squared test of category numbers against weights."""
+    weights = np.asarray(weights, np.float64).ravel()
+    seen = np.bincount(np.ravel(drawn), minlength=len(weights))
+    assert stats.chi2.sf(*chi_squared(seen, weights)) > SIGNIFICANCE
 
 
 def check_machine(make):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,32 @@ class Laws(RuleBasedStateMachine):
         drawn = self.check_draw(batch, by or self.buffer.sampler, False, 0 if partial else DRAWN)
         self.model.remove(drawn, "popped")
 
+    @precondition(lambda self: self.buffer.max_uses or self.buffer.sampler == jxr.LeastUsed())
+    @rule(partial=st.booleans(), own=st.sampled_from([True, True, False]))
+    def take(self, partial, own):
+        by = None if own else jxr.LeastUsed() if self.buffer.max_uses else jxr.Oldest()
+        batch = self.real.take(DRAWN, partial=partial, by=by)
+        least = 0 if partial else DRAWN
+        self.model.use(self.check_draw(batch, by or self.buffer.sampler, False, least))
+
+    @precondition(lambda self: self.known and not self.buffer.unique)
+    @rule(picks=picks, tags=rows_of(st.sampled_from([5, 6, 7]), DRAWN), mask=flags)
+    def write_one_field(self, picks, tags, mask):
+        ids, entries = self.pick(picks)
+        square = jax.tree.map(lambda field: field.reshape(2, 2), ids)
+        rows = as_items([(0, tag) for tag in tags])["tag"].reshape(2, 2, 2)
+        self.real.update_items(square, {"tag": rows}, mask=np.reshape(mask, (2, 2)))
+        given = zip(entries, tags, mask, strict=True)
+        self.model.rewrite([(e, lambda old, t=t: (old[0], t), True) for e, t, m in given if m])
+
+    @precondition(lambda self: self.known and not self.buffer.unique)
+    @rule(picks=picks, xs=rows_of(st.sampled_from([20, 21, 22, 2**31]), DRAWN))
+    def write_values_that_may_not_fit(self, picks, xs):
+        ids, entries = self.pick(picks)
+        self.real.update_items(ids, {"x": jnp.asarray(np.uint32(xs)), "tag": None})
+        given = zip(entries, xs, strict=True)
+        self.model.rewrite([(e, lambda old, x=x: (x, old[1]), x < 2**31) for e, x in given])
+
     @precondition(lambda self: self.known)
     @rule(picks=picks, values=rows_of(priorities, DRAWN), mask=flags)
     def update(self, picks, values, mask):
@@ -141,6 +168,11 @@ class Laws(RuleBasedStateMachine):
     def save_and_load(self):
         """Every later rule then runs on rebuilt indexes, with ids from before."""
         buffer = self.real.buffer
+        if isinstance(self.real, jxr.Stateful):
+            with tempfile.TemporaryDirectory() as folder:
+                self.real.save(folder)
+                self.real.evict(lambda item: True)
+                self.real.load(folder)
         arrays = jxr.saving.to_arrays(buffer, self.real.state)
         self.real.state = jxr.saving.from_arrays(arrays, buffer, EXAMPLE)
 
@@ -192,6 +224,10 @@ class Laws(RuleBasedStateMachine):
         entries, chances = self.entries_of(batch), self.model.probabilities(sampler)
         order = self.model.in_order(sampler)
         distinct = order is not None or not replace
+        if distinct and sampler == jxr.LeastUsed():  # It goes on through the levels.
+            uses = sorted(entry.uses for entry in self.model.entries)
+            chances = {entry: 1 / uses.count(entry.uses) for entry in self.model.entries}
+            assert [e.uses for e in entries if e] == uses[: len(list(filter(None, entries)))]
         n = min(DRAWN, len(chances)) if distinct else DRAWN * bool(chances)
         drawn = entries[: n if n >= least else 0]
         assert entries == drawn + [None] * (DRAWN - len(drawn))

@@ -15,6 +15,7 @@ class Entry:
     priority: float
     version: int
     serial: int
+    uses: int = 0
 
 
 class Model:
@@ -74,6 +75,19 @@ class Model:
             entry.priority = priority
             self.largest = max(self.largest, priority)
 
+    def rewrite(self, rows):
+        """Rows of an entry, its new item, and whether that is good."""
+        for entry, item, good in rows:
+            if entry in self.entries and good:
+                entry.item = item(entry.item)
+            elif entry in self.entries:
+                self.counts["ignored_updates"] += 1
+
+    def use(self, entries):
+        for entry in entries:
+            entry.uses += 1
+        self.remove([e for e in entries if e.uses == self.buffer.max_uses], "popped")
+
     def set_version(self, version):
         self.version = version
         self.remove([entry for entry in self.entries if self.is_stale(entry.version)], "evicted")
@@ -126,6 +140,9 @@ class Model:
                 weights = {
                     e: self.weight_of(e.priority, added - e.serial, e.version) for e in self.entries
                 }
+            case jxr.LeastUsed():
+                fewest = min((entry.uses for entry in self.entries), default=0)
+                weights = {entry: int(entry.uses == fewest) for entry in self.entries}
             case _:
                 weights = dict.fromkeys(self.entries, 1)
         return {entry: weight for entry, weight in weights.items() if weight > 0}

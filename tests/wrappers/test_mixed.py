@@ -1,4 +1,4 @@
-"""`Mixed`: shares, odds and weights worked by hand."""
+"""`Mixed`: shares, chances and weights worked by hand."""
 
 import jax
 import jax.numpy as jnp
@@ -32,10 +32,10 @@ def rows_from(batch):
 
 def test_each_row_has_the_probabilities_of_its_share_and_its_sampler(states):
     batch = batches(jnp.array([0.5, 0.37, 0.13]), states)
-    odds = np.array([0.125] * 4 + [0.37 / 4, 0.37 * 3 / 4, 0.13])
+    chances = np.array([0.125] * 4 + [0.37 / 4, 0.37 * 3 / 4, 0.13])
     for row in (0, 5, 9):
-        assert_distributed(batch.data[:, row], odds)
-    np.testing.assert_allclose(batch.probability, odds[batch.data], rtol=1e-6)
+        assert_distributed(batch.data[:, row], chances)
+    np.testing.assert_allclose(batch.probability, chances[batch.data], rtol=1e-6)
     np.testing.assert_array_equal(batch.source, np.array([0, 0, 0, 0, 1, 1, 2])[batch.data])
     assert np.unique(rows_from(batch), axis=0).tolist() == [[5, 3, 2], [5, 4, 1]]
 

@@ -59,6 +59,17 @@ class Pair(RuleBasedStateMachine):
         for model in self.models:
             model.update(itertools.compress(zip(entries, values, strict=True), mask))
 
+    @precondition(lambda self: self.draws)
+    @rule(back=earlier, mask=flags)
+    def write_back_late(self, back, mask):
+        ids, entries = self.pick(back)
+        items = np.array([next(self.numbers) for _ in entries])
+        self.state = self.buffer.update_items(self.state, ids, items, mask=np.array(mask))
+        for entry, item in itertools.compress(zip(entries, items, strict=True), mask):
+            if any(entry in model.entries for model in self.models):
+                self.entries[item] = self.entries.pop(entry.item)
+                entry.item = item
+
     @rule()
     def save_and_load(self):
         arrays = jxr.saving.to_arrays(self.buffer, self.state)

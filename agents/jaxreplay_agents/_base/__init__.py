@@ -1,1 +1,1 @@
-"""What every layer uses: action spaces, errors, archives, scaling and pytree tools."""
+"""What every layer uses: actions, observations, errors, archives, scaling and pytree tools."""

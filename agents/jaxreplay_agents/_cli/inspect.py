@@ -2,39 +2,32 @@
 
 import argparse
 import json
-import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxreplay import datasets, saving
-from jaxreplay_agents import robot
-from jaxreplay_agents._base.errors import InputError, as_input_error
+from jaxreplay import saving
+from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._cli import sources
 from jaxreplay_agents._cli.resume import CHECKPOINT
 
 
 def inspect(args: argparse.Namespace) -> int:
-    with as_input_error(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        facts = _facts(args.paths, args.time_limit)
-    for warning in caught:
-        print(f"jaxreplay: warning: {warning.message}", file=sys.stderr)
+    with sources.reporting():
+        facts = _facts(args.paths, args)
     print(json.dumps(facts, indent=2) if args.json else "\n".join(_lines(facts)))
     return 0
 
 
-def _facts(paths: list[Path], time_limit: int | None) -> dict[str, Any]:
+def _facts(paths: list[Path], args: argparse.Namespace) -> dict[str, Any]:
     for path in paths:
         if path.is_file() and not path.stat().st_size:
             raise InputError(f"{path} is empty.")
-    if all(path.suffix.lower() in (".yml", ".yaml") for path in paths):
-        return robot.load(paths).summary()
     if len(paths) == 1:
         for path in (paths[0], paths[0] / CHECKPOINT):
             if _is_saved_buffer(path):
                 return saving.summary(path)
-    return datasets.load(paths, time_limit=time_limit).summary()
+    return sources.stream(paths, args).summary()
 
 
 def _is_saved_buffer(path: Path) -> bool:
@@ -62,6 +55,8 @@ def _show(value: Any) -> str:
         return ", ".join(f"{name}={each}" for name, each in value.items() if each is not None)
     if isinstance(value, list):
         return ", ".join(map(str, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.6g}"
     return f"{value:,}" if isinstance(value, int) else value

@@ -1,12 +1,19 @@
-"""Matching a log to the agent that learns from it and the environment that evaluates it."""
+"""Reading a log, and matching it to the agent and the environment."""
 
+import argparse
 import dataclasses
+import zlib
+from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.actions import Actions, Bounds, Choices
 from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._base.observations import shape_of
+from jaxreplay_agents._cli import sources
 from jaxreplay_agents._learners.registry import AGENTS, agents_for
 from jaxreplay_agents._training.evaluators import Evaluator
 
@@ -14,17 +21,73 @@ _ADVICE = "Pass the --env that the log was recorded in."
 _MOST_CHOICES = 100_000  # Past this the actions are ids, and an output for each would not fit.
 
 
-def match(log: Episodes, env: Evaluator | None, agent: str | None) -> tuple[Episodes, Actions, str]:
-    """The log in the form that agents take, the policy's action space, and the agent's name."""
-    obs, action = log.steps.obs, log.steps.action
-    for name, column in [("observations", obs), ("actions", action)]:
-        if not isinstance(column, np.ndarray):
-            raise InputError(
-                f"the log's {name} have several fields, but the agents need one array."
-            )
-    if env is not None and obs.shape[1:] != env.obs_shape:
+def read(
+    files: list[Path], args: argparse.Namespace, env: Evaluator | None, agent: str | None
+) -> tuple[Episodes, Actions, str, dict[str, Any]]:
+    """The log as agents take it, the policy's action space, the agent's name, and its counts."""
+    with sources.reporting():
+        log = sources.load(files, args)
+    if not log.has_rewards:
+        agent = _without_rewards(files, agent)
+    log, actions, name = _match(log, env, agent)
+    if env is None and sources.is_robot_log(
+        files
+    ):  # Its commands are scaled to the robot's limits.
+        actions = Bounds.of([-1, -1], [1, 1])
+    returns = f"mean return {log.mean_return:.1f}" if log.has_rewards else "no rewards"
+    print(
+        f"Read {log.rows:,} rows, {len(log):,} episodes, {returns}, "
+        f"{log.transitions:,} transitions."
+    )
+    if unusable := log.rows - log.transitions:
+        print(f"Rows that end a truncated episode, and so give no transition: {unusable:,}.")
+    if env is None:
+        print(f"Without --env nothing is evaluated, and the policy takes the log's {actions}.")
+    elif isinstance(actions, Bounds) and (beyond := actions.count_beyond(log.steps.action)):
+        print(f"Actions beyond the bounds of {env.name}, which count as on them: {beyond:,}.")
+    if isinstance(actions, Bounds) and any(x.ndim == 4 for x in jax.tree.leaves(log.steps.obs)):
+        print("For continuous actions, images are flattened. --fields can leave them out.")
+    counts = {"rows": log.rows, "episodes": len(log), "transitions": log.transitions}
+    source = {"files": list(map(str, files)), **counts, "mean_return": log.mean_return}
+    return log, actions, name, source
+
+
+def checksum(log: Episodes) -> str:
+    crc = 0
+    for column in jax.tree.leaves(log.steps):
+        crc = zlib.crc32(np.ascontiguousarray(column).data, crc)
+    return f"{crc:08x}"
+
+
+def _without_rewards(files: list[Path], agent: str | None) -> str:
+    suited = [name for name, spec in AGENTS.items() if not spec.needs_rewards]
+    if agent not in (None, *suited):
         raise InputError(
-            f"the log has observations of shape {obs.shape[1:]}, but {env.name} gives "
+            f"{files[0] if len(files) == 1 else 'a log'} has no rewards, which {agent} needs. "
+            f"Use offline --agent {' or '.join(suited)}, or name them with --fields reward=NAME."
+        )
+    return agent or suited[0]
+
+
+def _match(
+    log: Episodes, env: Evaluator | None, agent: str | None
+) -> tuple[Episodes, Actions, str]:
+    obs, action = log.steps.obs, log.steps.action
+    if not isinstance(action, np.ndarray):
+        named = jax.tree.leaves_with_path(action)
+        order = ", ".join(
+            jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in named
+        )
+        print(f"The policy's action is these fields, flattened and side by side: {order}.")
+        action = np.hstack([part.reshape(len(part), -1) for _, part in named])
+    fields = jax.tree.leaves(obs, is_leaf=lambda part: not isinstance(part, dict))
+    if not all(isinstance(field, np.ndarray) for field in fields):
+        raise InputError(
+            "the log's observations have a tuple, but the agents need arrays or dicts."
+        )
+    if env is not None and shape_of(obs, skip=1) != env.obs_shape:
+        raise InputError(
+            f"the log has observations of shape {shape_of(obs, skip=1)}, but {env.name} gives "
             f"{env.obs_shape}. {_ADVICE}"
         )
 
@@ -37,7 +100,7 @@ def match(log: Episodes, env: Evaluator | None, agent: str | None) -> tuple[Epis
         numbered = action.dtype.kind != "f" and action[0].size == 1 and action.min() >= 0
         space = spaces[0] if numbered else spaces[-1]
     agent = agent or agents_for("offline", space)[0]
-    action = action.reshape(len(obs), -1)
+    action = action.reshape(len(action), -1)
     if space is Choices:
         action, actions = _discrete(action, env, agent)
     else:

@@ -4,6 +4,7 @@ import argparse
 import csv
 import dataclasses
 import json
+import logging
 import math
 import os
 import sys
@@ -18,6 +19,7 @@ from jaxreplay_agents._cli.outputs import require_writable
 from jaxreplay_agents.recommend import Columns, Estimate, Recommender, read_impressions
 from jaxreplay_agents.recommend._columns import DATE_ORDERS, DECIMALS
 from jaxreplay_agents.recommend._model import MODEL_FORMAT
+from jaxreplay_agents.recommend._recommender import LOGGER
 from jaxreplay_agents.recommend._vocabulary import Labels
 
 
@@ -26,7 +28,10 @@ def _say(message: str) -> None:
 
 
 def train(args: argparse.Namespace) -> int:
-    columns, model = Columns(**_given(args, Columns)), Recommender(**_given(args, Recommender))
+    named = _given(args, Columns)
+    if args.reward_values:
+        named["reward_values"] = _pairs("--reward-values", "LABEL=X", args.reward_values)
+    columns, model = Columns(**named), Recommender(**_given(args, Recommender))
     if not 0 <= args.holdout < 1:
         raise InputError(f"--holdout is {args.holdout}, but it must be from 0 to below 1.")
     _check_out(args.out)
@@ -44,6 +49,7 @@ def train(args: argparse.Namespace) -> int:
     def show(epoch: int, total: int, loss: float, *_: float) -> None:
         _say(f"Epoch {epoch} of {total}: loss {loss:.4g}")
 
+    LOGGER.addHandler(advice := logging.StreamHandler())
     try:
         cap = args.max_steps_per_epoch
         model.train(earlier, epochs=args.epochs, max_steps_per_epoch=cap, callback=show)
@@ -53,6 +59,8 @@ def train(args: argparse.Namespace) -> int:
         model.save(args.out)
         _say(f"Interrupted. Wrote the model of epoch {len(model.losses)} to {args.out}")
         return INTERRUPTED
+    finally:
+        LOGGER.removeHandler(advice)
     model.save(args.out)
     _say(f"Wrote the model to {args.out}")
 
@@ -78,20 +86,28 @@ def top(args: argparse.Namespace) -> int:
     known = set(map(str, model.items))
     for text in args.history:
         history.append((text, 0) if text in known or "=" not in text else text.rsplit("=", 1))
-    if unseen := [item for item, _ in history[-model.max_history :] if item not in known]:
-        _say(f"Only the rewards count for items that the model has not seen: {unseen}.")
-    for text in args.features:
-        if "=" not in text:
-            raise InputError(f"--features takes NAME=VALUE, not {text!r}.")
-        features.update([text.split("=", 1)])
+    if strange := [item for item, _ in history[-model.max_history :] if item not in known]:
+        _say(f"Only the rewards count for items that the model has not seen: {strange}.")
+    features |= _pairs("--features", "NAME=VALUE", args.features)
 
-    chosen = model.top(history, features, k=args.k, epsilon=args.epsilon, seed=args.seed)
+    chosen = model.top(
+        history, features, k=args.k, epsilon=args.epsilon, seed=args.seed, unseen=args.unseen
+    )
+    if not chosen:
+        _say("The user has seen every item that the model knows.")
     # With the default line ending, the writer would not quote a lone carriage return.
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     print("rank,item,value")
     for rank, (item, value) in enumerate(chosen, 1):
         writer.writerow([rank, _as_text(item), float(f"{value:.6g}")])
     return 0
+
+
+def _pairs(flag: str, form: str, texts: list[str]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise InputError(f"{flag} takes {form}, not {text!r}.")
+    return dict(text.split("=", 1) for text in texts)
 
 
 def _as_text(item: str | int) -> str | int:
@@ -144,6 +160,8 @@ def add_flags(train: argparse.ArgumentParser, top: argparse.ArgumentParser) -> N
     add("--clock", action="store_true", help="add the hour and the weekday to the context")
     add("--decimal", choices=DECIMALS, metavar="MARK", help="'.' or ',', if the file is ambiguous")
     add("--date-order", choices=DATE_ORDERS, help="for dates like 01/02/2024")
+    add("--reward-values", **many, metavar="LABEL=X", help="if --reward holds labels, their worth")
+    add("--no-header", dest="header", action="store_false", help="each NAME is a number, from 1")
 
     add = train.add_argument_group("training").add_argument
     add("--gamma", type=float, metavar="X", help="the discount (default: 0.9)")
@@ -166,3 +184,4 @@ def add_flags(train: argparse.ArgumentParser, top: argparse.ArgumentParser) -> N
     add("-k", type=int, default=10, metavar="N", help="how many items (default: 10)")
     add("--epsilon", type=float, metavar="X", help="the chance that a place goes to a random item")
     add("--seed", type=int, metavar="N", help="repeats the random choices")
+    add("--unseen", action="store_true", help="leave out the items of the user's whole history")

@@ -1,19 +1,25 @@
-"""From an agent's recipe and the flags to the online trainer and its buffer."""
+"""From a recipe to the online trainer and its buffers."""
 
 import contextlib
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 import jaxreplay as jxr
+from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._envs.interface import Environment
-from jaxreplay_agents._learners.agent import Recipe
-from jaxreplay_agents._training.online import OnlineTrainer
+from jaxreplay_agents._learners.agent import Recipe, Recurrent
+from jaxreplay_agents._learners.networks import fields_of
+from jaxreplay_agents._learners.updates import GAMMA
+from jaxreplay_agents._training.interaction import Interaction
 
-SAMPLERS = {"uniform": jxr.Uniform(), "prioritized": jxr.Prioritized()}
-LONGEST_N_STEP = 1000
+STORAGES = ("device", "host", "disk")
 _MOST_CPU_DEVICES = 16
 
 
@@ -29,27 +35,52 @@ def mesh_of(count: int) -> Mesh | None:
     return Mesh(devices[:count], ("data",))
 
 
-def online_trainer(
-    recipe: Recipe, env: Environment, steps: int, replay: str, n_step: int, mesh: Mesh | None
-) -> OnlineTrainer:
+def loop_settings(recipe: Recipe) -> dict[str, Any]:
+    """The arguments that both online trainers take by name."""
+    return {name: getattr(recipe, name) for name in fields_of(Interaction) if name != "buffer"}
+
+
+def live_buffer(recipe: Recipe, mesh: Mesh | None, *, history: int | None) -> Any:
+    """With a `history`, it stores each observation once, even for one-step targets."""
     shards = 1 if mesh is None else mesh.size
-    if recipe.num_envs % shards:
-        raise InputError(
-            f"--devices is {shards}, but must divide the {recipe.num_envs} environments."
-        )
-    capacity, num_envs = -(-min(steps, recipe.capacity) // shards), recipe.num_envs // shards
-    sampler = SAMPLERS[replay]
+    for count, name in [(recipe.num_envs, "environments"), (recipe.batch_size, "rows of a batch")]:
+        if count % shards:
+            raise InputError(f"--devices is {shards}, but must divide the {count} {name}.")
+    capacity, num_envs = -(-recipe.capacity // shards), recipe.num_envs // shards
+    sampler = jxr.Prioritized(recipe.alpha) if recipe.replay == "prioritized" else jxr.Uniform()
+    gamma: Any = getattr(recipe.agent, "gamma", GAMMA)
     buffer: Any = jxr.Buffer(capacity, sampler=sampler)
-    if n_step > 1:
-        capacity, view = max(capacity, num_envs * (n_step + 1)), jxr.NStep(n_step)
+    view: jxr.NStep | jxr.Sequences | None = None
+    if isinstance(recipe.agent, Recurrent):
+        view = jxr.Sequences(recipe.length, recipe.period, recipe.burn_in)
+        window = recipe.burn_in + recipe.length + 1
+    elif history or recipe.n_step > 1:
+        view = jxr.NStep(recipe.n_step, gamma, history or 1)
+        window = recipe.n_step + (history or 1)
+    if view is not None:
+        capacity = max(capacity, num_envs * window)
         buffer = jxr.TrajectoryBuffer(capacity, num_envs=num_envs, view=view, sampler=sampler)
-    return OnlineTrainer(
-        recipe.agent,
-        buffer if mesh is None else jxr.Sharded(buffer, mesh, "data"),
-        env,
-        steps=steps,
-        num_envs=recipe.num_envs,
-        batch_size=recipe.batch_size,
-        warmup_steps=min(recipe.warmup_steps, steps // 10),
-        exploration_share=recipe.exploration_share,
-    )
+    return buffer if mesh is None else jxr.Sharded(buffer, mesh, "data")
+
+
+@contextlib.contextmanager
+def open_storage(kind: str, path: Path) -> Iterator[Any]:
+    """What `jxr.Stateful` takes as its `storage`. On disk it is working space, at `path`."""
+    if kind != "disk":
+        yield jxr.HostStorage() if kind == "host" else None
+        return
+    yield jxr.DiskStorage(path)
+    shutil.rmtree(path)
+
+
+def logged_buffer(log: Episodes, live: Any, obs_like: Any) -> tuple[Any, Any]:
+    """A uniform buffer whose draws have the form of `live`'s, and its state with the log in it."""
+
+    def typed(obs: Any) -> Any:
+        return jax.tree.map(lambda rows, like: np.asarray(rows, like.dtype), obs, obs_like)
+
+    steps = log.steps._replace(obs=typed(log.steps.obs), next_obs=typed(log.steps.next_obs))
+    buffer: Any = jxr.uniform(log.transitions)
+    if isinstance(live, jxr.TrajectoryBuffer) and isinstance(live.view, jxr.NStep):
+        buffer = jxr.TrajectoryBuffer(log.transitions + len(log) + live.view.n, view=live.view)
+    return buffer, dataclasses.replace(log, steps=steps).fill(buffer)

@@ -1,5 +1,6 @@
 """Environments by name: a built-in CartPole and Pendulum, and gymnax's."""
 
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -112,6 +113,19 @@ _BUILT_IN = {
 }
 
 
+def jax_names() -> list[str]:
+    """The names that `make_env` takes with what is installed."""
+    with contextlib.suppress(ImportError):
+        import gymnax
+
+        return sorted({*_BUILT_IN, *gymnax.registered_envs})
+    return sorted(_BUILT_IN)
+
+
+def is_in_jax(name: str) -> bool:
+    return name in _BUILT_IN or name in jax_names()  # The first spares the import of gymnax.
+
+
 def make_env(name: str) -> Any:
     """An `Environment`: `CartPole-v1`, `CartPole-v0`, `Pendulum-v1`, or any of gymnax's."""
     if name in _BUILT_IN:
@@ -122,11 +136,10 @@ def make_env(name: str) -> Any:
     except ImportError as error:
         raise InputError(
             f"{name!r} is not built in ({', '.join(_BUILT_IN)}), and gymnax, which has the other "
-            f"environments, cannot be imported. Install it with: pip install 'jaxreplay[gymnax]'"
+            f"environments, cannot be imported. Install it with: pip install 'gymnax>=1.1'"
         ) from error
 
-    known = sorted({*_BUILT_IN, *gymnax.registered_envs})
-    if name not in known:
+    if name not in (known := jax_names()):
         hint = suggest(name, known) or f"Choose from {', '.join(known)}."
         raise InputError(f"there is no environment {name!r}. {hint}")
     env, params = gymnax.make(name)

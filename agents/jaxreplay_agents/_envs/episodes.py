@@ -16,9 +16,10 @@ class Episode(NamedTuple):
     """An episode under way."""
 
     env_state: Any
-    obs: jax.Array
+    obs: Any
     length: jax.Array  # [] int32, steps so far
     total: jax.Array  # [] float32, reward so far
+    memory: Any = None  # A recurrent agent's. The loop that acts sets it, after each step.
 
 
 def start_episode(env: Environment, key: jax.Array) -> Episode:
@@ -42,11 +43,17 @@ def take_step(
 
 
 def evaluate(
-    env: Environment, act: Callable[[jax.Array], jax.Array], key: jax.Array, *, episodes: int = 20
+    env: Environment,
+    act: Callable[..., Any],
+    key: jax.Array,
+    *,
+    episodes: int = 20,
+    memory: Any = None,
 ) -> jax.Array:
     """The return of each of `episodes` episodes, played side by side. Traceable.
 
-    `act` maps a batch of observations to a batch of actions.
+    `act` maps a batch of observations to a batch of actions. Given the `memory` that the episodes
+    start with, it maps `(obs, memory)` to `(actions, memory)`, as `R2D2.act` does.
     """
     require_at_least(1, episodes=episodes)
     Carry = tuple[Episode, jax.Array, jax.Array, jax.Array]
@@ -54,14 +61,23 @@ def evaluate(
     def play(carry: Carry) -> Carry:
         current, key, playing, returns = carry
         key, step_key = jax.random.split(key)
-        current, step = jax.vmap(functools.partial(take_step, env))(
-            current, jax.random.split(step_key, (episodes, 2)), act(current.obs)
+        actions, recalled = (
+            (act(current.obs), None) if memory is None else act(current.obs, current.memory)
         )
+        current, step = jax.vmap(functools.partial(take_step, env))(
+            current, jax.random.split(step_key, (episodes, 2)), actions
+        )
+        current = current._replace(memory=recalled)
         returns += jnp.where(playing, step.reward, 0)
         return current, key, playing & ~(step.terminated | step.truncated), returns
 
     key, reset_key = jax.random.split(key)
     first = jax.vmap(functools.partial(start_episode, env))(jax.random.split(reset_key, episodes))
-    start = (first, key, jnp.ones(episodes, bool), jnp.zeros(episodes, jnp.float32))
+    start = (
+        first._replace(memory=memory),
+        key,
+        jnp.ones(episodes, bool),
+        jnp.zeros(episodes, jnp.float32),
+    )
     *_, returns = jax.lax.while_loop(lambda carry: carry[2].any(), play, start)
     return returns

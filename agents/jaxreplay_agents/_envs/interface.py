@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import jaxreplay as jxr
 from jaxreplay_agents._base.actions import Actions, Bounds, Choices
 
-Outcome = tuple[Any, jax.Array, jax.Array, jax.Array]  # state, obs, reward, terminated
+Outcome = tuple[Any, Any, jax.Array, jax.Array]  # state, obs, reward, terminated
 
 
 class Environment(Protocol):
@@ -19,13 +19,14 @@ class Environment(Protocol):
 
     To be trained in, it also has one of two attributes. With `num_actions`, actions are the
     integers below that. With `action_bounds`, a pair `(low, high)`, they are float32 vectors.
+    An observation is an array or a dict of them.
     """
 
     @property
     def max_steps(self) -> int:
         """An episode is truncated after this many steps."""
 
-    def reset(self, key: jax.Array) -> tuple[Any, jax.Array]:
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
         """The `(state, obs)` that start an episode."""
 
     def step(self, state: Any, key: jax.Array, action: jax.Array) -> Outcome:
@@ -43,5 +44,8 @@ def actions_of(env: Environment) -> Actions:
 
 def example_step(env: Environment) -> jxr.Step:
     """A step of the kind that the loop adds. Its observations are shapes and dtypes."""
-    _, obs = jax.eval_shape(env.reset, jax.random.key(0))
-    return jxr.Step(obs, actions_of(env).example(), jnp.float32(0), obs, False, False)
+    return blank_step(jax.eval_shape(env.reset, jax.random.key(0))[1], actions_of(env))
+
+
+def blank_step(obs: Any, actions: Actions) -> jxr.Step:
+    return jxr.Step(obs, actions.example(), jnp.float32(0), obs, False, False)

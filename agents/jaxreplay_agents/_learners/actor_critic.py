@@ -1,4 +1,4 @@
-"""What TD3+BC and IQL share: an actor, twin critics, and the step that fits the critics."""
+"""What TD3+BC, IQL and SAC share: an actor, twin critics, and the step that fits the critics."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,15 +10,24 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
+from jaxreplay_agents._base.observations import count_rows
 from jaxreplay_agents._base.pytrees import STATIC
 from jaxreplay_agents._learners.networks import Actor, Critic, bounds_of
-from jaxreplay_agents._learners.updates import GAMMA, Data, TrainState, anneal, as_transitions
+from jaxreplay_agents._learners.updates import (
+    GAMMA,
+    Data,
+    Optimizer,
+    TrainState,
+    anneal,
+    as_transitions,
+)
 
 
 class ActorCriticState(NamedTuple):
     actor: TrainState
     critics: TrainState  # Every array has a leading axis of 2.
     value: TrainState | None = None  # IQL's alone.
+    log_temperature: TrainState | None = None  # SAC's alone.
 
     @property
     def params(self) -> Any:
@@ -45,19 +54,22 @@ class ActorCritic:
     final_learning_rate: ArrayLike = 1e-4
     gamma: ArrayLike = GAMMA
     target_rate: ArrayLike = 0.02
+    optimizer: Optimizer = dataclasses.field(default=None, metadata=STATIC)
 
-    def init(self, key: Array, obs: Array) -> ActorCriticState:
+    def init(self, key: Array, obs: Any) -> ActorCriticState:
         """An untrained state. Its networks will standardize observations as this batch asks."""
         keys = jax.random.split(key, 3)
-        action = jnp.zeros((len(obs), len(self.network.low)))
+        action = jnp.zeros((count_rows(obs), len(self.network.low)))
         critics = jax.vmap(lambda key: self._critic.init(key, obs, action))(keys[1:])
-        return ActorCriticState(
-            TrainState.of(self.network.init(keys[0], obs)), TrainState.of(critics)
-        )
+        actor = TrainState.of(self._init_actor(keys[0], obs), self.optimizer)
+        return ActorCriticState(actor, TrainState.of(critics, self.optimizer))
 
-    def act(self, params: Any, obs: Array) -> Array:
+    def act(self, params: Any, obs: Any) -> Array:
         """The action for each of a batch of observations, within the actor's bounds."""
         return jnp.asarray(self.network.apply(params, obs))
+
+    def _init_actor(self, key: Array, obs: Any) -> Any:
+        return self.network.init(key, obs)
 
     @property
     def _critic(self) -> Critic:
@@ -110,4 +122,4 @@ class ActorCritic:
 
     def _descend(self, network: TrainState, grads: Any, progress: ArrayLike) -> TrainState:
         rate = anneal(self.learning_rate, self.final_learning_rate, progress)
-        return network.descend(grads, rate, self.target_rate)
+        return network.descend(grads, rate, self.target_rate, self.optimizer)

@@ -1,4 +1,4 @@
-"""DQN (Mnih et al., 2015), online and, with a conservative penalty, offline."""
+"""DQN (Mnih et al., 2015), with Rainbow's options and, for logs, a conservative penalty."""
 
 import dataclasses
 from typing import Any
@@ -7,34 +7,58 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
 from jaxreplay_agents._base.actions import Choices
+from jaxreplay_agents._base.observations import Shape, array_shapes, count_rows
 from jaxreplay_agents._base.pytrees import STATIC
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe
-from jaxreplay_agents._learners.networks import Q_NETWORK, QNetwork, has_channels_first
-from jaxreplay_agents._learners.updates import GAMMA, Data, TrainState, anneal, as_transitions
+from jaxreplay_agents._learners.layers import has_channels_first, track_statistics
+from jaxreplay_agents._learners.networks import Q_NETWORK, QNetwork
+from jaxreplay_agents._learners.updates import (
+    GAMMA,
+    Data,
+    Optimizer,
+    TrainState,
+    anneal,
+    as_transitions,
+    value_of,
+)
 
 
 def td_target(reward: Array, discount: Array, next_q_chooser: Array, next_q: Array) -> Array:
     """One transition's target. One set of values selects the next action, the other values it."""
-    return reward + discount * _value_of(next_q, jnp.argmax(next_q_chooser))
+    return reward + discount * value_of(next_q, jnp.argmax(next_q_chooser))
+
+
+def categorical_target(
+    reward: Array, discount: Array, next_q_chooser: Array, next_logits: Array, support: Array
+) -> Array:
+    """The same as a distribution: each moved atom is split between the two that it falls among."""
+    probabilities = jax.nn.softmax(value_of(next_logits, jnp.argmax(next_q_chooser)))
+    moved = jnp.clip(reward + discount * support, support[0], support[-1])
+    distances = jnp.abs(moved[None] - support[:, None]) / (support[1] - support[0])
+    return (jnp.maximum(1 - distances, 0) * probabilities[None]).sum(axis=1)
+
+
+def kl_divergence(target: Array, logits: Array) -> Array:
+    return jnp.sum(xlogy(target, target) - target * jax.nn.log_softmax(logits))
 
 
 def cql_penalty(q: Array, action: Array) -> Array:
     """How far the values of all actions stand above that of the logged one."""
-    return jax.nn.logsumexp(q) - _value_of(q, action)
-
-
-def _value_of(q: Array, action: Array) -> Array:
-    # Unlike indexing, a mask has no scatter in its gradient.
-    return jnp.where(jnp.arange(len(q)) == action, q, 0).sum()
+    return jax.nn.logsumexp(q) - value_of(q, action)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DQN:
     """Q-learning with a target network, on the loss `td_error**2 / 2 + cql_weight * penalty`.
+
+    With a `QNetwork` that has `atoms`, the KL divergence from the target's distribution takes the
+    place of the squared error. With its `noise` and `dueling` too, on a prioritized buffer of
+    n-step transitions, this is Rainbow (Hessel et al., 2018).
 
     Attributes:
         network: A Flax module from observations `[batch, ...]` to values `[batch, actions]`.
@@ -45,6 +69,7 @@ class DQN:
         target_rate: The share of the way to the online network that the target moves per update.
         cql_weight: The weight of the conservative penalty (Kumar et al., 2020), for logged data.
         double: Whether the online network picks the next action (van Hasselt et al., 2016).
+        optimizer: Any optax transformation, in place of Adam and both learning rates.
     """
 
     network: nn.Module = dataclasses.field(metadata=STATIC)
@@ -55,46 +80,106 @@ class DQN:
     target_rate: ArrayLike = 0.05
     cql_weight: ArrayLike = 0.0
     double: bool = dataclasses.field(default=True, metadata=STATIC)
+    optimizer: Optimizer = dataclasses.field(default=None, metadata=STATIC)
 
-    def init(self, key: Array, obs: Array) -> TrainState:
+    def init(self, key: Array, obs: Any) -> TrainState:
         """An untrained state, from a batch of observations."""
-        return TrainState.of(self.network.init(key, obs))
+        return TrainState.of(self.network.init(key, obs), self.optimizer)
 
-    def act(self, params: Any, obs: Array) -> Array:
+    def act(self, params: Any, obs: Any) -> Array:
         """The greedy action for each of a batch of observations."""
-        return jnp.argmax(self._values(params, obs), axis=-1).astype(jnp.int32)
+        return self._best(self._outputs(params, obs))
+
+    def sample_actions(self, params: Any, key: Array, obs: Any) -> Array:
+        """`act`, but a noisy network draws its noise, and draws anew for each observation."""
+        if not self._is_noisy:
+            return self.act(params, obs)
+        rows, keys = jax.tree.map(lambda x: x[:, None], obs), jax.random.split(key, count_rows(obs))
+        return self._best(jax.vmap(self._outputs, (None, 0, 0))(params, rows, keys)[:, 0])
 
     def learn(
         self, state: TrainState, key: Array, data: Data, weights: Array, progress: ArrayLike
     ) -> tuple[TrainState, Array, Array]:
-        """One update: the new state, the loss, and each row's priority, its absolute TD error.
+        """One update: the new state, the loss, and each row's priority.
 
-        `weights` scales each row's loss, and `progress` goes from 0 to 1 over the run. DQN has
-        no use for `key`, which the loops give to every agent.
+        A priority is the absolute TD error, or the KL divergence. `weights` scales each row's
+        loss, `progress` goes from 0 to 1 over the run, and `key` is for a noisy network.
         """
+        keys: Any = jax.random.split(key, 3) if self._is_noisy else [None] * 3
         discount = as_transitions(data, self.gamma).discount
-        next_q = self._values(state.target_params, data.next_obs)
-        chooser = self._values(state.params, data.next_obs) if self.double else next_q
-        target = jax.vmap(td_target)(data.reward, discount, chooser, next_q)
+        following = self._outputs(state.target_params, data.next_obs, keys[0])
+        chooser = self._outputs(state.params, data.next_obs, keys[1]) if self.double else following
+        rows, support = (data.reward, discount, self._means(chooser), following), self._support
+        if support is None:
+            target = jax.vmap(td_target)(*rows)
+        else:
+            target = jax.vmap(categorical_target, (0, 0, 0, 0, None))(*rows, support)
 
         def loss_fn(params: Any) -> tuple[Array, Array]:
-            q = self._values(params, data.obs)
-            errors = target - jax.vmap(_value_of)(q, data.action)
-            losses = errors**2 / 2 + self.cql_weight * jax.vmap(cql_penalty)(q, data.action)
+            outputs = self._outputs(params, data.obs, keys[2])
+            taken = jax.vmap(value_of)(outputs, data.action)
+            if support is None:
+                errors = target - taken
+                losses = errors**2 / 2
+            else:
+                losses = errors = jax.vmap(kl_divergence)(target, taken)
+            losses += self.cql_weight * jax.vmap(cql_penalty)(self._means(outputs), data.action)
             return jnp.mean(weights * losses), jnp.abs(errors)
 
         (loss, priorities), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
         rate = anneal(self.learning_rate, self.final_learning_rate, progress)
-        return state.descend(grads, rate, self.target_rate), loss, priorities
+        state = state.descend(grads, rate, self.target_rate, self.optimizer)
+        if isinstance(self.network, QNetwork) and self.network.standardize:
+            tracked = track_statistics(state.params, data.obs, 1 / state.optimizer.count)
+            state = state._replace(params=tracked)
+        return state, loss, priorities
 
-    def _values(self, params: Any, obs: Array) -> Array:
-        return jnp.asarray(self.network.apply(params, obs))
+    @property
+    def _is_noisy(self) -> bool:
+        return isinstance(self.network, QNetwork) and self.network.noise > 0
+
+    @property
+    def _support(self) -> Array | None:
+        """The returns that a categorical network gives logits for."""
+        network = self.network
+        if not isinstance(network, QNetwork) or network.atoms == 1:
+            return None
+        return jnp.linspace(network.min_value, network.max_value, network.atoms, dtype=jnp.float32)
+
+    def _outputs(self, params: Any, obs: Any, key: Array | None = None) -> Array:
+        streams: Any = {} if key is None else {"rngs": {"noise": key}}
+        return jnp.asarray(self.network.apply(params, obs, **streams))
+
+    def _means(self, outputs: Array) -> Array:
+        if (support := self._support) is None:
+            return outputs
+        return (jax.nn.softmax(outputs) * support[None, None]).sum(axis=-1)
+
+    def _best(self, outputs: Array) -> Array:
+        return jnp.argmax(self._means(outputs), axis=-1).astype(jnp.int32)
 
 
-def _online(obs_shape: tuple[int, ...], actions: Choices) -> Recipe:
+def online_recipe(obs_shape: Shape, actions: Choices) -> Recipe:
     network = default_network(obs_shape, actions)
     if not network.channels:
         return Recipe("DQN", DQN(network), steps=400_000)
+    if all(min(sorted(shape)[1:]) >= 64 for shape in array_shapes(obs_shape) if len(shape) == 3):
+        # The network and the sizes of Mnih et al. (2015), with Adam and a moving target.
+        network = network.clone(
+            channels=(32, 64, 64), kernels=(8, 4, 3), strides=(4, 2, 1), hidden=(512,)
+        )
+        return Recipe(
+            "DQN",
+            DQN(network, learning_rate=1e-4, final_learning_rate=1e-4, target_rate=0.001),
+            steps=10_000_000,
+            batch_size=32,
+            curve_episodes=3,
+            capacity=1_000_000,
+            num_envs=4,
+            warmup_steps=20_000,
+            final_epsilon=0.01,
+            exploration_share=0.1,
+        )
     # After Young and Tian (2019), but with Adam, and an update for every four frames.
     return Recipe(
         "DQN",
@@ -108,20 +193,20 @@ def _online(obs_shape: tuple[int, ...], actions: Choices) -> Recipe:
     )
 
 
-def _offline(obs_shape: tuple[int, ...], actions: Choices) -> Recipe:
+def _offline(obs_shape: Shape, actions: Choices) -> Recipe:
     # The penalty competes with squared errors, so it needs more weight than beside a Huber loss.
     agent = DQN(default_network(obs_shape, actions), cql_weight=15.0)
     return Recipe("Offline DQN (CQL)", agent, steps=20_000)
 
 
-def default_network(
-    obs_shape: tuple[int, ...], actions: Choices, *, last: bool = False
-) -> QNetwork:
+def default_network(obs_shape: Shape, actions: Choices, *, last: bool = False) -> QNetwork:
     """With `last`, an image's channels are taken to be last whatever its shape."""
-    first = not last and has_channels_first(obs_shape)
-    if first or (len(obs_shape) == 3 and min(obs_shape[:2]) >= 3):  # An image.
-        return QNetwork(actions.count, hidden=(128,), channels=(16,), channels_first=first)
+    shapes = [shape for shape in array_shapes(obs_shape) if len(shape) == 3]
+    first = {not last and has_channels_first(shape) for shape in shapes}
+    if first == {True} or (shapes and all(min(shape[:2]) >= 3 for shape in shapes)):  # Images.
+        order = first.pop() if len(first) == 1 else None
+        return QNetwork(actions.count, hidden=(128,), channels=(16,), channels_first=order)
     return QNetwork(actions.count, layer_norm=True, dueling=True, value_scale=10.0)
 
 
-SPEC = AgentSpec("dqn", DQN, (Q_NETWORK,), {"train": _online, "offline": _offline})
+SPEC = AgentSpec("dqn", DQN, (Q_NETWORK,), {"train": online_recipe, "offline": _offline})

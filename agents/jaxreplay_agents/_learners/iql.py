@@ -10,6 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay_agents._base.actions import Bounds
+from jaxreplay_agents._base.observations import Shape
+from jaxreplay_agents._base.pytrees import register
 from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState, imitation_loss
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe
 from jaxreplay_agents._learners.networks import ACTOR, Actor
@@ -26,7 +28,7 @@ def advantage_weight(advantage: Array, temperature: ArrayLike) -> Array:
     return jnp.exp(jnp.minimum(advantage / temperature, math.log(100)))
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IQL(ActorCritic):
     """An actor that imitates the better of the logged actions. No other action is ever rated.
@@ -40,6 +42,7 @@ class IQL(ActorCritic):
         final_learning_rate: The step size at its end, reached along a straight line.
         gamma: The discount of a `Step`. A `Transition` brings its own, as for `DQN`.
         target_rate: The share of the way to its network that a target moves per update.
+        optimizer: Any optax transformation, in place of Adam and both learning rates.
         expectile: 0.5 values a state by its mean logged action, and near 1 by its best.
         temperature: The advantage, in units of reward, that makes an action count e times as
             much: 1 / beta in the paper. A high one imitates all actions alike.
@@ -48,10 +51,10 @@ class IQL(ActorCritic):
     expectile: ArrayLike = 0.7
     temperature: ArrayLike = 1 / 3
 
-    def init(self, key: Array, obs: Array) -> ActorCriticState:
+    def init(self, key: Array, obs: Any) -> ActorCriticState:
         """An untrained state. Its networks will standardize observations as this batch asks."""
         key, value_key = jax.random.split(key)
-        value = TrainState.of(self._critic.init(value_key, obs))
+        value = TrainState.of(self._critic.init(value_key, obs), self.optimizer)
         return super().init(key, obs)._replace(value=value)
 
     def learn(
@@ -81,7 +84,7 @@ class IQL(ActorCritic):
         return ActorCriticState(actor, critics, value), loss, priorities
 
 
-def _offline(obs_shape: tuple[int, ...], actions: Bounds) -> Recipe:
+def _offline(obs_shape: Shape, actions: Bounds) -> Recipe:
     return Recipe("IQL", IQL(Actor(actions.low, actions.high)), steps=20_000, batch_size=128)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,20 +11,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay_agents._base.actions import Actions, Bounds, Choices
-from jaxreplay_agents._base.scaling import feature_scales
-
-# The same variance as Flax's default, whose truncated normal takes seconds to compile on a CPU.
-_dense = functools.partial(nn.Dense, kernel_init=nn.initializers.lecun_uniform())
+from jaxreplay_agents._learners.layers import NoisyDense, Standardize, dense, encode, hidden_layers
 
 
 class QNetwork(nn.Module):
-    """Maps observations `[batch, ...]` to action values `[batch, num_actions]`.
+    """Maps observations `[batch, ...]`, or a dict of them, to action values `[batch, num_actions]`.
 
     Attributes:
         num_actions: The number of outputs.
         hidden: The width of each dense ReLU layer.
-        channels: The channels of each unpadded 3x3 ReLU convolution, which come first and need
-            each observation to be an image, with an axis of channels.
+        channels: The channels of each unpadded ReLU convolution. These come first, and need an
+            image, with an axis of channels. In a dict, each field with three axes has its own.
         layer_norm: Whether to normalize each dense layer before its ReLU.
         dueling: Whether to sum a state value and centred advantages (Wang et al., 2016).
         value_scale: Multiplies that state value. Where returns dwarf the gaps between actions,
@@ -31,6 +29,17 @@ class QNetwork(nn.Module):
         channels_first: Whether an image is `[channels, height, width]`, rather than `[height,
             width, channels]`. By default it is if its first axis is the shortest, and the other two
             are equal or both at least 16, as in (4, 84, 84).
+        kernels: The side of each convolution's kernel. By default all are 3.
+        strides: The stride of each. By default all are 1.
+        pixel_scale: Multiplies images, as 1 / 255 does for bytes.
+        atoms: Above 1, the outputs are logits `[batch, num_actions, atoms]` over that many evenly
+            spaced returns (Bellemare et al., 2017).
+        min_value: The lowest of those returns.
+        max_value: The highest.
+        noise: Above 0, the dense layers are noisy (Fortunato et al., 2018), and this is the paper's
+            sigma_0. They draw from the stream "noise", and have no noise without it.
+        standardize: Whether to scale each feature by a mean and a deviation, which `DQN` averages
+            over its batches. It is for vectors whose features differ in size, and not for images.
     """
 
     num_actions: int
@@ -40,40 +49,53 @@ class QNetwork(nn.Module):
     dueling: bool = False
     value_scale: float = 1.0
     channels_first: bool | None = None
+    kernels: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    pixel_scale: float = 1.0
+    atoms: int = 1
+    min_value: float = -10.0
+    max_value: float = 10.0
+    noise: float = 0.0
+    standardize: bool = False
 
     @nn.compact
-    def __call__(self, obs: jax.Array) -> jax.Array:
-        x = jnp.asarray(obs, jnp.float32)
-        if self.channels and x.ndim != 4:
+    def __call__(self, obs: Any) -> jax.Array:
+        if self.atoms > 1 and not self.min_value < self.max_value:
             raise ValueError(
-                f"an observation has shape {x.shape[1:]}, but convolutions need three axes: "
-                f"height, width and channels."
+                f"min_value is {self.min_value}, but must be below max_value, {self.max_value}."
             )
-        first = (
-            has_channels_first(x.shape[1:]) if self.channels_first is None else self.channels_first
-        )
-        if self.channels and first:
-            x = jnp.moveaxis(x, 1, -1)
-        for i, channels in enumerate(self.channels):
-            x = nn.relu(_dense(channels, name=f"conv_{i}")(_patches(x)))
-        x = _hidden_layers(x.reshape(len(x), -1), self.hidden, layer_norm=self.layer_norm)
-        q = _dense(self.num_actions, name="actions")(x)
+        obs = Standardize(name="obs")(obs) if self.standardize else obs
+        sizes = self.channels, self.kernels, self.strides
+        x = encode(obs, *sizes, channels_first=self.channels_first, pixel_scale=self.pixel_scale)
+        layer = self._noisy_layers(x.shape[1]) if self.noise else dense
+        x = hidden_layers(x, self.hidden, layer_norm=self.layer_norm, layer=layer)
+        shape = (len(x), -1, self.atoms) if self.atoms > 1 else (len(x), -1)
+        q = layer(self.num_actions * self.atoms, name="actions")(x).reshape(shape)
         if self.dueling:
-            value = self.value_scale * _dense(1, name="value")(x)
+            value = self.value_scale * layer(self.atoms, name="value")(x).reshape(shape)
             q = value + (q - q.mean(axis=1, keepdims=True))
         return q
 
+    @nn.nowrap
+    def _noisy_layers(self, inputs: int) -> Callable[..., Any]:
+        """A stand-in for `dense`. One draw serves all layers, since each is slow to compile."""
+        ins = [inputs, *self.hidden]
+        outs = [*self.hidden, self.num_actions * self.atoms]
+        sizes = [*map(sum, zip(ins, outs, strict=True)), ins[-1] + self.atoms]
+        draws = []
+        if self.has_rng("noise"):
+            normal = jax.random.normal(self.make_rng("noise"), (sum(sizes),))
+            draws = jnp.split(normal, list(itertools.accumulate(sizes[:-1])))
 
-def has_channels_first(shape: tuple[int, ...]) -> bool:
-    """Whether an observation of this shape is, by all appearances, a channel-first image."""
-    if len(shape) != 3:
-        return False
-    channels, side = shape[0], min(shape[1:])
-    return channels < side and side >= (3 if shape[1] == shape[2] else 16)
+        def layer(width: int, name: str) -> Callable[[jax.Array], jax.Array]:
+            module = NoisyDense(width, self.noise, name=name)
+            return functools.partial(module, draw=draws.pop(0) if draws else None)
+
+        return layer
 
 
 class Actor(nn.Module):
-    """Maps observations `[batch, ...]` to continuous actions `[batch, len(low)]`.
+    """Maps observations `[batch, ...]`, or a dict of them, to actions `[batch, len(low)]`.
 
     It flattens each observation, and standardizes it by the mean and deviation of the batch that
     `init` saw. These are kept among the parameters, and are never trained. A deviation has a floor,
@@ -96,11 +118,16 @@ class Actor(nn.Module):
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, obs: jax.Array, *, unit: bool = False) -> jax.Array:
-        """The actions; with `unit`, on a scale where the bounds are -1 and 1."""
-        x = _hidden_layers(_Standardize(name="obs")(obs), self.hidden, layer_norm=False)
-        actions = jnp.tanh(_dense(len(self.low), name="actions")(x))
-        return actions if unit else bounds_of(self).from_unit(actions)
+    def __call__(self, obs: Any, *, unit: bool = False, gaussian: bool = False) -> Any:
+        """The actions; with `unit`, on a scale where the bounds are -1 and 1.
+
+        With `gaussian`, the mean and the log deviation of what `tanh` squashes into unit actions.
+        """
+        x = hidden_layers(Standardize(name="obs")(obs), self.hidden, layer_norm=False)
+        mean = dense(len(self.low), name="actions")(x)
+        if gaussian:
+            return mean, jnp.clip(dense(len(self.low), name="log_std")(x), -10, 2)
+        return jnp.tanh(mean) if unit else bounds_of(self).from_unit(jnp.tanh(mean))
 
 
 def bounds_of(actor: Actor) -> Bounds:
@@ -117,12 +144,21 @@ class NetworkSpec(NamedTuple):
 
     @property
     def fields(self) -> list[str]:
-        names = (field.name for field in dataclasses.fields(self.module))
-        return [name for name in names if name not in ("parent", "name")]  # Flax adds these two.
+        return fields_of(self.module)
 
 
+def fields_of(description: Any) -> list[str]:
+    """The arguments of an agent or a network."""
+    names = (field.name for field in dataclasses.fields(description))
+    return [name for name in names if name not in ("parent", "name")]  # Flax adds these two.
+
+
+_SINCE_FORMAT_3 = fields_of(QNetwork)[fields_of(QNetwork).index("kernels") :]
 Q_NETWORK = NetworkSpec(
-    QNetwork, Choices, lambda network: Choices(network.num_actions), {"channels_first": False}
+    QNetwork,
+    Choices,
+    lambda network: Choices(network.num_actions),
+    {"channels_first": False} | {name: getattr(QNetwork, name) for name in _SINCE_FORMAT_3},
 )
 ACTOR = NetworkSpec(Actor, Bounds, bounds_of)
 
@@ -131,45 +167,12 @@ class Critic(nn.Module):
     """Maps observations, with unit actions or without, to values `[batch]`."""
 
     hidden: Sequence[int]
+    layer_norm: bool = False
 
     @nn.compact
-    def __call__(self, obs: jax.Array, action: jax.Array | None = None) -> jax.Array:
-        x = _Standardize(name="obs")(obs)
+    def __call__(self, obs: Any, action: jax.Array | None = None) -> jax.Array:
+        x = Standardize(name="obs")(obs)
         x = x if action is None else jnp.hstack([x, action])
-        x = _hidden_layers(x, self.hidden, layer_norm=False)
+        x = hidden_layers(x, self.hidden, layer_norm=self.layer_norm)
         # The factor lets small weights reach large returns, in fewer updates.
-        return 10 * _dense(1, name="value")(x)[:, 0]
-
-
-class _Standardize(nn.Module):
-    @nn.compact
-    def __call__(self, obs: jax.Array) -> jax.Array:
-        x = jnp.asarray(obs, jnp.float32).reshape(len(obs), -1)
-        mean = self.param("mean", lambda _: x.mean(axis=0))
-        scale = self.param("scale", lambda _: feature_scales(mean, _deviation(x)))
-        mean, scale = jax.lax.stop_gradient((mean, scale))
-        return (x - mean[None]) / scale[None]
-
-
-def _deviation(x: jax.Array) -> jax.Array:
-    """Each feature's deviation, raised until even a rare flag is within ten of it from the mean."""
-    farthest = jnp.abs(x - x.mean(axis=0, keepdims=True)).max(axis=0)
-    # The mean of a constant is rounded, which would pass for variation. Its range is exact.
-    return jnp.minimum(jnp.maximum(x.std(axis=0), farthest / 10), jnp.ptp(x, axis=0))
-
-
-def _hidden_layers(x: jax.Array, widths: Sequence[int], *, layer_norm: bool) -> jax.Array:
-    for i, width in enumerate(widths):
-        x = _dense(width, name=f"dense_{i}")(x)
-        x = nn.relu(nn.LayerNorm(name=f"norm_{i}")(x) if layer_norm else x)
-    return x
-
-
-def _patches(images: jax.Array) -> jax.Array:
-    """Each 3x3 window as one vector, on which a dense layer is a convolution.
-
-    Inside a loop on a CPU, this trains faster than `nn.Conv`.
-    """
-    _, height, width, _ = images.shape
-    windows = [images[:, i : height - 2 + i, j : width - 2 + j] for i in range(3) for j in range(3)]
-    return jnp.concatenate(windows, axis=-1)
+        return 10 * dense(1, name="value")(x)[:, 0]

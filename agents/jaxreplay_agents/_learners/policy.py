@@ -16,14 +16,15 @@ from jax.typing import ArrayLike
 from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.files import as_damaged, read_archive, write_archive
+from jaxreplay_agents._base.observations import Shape, count_rows, for_shapes, shape_of
 from jaxreplay_agents._base.pytrees import compiled
-from jaxreplay_agents._learners.agent import Agent
+from jaxreplay_agents._learners.agent import Agent, Recurrent, choose, initial_memory
 from jaxreplay_agents._learners.networks import NetworkSpec
 from jaxreplay_agents._learners.registry import AGENTS
 
 POLICY_FILE = "policy.npz"
 POLICY_FORMAT = "jaxreplay-policy"
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,38 +33,49 @@ class Policy:
 
     Attributes:
         env_name: The environment that the run was evaluated in, if any.
-        obs_shape: The shape of one observation.
+        obs_shape: The shape of one observation, or a dict of its fields' shapes.
         network: The Flax module.
         params: Its parameters. Every array has a leading axis of seeds.
-        agent_name: What trained it: "dqn", "td3bc" or "iql".
+        agent_name: What trained it, by its name in `--agent`.
         offline: Whether it learned from a log.
         limits: The `(low, high)` of a robot's commands, for which the actions -1 and 1 stand.
+        gymnasium: Whether it trained online in Gymnasium, rather than in an environment of JAX.
     """
 
     env_name: str | None
-    obs_shape: tuple[int, ...]
+    obs_shape: Any
     network: nn.Module
     params: Any = dataclasses.field(repr=False)
     _: dataclasses.KW_ONLY
     agent_name: str = "dqn"
     offline: bool = False
     limits: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    gymnasium: bool = False
 
     @property
     def num_seeds(self) -> int:
         return len(jax.tree.leaves(self.params)[0])
 
-    def act(self, obs: ArrayLike, *, seed: int = 0) -> jax.Array:
+    def act(self, obs: Any, *, seed: int = 0) -> jax.Array:
         """That seed's action for one observation, or its actions for a batch. Traceable."""
-        obs = jnp.asarray(obs)
-        if self.obs_shape not in (obs.shape, obs.shape[1:]):
+        if isinstance(agent_of(self), Recurrent):
+            raise ValueError("this policy has a memory. Call: action, memory = step(obs, memory).")
+        return self.step(obs, seed=seed)[0]
+
+    def step(self, obs: Any, memory: Any = None, *, seed: int = 0) -> tuple[jax.Array, Any]:
+        """`act`, and the memory for the next step. Pass None at the start of an episode.
+
+        Only a recurrent policy has a memory. For the others, it stays None.
+        """
+        obs = jax.tree.map(jnp.asarray, obs, is_leaf=lambda part: not isinstance(part, dict))
+        if self.obs_shape not in (shape_of(obs), shape_of(obs, skip=1)):
             raise ValueError(
-                f"obs has shape {obs.shape}, but this policy takes {self.obs_shape}, "
+                f"obs has shape {shape_of(obs)}, but this policy takes {self.obs_shape}, "
                 f"alone or with one leading batch axis."
             )
         if not 0 <= seed < self.num_seeds:
             raise ValueError(f"seed is {seed}, but the seeds are 0 to {self.num_seeds - 1}.")
-        return _act(agent_of(self), self.params, seed, obs, self.obs_shape)
+        return _act(agent_of(self), self.params, seed, obs, memory, shape_of(obs) == self.obs_shape)
 
     def command(self, obs: ArrayLike, *, seed: int = 0) -> jax.Array:
         """`act` in the robot's own units, and within its `limits`. Traceable."""
@@ -83,6 +95,7 @@ class Policy:
             "offline": self.offline,
             "env": self.env_name,
             "obs_shape": self.obs_shape,
+            "gymnasium": self.gymnasium,
             "seeds": self.num_seeds,
             "network": {name: getattr(self.network, name) for name in network_spec(self).fields},
         }
@@ -101,10 +114,13 @@ def network_spec(policy: Policy) -> NetworkSpec:
     return specs[type(policy.network)]
 
 
-@compiled("shape")
-def _act(agent: Agent, params: Any, seed: int, obs: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    actions = agent.act(jax.tree.map(lambda leaf: leaf[seed], params), obs.reshape(-1, *shape))
-    return actions[0] if obs.shape == shape else actions
+@compiled("single")
+def _act(agent: Agent, params: Any, seed: int, obs: Any, memory: Any, single: bool) -> Any:
+    if single:
+        obs, memory = jax.tree.map(lambda row: row[None], (obs, memory))
+    memory = initial_memory(agent, count_rows(obs)) if memory is None else memory
+    chosen = choose(agent, jax.tree.map(lambda leaf: leaf[seed], params), obs, memory)
+    return jax.tree.map(lambda rows: rows[0], chosen) if single else chosen
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
@@ -113,7 +129,7 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
     if not file.is_file():
         raise InputError(f"{file} does not exist. Pass the folder that a run was written to.")
     header, arrays = read_archive(file, POLICY_FORMAT)
-    if header.get("version") not in (1, _VERSION) or header.get("agent") not in list(AGENTS):
+    if header.get("version") not in (1, 2, _VERSION) or header.get("agent") not in list(AGENTS):
         raise InputError(
             f"{file} holds agent {header.get('agent')!r} in format {header.get('version')!r}, but "
             f"this release reads {', '.join(AGENTS)} up to format {_VERSION}. Upgrade jaxreplay."
@@ -127,12 +143,12 @@ def _file_at(path: str | os.PathLike[str]) -> Path:
 
 
 def _to_policy(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Policy:
-    obs_shape, seeds = tuple(header["obs_shape"]), header["seeds"]
-    network = _to_network(AGENTS[header["agent"]].networks, header["network"])
-    obs = jax.ShapeDtypeStruct((1, *obs_shape), jnp.float32)
-    specs = traverse_util.flatten_dict(
-        jax.eval_shape(network.init, jax.random.key(0), obs), sep="/"
-    )
+    obs_shape: Shape = for_shapes(tuple, header["obs_shape"])
+    spec, seeds = AGENTS[header["agent"]], header["seeds"]
+    network = _to_network(spec.networks, header["network"])
+    obs = for_shapes(lambda shape: jax.ShapeDtypeStruct((1, *shape), jnp.float32), obs_shape)
+    state = jax.eval_shape(spec.from_network(network).init, jax.random.key(0), obs)
+    specs = traverse_util.flatten_dict(state.params, sep="/")
     wanted = {name: (seeds, *spec.shape) for name, spec in specs.items()}
     if seeds < 1 or {name: np.shape(array) for name, array in arrays.items()} != wanted:
         raise ValueError(f"Expected the shapes {wanted}.")
@@ -145,6 +161,7 @@ def _to_policy(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Policy:
         agent_name=header["agent"],
         offline=bool(header.get("offline")),
         limits=dataclasses.astuple(Bounds.of(**header["limits"])) if "limits" in header else None,
+        gymnasium=bool(header.get("gymnasium")),
     )
 
 

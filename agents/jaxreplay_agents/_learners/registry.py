@@ -1,10 +1,11 @@
 """The agents that the command line and the policy file know by name."""
 
 from jaxreplay_agents._base.actions import Actions
-from jaxreplay_agents._learners import dqn, iql, td3bc
+from jaxreplay_agents._learners import bc, dqn, iql, r2d2, rainbow, sac, td3bc
 from jaxreplay_agents._learners.agent import Command
 
-AGENTS = {spec.name: spec for spec in (dqn.SPEC, td3bc.SPEC, iql.SPEC)}
+_SPECS = (dqn.SPEC, rainbow.SPEC, r2d2.SPEC, td3bc.SPEC, td3bc.TD3_SPEC, sac.SPEC, iql.SPEC)
+AGENTS = {spec.name: spec for spec in (*_SPECS, bc.SPEC)}
 
 
 def agents_for(command: Command, space: type[Actions]) -> list[str]:

@@ -5,15 +5,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+import jaxreplay as jxr
 from jaxreplay_agents._base.actions import Bounds
-from jaxreplay_agents._base.pytrees import select
+from jaxreplay_agents._base.observations import Shape, flatten
+from jaxreplay_agents._base.pytrees import register, select
+from jaxreplay_agents._base.scaling import feature_scales
 from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState, imitation_loss
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe
 from jaxreplay_agents._learners.networks import ACTOR, Actor
 from jaxreplay_agents._learners.updates import Data
+
+_NEIGHBOURS = 4096  # The rows among which each one's nearest is sought.
 
 
 def smoothed(action: Array, noise: Array) -> Array:
@@ -27,7 +33,7 @@ def actor_losses(q: Array, action: Array, logged: Array, bc_weight: ArrayLike) -
     return bc_weight * jax.vmap(imitation_loss)(action, logged) - q / size
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD3BC(ActorCritic):
     """An actor that climbs a critic's values while it stays near the logged actions.
@@ -41,6 +47,7 @@ class TD3BC(ActorCritic):
         final_learning_rate: The step size at its end, reached along a straight line.
         gamma: The discount of a `Step`. A `Transition` brings its own, as for `DQN`.
         target_rate: The share of the way to its network that a target moves per update.
+        optimizer: Any optax transformation, in place of Adam and both learning rates.
         bc_weight: The pull towards the logged actions: 1 / alpha in the paper. 0 is plain TD3.
         target_noise: The deviation of the noise on a target's action, in half ranges.
     """
@@ -71,12 +78,39 @@ class TD3BC(ActorCritic):
         return ActorCriticState(actor, critics), loss, priorities
 
 
-def _online(obs_shape: tuple[int, ...], actions: Bounds) -> Recipe:
+def _online(obs_shape: Shape, actions: Bounds) -> Recipe:
     return Recipe("TD3", TD3BC(Actor(actions.low, actions.high), bc_weight=0.0), steps=400_000)
 
 
-def _offline(obs_shape: tuple[int, ...], actions: Bounds) -> Recipe:
+def _offline(obs_shape: Shape, actions: Bounds) -> Recipe:
     return Recipe("TD3+BC", TD3BC(Actor(actions.low, actions.high)), steps=20_000, batch_size=128)
 
 
-SPEC = AgentSpec("td3bc", TD3BC, (ACTOR,), {"train": _online, "offline": _offline})
+def action_coverage(steps: jxr.Step, actions: Bounds) -> float:
+    """How widely a log tries actions in like states: 0 if it repeats one, 1 if as widely as chance.
+
+    Like states are nearest neighbours, or consecutive steps. The lower estimate counts, and the
+    least varied part of an action, since trusting a narrow log too far is the worse mistake.
+    """
+    unit = np.asarray(actions.to_unit(steps.action))
+    if len(unit) < 2:
+        return 0.0
+    rows = np.linspace(0, len(unit) - 1, min(len(unit), _NEIGHBOURS)).astype(int)
+    x = np.asarray(flatten(jax.tree.map(lambda column: column[rows], steps.obs)))
+    x = (x - x.mean(axis=0)) / feature_scales(x.mean(axis=0), x.std(axis=0))
+    distances = np.sum(x**2, axis=1) - 2 * x @ x.T  # Less a constant in each row.
+    np.fill_diagonal(distances, np.inf)
+    gaps = unit[rows] - unit[rows[distances.argmin(axis=1)]], np.diff(unit, axis=0)
+    # Two uniform draws from -1 to 1 differ by a mean square of 2 / 3.
+    return min(1.0, *(float(np.mean(gap**2, axis=0).min()) * 3 / 2 for gap in gaps))
+
+
+def _for_log(steps: jxr.Step, actions: Bounds) -> dict[str, float]:
+    """The critic can be trusted where actions were tried. Elsewhere the actor must imitate."""
+    return {"bc_weight": round(0.4 - 0.38 * action_coverage(steps, actions), 3)}
+
+
+SPEC = AgentSpec(
+    "td3bc", TD3BC, (ACTOR,), {"train": _online, "offline": _offline}, for_log=_for_log
+)
+TD3_SPEC = AgentSpec("td3", TD3BC, (ACTOR,), {"train": _online})

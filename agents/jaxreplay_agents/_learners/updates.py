@@ -1,6 +1,6 @@
 """What every update uses: a network's training state, schedules and discounts."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +8,24 @@ import optax
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
+from jaxreplay_agents._learners.layers import with_statistics
 
 Data = jxr.Step | jxr.Transition
 GAMMA = 0.99  # The agents' default. A trainer tells it by identity from a 0.99 that the user set.
 
 # The learning rate is applied apart from this, so that it can be traced. There is no clipping: it
 # would mute the rare batches that hold a termination, whose large errors matter most.
-_OPTIMIZER = optax.scale_by_adam()
+_ADAM = optax.scale_by_adam()
+
+# None is Adam at the agent's learning rate.
+Optimizer: TypeAlias = optax.GradientTransformation | None
+
+
+class Counted(NamedTuple):
+    """The state of a user's optimizer, with the count of updates that Adam's has of its own."""
+
+    count: Any
+    inner: Any
 
 
 class TrainState(NamedTuple):
@@ -25,20 +36,46 @@ class TrainState(NamedTuple):
     optimizer: Any
 
     @classmethod
-    def of(cls, params: Any) -> "TrainState":
-        return cls(params, jax.tree.map(jnp.copy, params), _OPTIMIZER.init(params))
+    def of(cls, params: Any, optimizer: Optimizer = None) -> "TrainState":
+        if optimizer is None:
+            state = _ADAM.init(params)
+        elif isinstance(optimizer, optax.GradientTransformation):
+            state = Counted(jnp.int32(0), optimizer.init(params))
+        else:
+            raise ValueError(
+                f"optimizer is {optimizer!r}, but must be an optax transformation, such as "
+                f"optax.adamw(3e-4)."
+            )
+        return cls(params, jax.tree.map(jnp.copy, params), state)
 
-    def descend(self, grads: Any, learning_rate: ArrayLike, target_rate: ArrayLike) -> "TrainState":
-        """One step of Adam, after which the target moves `target_rate` of the way to follow."""
-        directions, optimizer = _OPTIMIZER.update(grads, self.optimizer)
-        params = jax.tree.map(lambda p, d: p - learning_rate * d, self.params, directions)
+    def descend(
+        self,
+        grads: Any,
+        learning_rate: ArrayLike,
+        target_rate: ArrayLike,
+        optimizer: Optimizer = None,
+    ) -> "TrainState":
+        """One step of the optimizer, after which the target moves `target_rate` of the way."""
+        if optimizer is None:
+            directions, state = _ADAM.update(grads, self.optimizer)
+            params = jax.tree.map(lambda p, d: p - learning_rate * d, self.params, directions)
+        else:
+            updates, inner = optimizer.update(grads, self.optimizer.inner, self.params)
+            state = Counted(self.optimizer.count + 1, inner)
+            params = with_statistics(optax.apply_updates(self.params, updates), of=self.params)
         target_params = optax.incremental_update(params, self.target_params, target_rate)
-        return TrainState(params, target_params, optimizer)
+        return TrainState(params, target_params, state)
 
 
 def anneal(start: ArrayLike, end: ArrayLike, progress: ArrayLike) -> jax.Array:
     """A straight line from `start` to `end`, as `progress` goes from 0 to 1."""
     return jnp.asarray((1 - progress) * start + progress * end)
+
+
+def value_of(values: jax.Array, action: jax.Array) -> jax.Array:
+    """`values[action]`. Unlike indexing, a mask has no scatter in its gradient."""
+    chosen = jnp.expand_dims(jnp.arange(len(values)) == action, range(1, values.ndim))
+    return jnp.where(chosen, values, 0).sum(axis=0)
 
 
 def as_transitions(data: Data, gamma: ArrayLike) -> jxr.Transition:

@@ -1,1 +1,1 @@
-"""The compiled training loops, and the host code that drives and evaluates them."""
+"""The training loops, and the host code that drives and evaluates them."""

@@ -1,7 +1,8 @@
-"""Drives a compiled loop from the host, in chunks: progress, measurements and Ctrl-C."""
+"""Drives a training loop from the host, in chunks: progress, measurements and Ctrl-C."""
 
 import contextlib
 import functools
+import operator
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,14 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._training.evaluators import EPISODES, Evaluator, of_seed
+from jaxreplay_agents._envs.vector import VectorEpisodes
+from jaxreplay_agents._training.evaluators import Evaluator, of_seed
+from jaxreplay_agents._training.hosted import GymnasiumTrainer
 from jaxreplay_agents._training.offline import OfflineTrainer
 from jaxreplay_agents._training.online import OnlineTrainer
 from jaxreplay_agents._training.run import Metrics, Run
 
-Trainer = OnlineTrainer | OfflineTrainer
+Trainer = OnlineTrainer | GymnasiumTrainer | OfflineTrainer
 
 _POINTS = 20
 _LONGEST_CHUNK = 250  # Iterations: short enough to answer Ctrl-C, long enough to hide dispatch.
@@ -37,7 +40,7 @@ class Point(NamedTuple):
 class Progress(NamedTuple):
     """All that the rest of a run depends on."""
 
-    runs: Run  # Every leaf leads with [seeds].
+    runs: Run  # Every array leads with [seeds]. On the host, buffers and episodes are lists.
     points: list[Point]
     sums: Any  # `Metrics` of float64[seeds], since the last point.
 
@@ -116,23 +119,49 @@ def measured(trainer: Trainer, progress: Progress, evaluator: Evaluator | None) 
     params = jax.tree.map(np.array, runs.params)  # A copy, since the next chunk donates them.
     greedy_return = np.full_like(loss, np.nan)
     if evaluator is not None:
-        greedy_return = evaluator.mean_returns(trainer.agent, params, EPISODES, final=False)
+        episodes = evaluator.curve_episodes
+        greedy_return = evaluator.mean_returns(trainer.agent, params, episodes, final=False)
     point = Point(step, params, greedy_return, training_return, loss)
     return Progress(runs, [*points, point], jax.tree.map(np.zeros_like, sums))
 
 
-@functools.partial(jax.jit, static_argnames="iterations", donate_argnames="runs")
 def _advance(trainer: Trainer, runs: Run, iterations: int) -> tuple[Run, Metrics]:
+    if not isinstance(trainer, GymnasiumTrainer):
+        return _advance_together(trainer, runs, iterations)
+    results = []
+    for seed, (replay, episodes) in enumerate(zip(runs.buffer_state, runs.episodes, strict=True)):
+        run = jax.tree.map(operator.itemgetter(seed), arrays_of(runs))
+        run = run._replace(buffer_state=replay, episodes=episodes)
+        results.append(trainer.advance(run, iterations))
+    each, metrics = zip(*results, strict=True)
+    return _stack(each), jax.tree.map(lambda *seeds: np.stack(seeds), *metrics)
+
+
+@functools.partial(jax.jit, static_argnames="iterations", donate_argnames="runs")
+def _advance_together(trainer: Trainer, runs: Run, iterations: int) -> tuple[Run, Metrics]:
     return jax.vmap(lambda run: trainer.advance(run, iterations))(runs)
 
 
-@jax.jit
+def arrays_of(run: Run) -> Run:
+    """A run on the host, without the two objects that live there."""
+    return run._replace(buffer_state=None, episodes=None)
+
+
 def _stack(runs: Sequence[Run]) -> Run:
+    if not isinstance(runs[0].episodes, VectorEpisodes):
+        return _stack_arrays(runs)
+    replays, episodes = [run.buffer_state for run in runs], [run.episodes for run in runs]
+    stacked = _stack_arrays([arrays_of(run) for run in runs])
+    return stacked._replace(buffer_state=replays, episodes=episodes)
+
+
+@jax.jit
+def _stack_arrays(runs: Sequence[Run]) -> Run:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs)
 
 
 def _stride(trainer: Trainer) -> int:
-    return trainer.num_envs if isinstance(trainer, OnlineTrainer) else 1
+    return 1 if isinstance(trainer, OfflineTrainer) else trainer.num_envs
 
 
 def _chunk_length(total: int) -> int:

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
-from jaxreplay_agents._base.pytrees import STATIC, compiled, require_at_least, select
-from jaxreplay_agents._learners.agent import Agent
-from jaxreplay_agents._learners.updates import anneal
-from jaxreplay_agents._training.replay import check_buffer, update_priorities
+from jaxreplay_agents._base.pytrees import STATIC, compiled, require_at_least
+from jaxreplay_agents._learners.agent import Agent, Recurrent
+from jaxreplay_agents._training.replay import check_buffer
 from jaxreplay_agents._training.run import Metrics, Run
+from jaxreplay_agents._training.update import learn, write_back
 
 _OBSERVATIONS = 4096  # Enough to find each feature's mean to within 2% of its deviation.
+_MOST_VALUES = 2**26  # As many camera frames would not fit in memory.
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +52,12 @@ class OfflineTrainer:
     def init(self, key: jax.Array, buffer_state: Any) -> Run:
         """A run with an untrained agent, which sees a sample of the buffer's observations."""
         key, agent_key, sample_key = jax.random.split(key, 3)
-        obs = self.buffer.sample(buffer_state, sample_key, _OBSERVATIONS).data.obs
+        one = jax.eval_shape(lambda: self.buffer.sample(buffer_state, sample_key, 1).data.obs)
+        count = _MOST_VALUES // max(sum(field.size for field in jax.tree.leaves(one)), 1)
+        count = min(max(count, self.batch_size), _OBSERVATIONS)
+        obs = self.buffer.sample(buffer_state, sample_key, count).data.obs
+        if isinstance(self.agent, Recurrent):
+            obs = jax.tree.map(lambda windows: windows[:, 0], obs)
         return Run(self.agent.init(agent_key, obs), buffer_state, None, key, jnp.int32(0))
 
     @compiled("iterations")
@@ -64,13 +70,10 @@ class OfflineTrainer:
         progress = jnp.minimum(run.iteration / self.iterations, 1)
 
         batch = self.buffer.sample(run.buffer_state, sample_key, self.batch_size)
-        weights = batch.importance_weights(anneal(self.beta, 1.0, progress))
-        agent_state, loss, priorities = self.agent.learn(
-            run.agent_state, learn_key, batch.data, weights, progress
-        )
-        ready = batch.valid.any()
-        agent_state = select(ready, agent_state, run.agent_state)
-        buffer_state = update_priorities(self.buffer, run.buffer_state, batch, priorities, ready)
+        agent_state, lesson = learn(self, run.agent_state, learn_key, batch, progress)
+        buffer_state = write_back(self.buffer, run.buffer_state, batch.ids, lesson)
 
-        metrics = Metrics(ready, loss, episodes=jnp.int32(0), total_return=jnp.float32(0))
+        metrics = Metrics(
+            lesson.learned, lesson.loss, episodes=jnp.int32(0), total_return=jnp.float32(0)
+        )
         return Run(agent_state, buffer_state, None, key, run.iteration + 1), metrics

@@ -1,4 +1,4 @@
-"""The online loop: act, step, add, sample, learn, update priorities."""
+"""The online loop, compiled whole: act, step, add, sample, learn, update priorities."""
 
 import dataclasses
 import functools
@@ -7,31 +7,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType
-from jax.typing import ArrayLike
 
 import jaxreplay as jxr
-from jaxreplay_agents._base.pytrees import STATIC, compiled, require_at_least, select
+from jaxreplay_agents._base.pytrees import STATIC, compiled
 from jaxreplay_agents._envs.episodes import Episode, start_episode, take_step
 from jaxreplay_agents._envs.interface import Environment, actions_of, example_step
-from jaxreplay_agents._learners.agent import Agent
-from jaxreplay_agents._learners.updates import anneal
-from jaxreplay_agents._training.replay import check_buffer, update_priorities
+from jaxreplay_agents._learners.agent import initial_memory
+from jaxreplay_agents._training.interaction import Interaction, stored_example
 from jaxreplay_agents._training.run import Metrics, Run
+from jaxreplay_agents._training.update import learn, write_back
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class OnlineTrainer:
-    """Trains an agent on its own experience.
+class OnlineTrainer(Interaction):
+    """Trains an agent on its own experience, in an environment that is written in JAX.
 
-    An iteration takes one step in each environment and makes one update.
+    An iteration takes one step in each environment, and then makes `updates` updates.
 
     Attributes:
-        agent: The learner, such as a `DQN` or a `TD3BC`.
-        buffer: Stores `Step`s, and gives back `Step`s or `Transition`s. A `TrajectoryBuffer`
-            needs the same `num_envs`, and no history. With a `Sharded`, the environments and each
-            batch are split over its devices too. With a `Mixed`, new steps go to its first buffer.
-            Its sampler is a random one or `Newest`. Priorities are as for `OfflineTrainer`.
+        agent: The learner, such as a `DQN` or a `SAC`.
+        buffer: Stores `Step`s, and gives back `Step`s, `Transition`s or, for `R2D2`, `Window`s. A
+            `TrajectoryBuffer` needs the same `num_envs`, and no history. With a `Sharded`, the
+            environments and each batch are split over its devices too. With a `Mixed`, new steps
+            go to its first buffer. Its sampler is a random one or `Newest`. Priorities are as for
+            `OfflineTrainer`.
         env: An environment with the agent's kind of actions.
         steps: The length of the run, in steps over all environments. It sets the schedules.
         num_envs: How many environments run side by side.
@@ -42,48 +42,25 @@ class OnlineTrainer:
         final_epsilon: How much from the end of `exploration_share` on.
         exploration_share: The share of the run over which epsilon falls.
         beta: The exponent of the importance weights at the start. It rises to 1 by the end.
+        updates: The updates in an iteration. The update-to-data ratio is `updates / num_envs`.
+        reward_clip: Above 0, the largest size of a stored reward. Returns are never clipped.
+        noise_steps: For how many steps an environment keeps its random action, or its noise. Above
+            1, exploration gets further where only a sustained push leads anywhere.
     """
 
-    agent: Agent
-    buffer: Any
     env: Environment = dataclasses.field(metadata=STATIC)
-    _: dataclasses.KW_ONLY
-    steps: int = dataclasses.field(metadata=STATIC)
-    num_envs: int = dataclasses.field(default=16, metadata=STATIC)
-    batch_size: int = dataclasses.field(default=64, metadata=STATIC)
-    warmup_steps: int = dataclasses.field(default=1000, metadata=STATIC)
-    epsilon: ArrayLike = 1.0
-    final_epsilon: ArrayLike = 0.1
-    exploration_share: ArrayLike = 0.2
-    beta: ArrayLike = 0.4
 
     def __post_init__(self) -> None:
-        require_at_least(1, steps=self.steps, num_envs=self.num_envs, batch_size=self.batch_size)
-        require_at_least(0, warmup_steps=self.warmup_steps)
-        live, shards = self.buffer, 1
-        if isinstance(live, jxr.Mixed):
-            live = live.buffers[0]
-        if isinstance(live, jxr.Sharded):
-            if AxisType.Explicit in live.mesh.axis_types:
-                raise ValueError(
-                    "The trainer lets XLA place its arrays, so it needs a mesh with automatic "
-                    'axes, such as jax.sharding.Mesh(jax.devices(), ("data",)).'
-                )
-            shards, live = live.num_shards, live.buffer
-        if isinstance(live, jxr.TrajectoryBuffer):
-            view = live.view
-            if (envs := live.num_envs * shards) != self.num_envs:
-                raise ValueError(f"num_envs is {self.num_envs}, but the buffer's is {envs}.")
-            if isinstance(view, jxr.Sequences) or (
-                isinstance(view, jxr.NStep) and view.history > 1
-            ):
-                raise ValueError(f"The agent acts on one observation, but {view} gives several.")
-        check_buffer(self.agent, self.buffer, online=True)
-
-    @property
-    def iterations(self) -> int:
-        """How many iterations it takes to reach `steps`."""
-        return -(-self.steps // self.num_envs)
+        if isinstance(self._live, jxr.Sharded) and AxisType.Explicit in self._live.mesh.axis_types:
+            raise ValueError(
+                "The trainer lets XLA place its arrays, so it needs a mesh with automatic "
+                'axes, such as jax.sharding.Mesh(jax.devices(), ("data",)).'
+            )
+        if self._history > 1:
+            raise ValueError(
+                f"The agent acts on one observation, but the buffer's view gives {self._history}."
+            )
+        super().__post_init__()
 
     @compiled()
     def init(self, key: jax.Array, start: Run | None = None) -> Run:
@@ -94,19 +71,11 @@ class OnlineTrainer:
         """
         key, agent_key, env_key = jax.random.split(key, 3)
         env_keys = jax.random.split(env_key, self.num_envs)
-        episodes = self._spread(jax.vmap(functools.partial(start_episode, self.env))(env_keys))
-        example, mixed = example_step(self.env), isinstance(self.buffer, jxr.Mixed)
-        if start is not None:
-            agent_state, state = start.agent_state, start.buffer_state
-            if mixed and not isinstance(state, tuple):
-                state = (self.buffer.buffers[0].init(example), state)
-        elif mixed:
-            raise ValueError("A Mixed needs a run to start from, whose buffer is its second.")
-        else:
-            # One observation: how little first ones vary is no guide for standardizing the rest.
-            agent_state = self.agent.init(agent_key, episodes.obs[:1])
-            state = self.buffer.init(example)
-        return Run(agent_state, state, episodes, key, jnp.int32(0))
+        episodes = jax.vmap(functools.partial(start_episode, self.env))(env_keys)
+        episodes = self._spread(episodes._replace(memory=initial_memory(self.agent, self.num_envs)))
+        agent_state = self._agent_state(agent_key, episodes.obs, start)
+        buffer_state = self._buffer_state(stored_example(self, example_step(self.env)), start)
+        return Run(agent_state, buffer_state, episodes, key, jnp.int32(0))
 
     @compiled("iterations")
     def advance(self, run: Run, iterations: int) -> tuple[Run, Metrics]:
@@ -114,30 +83,37 @@ class OnlineTrainer:
         return jax.lax.scan(lambda run, _: self._iterate(run), run, length=iterations)
 
     def _iterate(self, run: Run) -> tuple[Run, Metrics]:
-        key, act_key, env_key, add_key, sample_key, learn_key = jax.random.split(run.key, 6)
-        iteration = run.iteration + 1
-        progress = jnp.minimum(run.iteration / self.iterations, 1)
+        key, act_key, env_key, add_key, *keys = self._split(run.key, run.iteration, 4)
+        before, iteration, progress = run.episodes, run.iteration + 1, self._progress(run.iteration)
 
-        actions = self._explore(run, act_key, progress)
+        actions, memory = self._explore(
+            run.params, act_key, before.obs, before.memory, actions_of(self.env), progress
+        )
         episodes, steps = jax.vmap(functools.partial(take_step, self.env))(
-            run.episodes, jax.random.split(env_key, (self.num_envs, 2)), actions
+            before, jax.random.split(env_key, (self.num_envs, 2)), actions
         )
-        buffer_state = self.buffer.add(run.buffer_state, steps, key=add_key)
-
-        batch = self.buffer.sample(buffer_state, sample_key, self.batch_size)
-        weights = batch.importance_weights(anneal(self.beta, 1.0, progress))
-        agent_state, loss, priorities = self.agent.learn(
-            run.agent_state, learn_key, batch.data, weights, progress
-        )
-        # Warm-up is a mask: under `vmap`, a branch around the buffer would copy its store.
-        ready = (iteration >= -(-self.warmup_steps // self.num_envs)) & batch.valid.any()
-        agent_state = select(ready, agent_state, run.agent_state)
-        buffer_state = update_priorities(self.buffer, buffer_state, batch, priorities, ready)
-
         ended = steps.terminated | steps.truncated
-        returns = jnp.where(ended, run.episodes.total + steps.reward, 0)
-        metrics = Metrics(ready, jnp.where(ready, loss, 0), ended.sum(), returns.sum())
-        return Run(agent_state, buffer_state, self._spread(episodes), key, iteration), metrics
+        memory = jax.tree.map(lambda rows: jnp.where(ended[:, None], 0, rows), memory)
+        episodes = self._spread(episodes._replace(memory=memory))
+        stored = self._to_store(steps, before.memory)
+        states = run.agent_state, self.buffer.add(run.buffer_state, stored, key=add_key)
+
+        def update(states: Any, keys: Any) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+            batch = self.buffer.sample(states[1], keys[0], self.batch_size)
+            ready = iteration >= self._warmup_iterations
+            agent_state, lesson = learn(self, states[0], keys[1], batch, progress, ready)
+            buffer_state = write_back(self.buffer, states[1], batch.ids, lesson)
+            return (agent_state, buffer_state), (lesson.learned, lesson.loss)
+
+        if self.updates == 1:
+            states, (learned, loss) = update(states, keys)
+        else:
+            several = [jax.random.split(each, self.updates) for each in keys]
+            states, (learned, loss) = jax.lax.scan(update, states, several)
+
+        returns = jnp.where(ended, before.total + steps.reward, 0)
+        metrics = Metrics(learned.any(), loss.mean(), ended.sum(), returns.sum())
+        return Run(*states, episodes, key, iteration), metrics
 
     def _spread(self, episodes: Episode) -> Episode:
         """Puts each environment beside its shard. XLA then splits all work on them, and on the
@@ -146,14 +122,3 @@ class OnlineTrainer:
             return episodes
         sharding = jax.NamedSharding(self.buffer.mesh, jax.P(self.buffer.axis))
         return jax.lax.with_sharding_constraint(episodes, sharding)
-
-    def _explore(self, run: Run, key: jax.Array, progress: jax.Array) -> jax.Array:
-        fallen = jnp.where(progress < self.exploration_share, progress / self.exploration_share, 1)
-        epsilon = anneal(self.epsilon, self.final_epsilon, fallen)
-        greedy = self.agent.act(run.params, run.episodes.obs)
-        actions = actions_of(self.env)
-        if greedy.shape[1:] != actions.example().shape:
-            raise ValueError(
-                f"the agent's actions have shape {greedy.shape[1:]}, but env has {actions}."
-            )
-        return actions.explore(key, greedy, epsilon)

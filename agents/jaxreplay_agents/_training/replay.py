@@ -1,4 +1,4 @@
-"""What both loops ask of a buffer, and what they write back to it."""
+"""What the loops ask of a buffer."""
 
 import itertools
 import numbers
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jxr
+from jaxreplay_agents._learners.agent import Recurrent
 from jaxreplay_agents._learners.updates import GAMMA
 
 
@@ -24,6 +25,13 @@ def check_buffer(agent: Any, buffer: Any, *, online: bool) -> None:
                 "Give it a random sampler, as in jxr.fifo(capacity, sampler=jxr.Uniform())."
             )
         view = source.view if isinstance(source, jxr.TrajectoryBuffer) else None
+        if isinstance(agent, Recurrent) and (
+            not isinstance(view, jxr.Sequences) or view.across_episodes
+        ):
+            raise ValueError(
+                f"{type(agent).__name__} learns from windows within an episode. Give it a "
+                "jxr.TrajectoryBuffer with a view such as jxr.Sequences(16, period=8, burn_in=4)."
+            )
         if isinstance(view, jxr.NStep | jxr.Hindsight):
             name = f"view {number}" if isinstance(buffer, jxr.Mixed) else "the buffer's view"
             gammas[name] = view.gamma
@@ -37,17 +45,14 @@ def check_buffer(agent: Any, buffer: Any, *, online: bool) -> None:
             )
 
 
-def update_priorities(
-    buffer: Any, state: Any, batch: jxr.Batch, errors: jax.Array, ready: jax.Array
-) -> Any:
-    """Makes the TD errors the priorities, in those buffers where they are not the user's scores."""
+def rows_ranked_by_error(buffer: Any, batch: jxr.Batch) -> jax.Array | None:
+    """The rows whose priorities are TD errors, and not the user's scores. None if no row can be."""
     wanted = [_draws_by_error(source) for source in _sources(buffer)]
     if not any(wanted):
-        return state
-    mask = ready & batch.valid
+        return None
     if isinstance(batch, jxr.MixedBatch):
-        mask &= jnp.array(wanted)[batch.source]
-    return buffer.update_priorities(state, batch.ids, errors, mask=mask)
+        return batch.valid & jnp.array(wanted)[batch.source]
+    return batch.valid
 
 
 def _sources(buffer: Any) -> list[jxr.Buffer | jxr.TrajectoryBuffer]:

@@ -24,6 +24,6 @@ class Metrics(NamedTuple):
     """What happened in each iteration. Every field has shape [iterations]."""
 
     learned: jax.Array  # Whether there was an update.
-    loss: jax.Array  # Its loss, or 0.
+    loss: jax.Array  # Its loss, or the mean of several, or 0.
     episodes: jax.Array  # How many episodes ended.
     total_return: jax.Array  # The sum of their returns.

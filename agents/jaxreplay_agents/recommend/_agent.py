@@ -1,6 +1,8 @@
-"""DQN over item embeddings: Q(state, item) = base + bias[item] + taste . vector[item] + repeats.
+"""DQN over item embeddings: Q(state, item) = base + prior[item] + gain(state, item).
 
+The prior is the item's popularity, and the gain is bias[item] + taste . vector[item] + repeats.
 A state gives `base`, `taste`, and what each place in its history adds to the item that is there.
+Outside training, the differences between gains are scaled by `trust`, from 0 to 1.
 """
 
 import dataclasses
@@ -23,6 +25,7 @@ PRIOR_ROWS = 10  # As if every item had this many more rows, each of average val
 _TARGET_RATE = 0.05
 _CANDIDATES = 16
 _WEIGHTS = ("item_inputs", "item_vectors", "label_inputs", "hidden_kernel", "output_kernel")
+_FIXED = ("item_priors", "reward_centre")  # Set from the log, and not by gradients.
 
 
 def shapes(vocabulary: Vocabulary, history: int, width: int, hidden: int) -> dict[str, Any]:
@@ -38,6 +41,10 @@ def shapes(vocabulary: Vocabulary, history: int, width: int, hidden: int) -> dic
         "hidden_bias": (hidden,),
         "output_kernel": (hidden, 1 + width + history),
         "output_bias": (1 + width + history,),
+        "item_priors": (items,),
+        "item_shares": (items,),
+        "trust": (1,),
+        "reward_centre": (1,),
     }
 
 
@@ -49,13 +56,17 @@ def initial(shapes: Mapping[str, tuple[int, ...]], seed: int) -> dict[str, np.nd
     return params
 
 
-def decays(weight_decay: float, gamma: float, rows: int, items: int) -> dict[str, float]:
-    """The weight of each parameter's square in the loss."""
+def decays(weight_decay: float, gamma: float, counts: np.ndarray) -> dict[str, Any]:
+    """The weight of each parameter's square in the loss, for items with `counts` rows."""
+    rows, items = int(counts.sum()), np.count_nonzero(counts)
     # The noise that a network could fit falls as the root of the rows, and so does its decay.
     network = dict.fromkeys(_WEIGHTS, weight_decay / rows**0.5)
+    # An item's vectors stay at zero until the signal outweighs their decay. Noise alone pulls on
+    # them in proportion to the item's share of the rows, and to the root of items over rows.
+    item = weight_decay * (items / rows) ** 0.5 * (counts / rows + 1 / items)
     # A return is noisier than a reward, and what an item's few rows fit of that noise comes back
     # in the targets. So the discount holds items back, the more the fewer rows each has.
-    item = weight_decay * max(rows**-0.5, gamma * items / rows)
+    item = np.maximum(item, weight_decay * gamma * items / rows)[:, None].astype(np.float32)
     bias = PRIOR_ROWS / rows / max(1 - gamma**2, 0.1)
     return network | {"item_inputs": item, "item_vectors": item, "item_biases": bias}
 
@@ -63,22 +74,56 @@ def decays(weight_decay: float, gamma: float, rows: int, items: int) -> dict[str
 def values(params: Params, scale: ArrayLike, obs: State) -> jax.Array:
     """[batch, items]: the value of every item."""
     base, taste, repeats = _heads(params, scale, obs)
-    q = base[:, None] + params["item_biases"][None] + taste @ params["item_vectors"].T
+    trust = params["trust"][0]
+    base += (1 - trust) * _mean_gain(params, obs, taste, repeats)
+    own = params["item_priors"] + trust * params["item_biases"]
+    q = base[:, None] + own[None] + (trust * taste) @ params["item_vectors"].T
     # An index past the end is dropped; a negative one would wrap.
     places = jnp.where(obs["items"] < 0, q.shape[1], obs["items"])
-    return scale * q.at[jnp.arange(len(q))[:, None], places].add(repeats, mode="drop")
+    return scale * q.at[jnp.arange(len(q))[:, None], places].add(trust * repeats, mode="drop")
 
 
 def value_of(params: Params, scale: ArrayLike, obs: State, item: jax.Array) -> jax.Array:
-    """[batch]: the value of one item each, at a cost that does not grow with the catalogue."""
+    """[batch]: the value of one item each."""
+    plain, lead = parts(params, scale, obs, item)
+    return plain + params["trust"][0] * lead
+
+
+def parts(
+    params: Params, scale: ArrayLike, obs: State, item: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Each [batch]: an item's value at a trust of 0, and what a trust of 1 adds."""
     base, taste, repeats = _heads(params, scale, obs)
+    mean = _mean_gain(params, obs, taste, repeats)
+    plain = base + mean + _rows(params["item_priors"], item)
+    return plain * scale, (_gain(params, obs, taste, repeats, item) - mean) * scale
+
+
+def _whole_value(params: Params, scale: ArrayLike, obs: State, item: jax.Array) -> jax.Array:
+    """`value_of` at a trust of 1, at a cost that does not grow with the catalogue."""
+    base, taste, repeats = _heads(params, scale, obs)
+    gain = _gain(params, obs, taste, repeats, item)
+    return (base + _rows(params["item_priors"], item) + gain) * scale
+
+
+def _gain(
+    params: Params, obs: State, taste: jax.Array, repeats: jax.Array, item: jax.Array
+) -> jax.Array:
     match = (taste * _rows(params["item_vectors"], item)).sum(axis=1)
     again = (obs["items"] == item[:, None]) & (obs["items"] >= 0)
-    return scale * (base + _rows(params["item_biases"], item) + match + (again * repeats).sum(1))
+    return _rows(params["item_biases"], item) + match + (again * repeats).sum(axis=1)
+
+
+def _mean_gain(params: Params, obs: State, taste: jax.Array, repeats: jax.Array) -> jax.Array:
+    """Over the log's rows. It is part of the state's value, and so is kept at any trust."""
+    shares = params["item_shares"]
+    again = (_rows(shares, obs["items"]) * repeats).sum(axis=1)
+    return shares @ params["item_biases"] + taste @ (shares @ params["item_vectors"]) + again
 
 
 def _heads(params: Params, scale: ArrayLike, obs: State) -> tuple[jax.Array, ...]:
-    shown, rewards = (obs["items"] != EMPTY).astype(jnp.float32), obs["rewards"] / scale
+    shown = (obs["items"] != EMPTY).astype(jnp.float32)
+    rewards = (obs["rewards"] - shown * params["reward_centre"][0]) / scale
     rewards = jnp.arcsinh(rewards)  # A rare, large reward must not swamp the other inputs.
     count = shown.sum(axis=1, keepdims=True)
     items = _rows(params["item_inputs"], obs["items"])
@@ -120,11 +165,12 @@ class ItemDQN:
     """
 
     params: Params
-    scale: ArrayLike  # The size of a typical reward, and the network's unit.
+    scale: ArrayLike  # The spread of the rewards, and the network's unit.
     span: tuple[ArrayLike, ArrayLike]  # The least and the greatest return that is possible.
     gamma: ArrayLike
     learning_rate: ArrayLike
     decays: Mapping[str, ArrayLike]
+    row_weights: ArrayLike  # [2]: for a row whose `extras` is false, and for one where it is true.
 
     def init(self, key: jax.Array, obs: Any) -> TrainState:
         return TrainState.of(self.params)
@@ -137,16 +183,22 @@ class ItemDQN:
     ) -> tuple[TrainState, jax.Array, jax.Array]:
         def next_value(item: jax.Array) -> jax.Array:
             items = jnp.full_like(data.action, item)
-            return value_of(state.params, self.scale, data.next_obs, items)
+            return _whole_value(state.params, self.scale, data.next_obs, items)
 
         candidates = data.action[:_CANDIDATES]
         best = candidates[jax.vmap(next_value)(candidates).argmax(axis=0)]
-        ahead = jnp.clip(value_of(state.target_params, self.scale, data.next_obs, best), *self.span)
+        ahead = _whole_value(state.target_params, self.scale, data.next_obs, best)
+        ahead = jnp.clip(ahead, *self.span)
         target = data.reward + as_transitions(data, self.gamma).discount * ahead
 
+        weights *= jnp.asarray(self.row_weights)[data.extras.astype(jnp.int32)]
+
         def loss_fn(params: Params) -> tuple[jax.Array, jax.Array]:
-            errors = (target - value_of(params, self.scale, data.obs, data.action)) / self.scale
-            penalty = sum(decay * jnp.sum(params[name] ** 2) for name, decay in self.decays.items())
+            params = {**params, **{name: jax.lax.stop_gradient(params[name]) for name in _FIXED}}
+            errors = (target - _whole_value(params, self.scale, data.obs, data.action)) / self.scale
+            # The prior is already shrunk, and a penalty on the bias alone would undo some of that.
+            sizes = {**params, "item_biases": params["item_biases"] + params["item_priors"]}
+            penalty = sum(jnp.sum(decay * sizes[name] ** 2) for name, decay in self.decays.items())
             return (jnp.mean(weights * errors**2) + penalty) / 2, errors
 
         grads, errors = jax.grad(loss_fn, has_aux=True)(state.params)

@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents.recommend._compact_times import compact_time
+from jaxreplay_agents.recommend._names import described
 from jaxreplay_agents.recommend._tables import Table
 from jaxreplay_agents.recommend._vocabulary import EMPTY, UNKNOWN, Labels
 
@@ -65,7 +66,7 @@ class Cells(NamedTuple):
     def fail(self, row: int, rule: str) -> NoReturn:
         value = self.values[row].cast(pa.large_string()).as_py()
         state = "is missing" if value is None else f"is {value[:60]!r}, {rule}"
-        raise InputError(f"{self.table.locate(row)}: {self.name!r} {state}.")
+        raise InputError(f"{self.table.locate(row)}: {described(self.name)} {state}.")
 
     def require(self, holds: Any, rule: str) -> None:
         """Fails at the first row where `holds` is false or null."""
@@ -155,6 +156,14 @@ def numbers(cells: Cells) -> np.ndarray:
         )
     text = pc.replace_substring_regex(text, f"[{_GROUPING[mark]}]", "")
     return _numpy(pc.replace_substring(text, ",", ".").cast(pa.float64()))
+
+
+def looked_up(cells: Cells, worths: Mapping[str, float]) -> np.ndarray:
+    """float64[rows]: what each row's label is worth."""
+    column = labels([ids(cells)])
+    places = column.among(list(worths))
+    cells.require(places >= 0, f"but reward_values has only {', '.join(map(repr, worths))}")
+    return np.array(list(worths.values()))[places]
 
 
 def times(cells: Cells, date_order: str | None) -> np.ndarray:

@@ -1,14 +1,17 @@
 """What the user says about a log: which column is which, and how its values are spelled."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from jaxreplay_agents._base.errors import InputError
 
 CLOCK = ("hour", "weekday")
 DECIMALS = (".", ",")
 DATE_ORDERS = ("dmy", "mdy")
+_ROLES = ("user", "item", "time", "reward", "click", "conversion", "propensity")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,8 @@ class Columns:
         clock: Whether to add the context features `hour` and `weekday`, from `time` in UTC.
         decimal: "." or ",", for a file that does not show which it uses.
         date_order: "dmy" or "mdy", likewise.
+        reward_values: What each label is worth, if `reward` holds labels such as "cart".
+        header: False for a file with no header. Each name is then a column's number, from 1.
     """
 
     item: str
@@ -46,13 +51,27 @@ class Columns:
     clock: bool = False
     decimal: str | None = None
     date_order: str | None = None
+    reward_values: Mapping[str, float] | None = dataclasses.field(default=None, hash=False)
+    header: bool = True
 
     def __post_init__(self) -> None:
         for field in ("user_features", "context_features", "categories"):
             names = getattr(self, field)
-            object.__setattr__(self, field, (names,) if isinstance(names, str) else tuple(names))
+            names = (names,) if isinstance(names, str | int) else names
+            object.__setattr__(self, field, tuple(map(str, names)))
+        for field in _ROLES:
+            if getattr(self, field) is not None:
+                object.__setattr__(self, field, str(getattr(self, field)))
+        for name in () if self.header else names_in(self):
+            if not re.fullmatch("[1-9][0-9]{0,8}", name):
+                raise InputError(f"with no header, columns go by number, from 1: not {name!r}.")
         if (self.reward is None) == (self.click is None and self.conversion is None):
             raise InputError("name either a reward column, or a click or conversion column.")
+        if self.reward_values is not None:
+            if self.reward is None:
+                raise InputError("reward_values needs a reward column, which holds the labels.")
+            worths = {str(label): _worth(label, x) for label, x in self.reward_values.items()}
+            object.__setattr__(self, "reward_values", worths)
         for field in ("click", "conversion"):
             worth = getattr(self, f"{field}_value")
             if not math.isfinite(worth) or (worth != 1 and getattr(self, field) is None):
@@ -70,3 +89,17 @@ class Columns:
         for name in self.categories:
             if name not in features:
                 raise InputError(f"{name!r} is named as a category, but not as a feature.")
+
+
+def names_in(columns: Columns) -> list[str]:
+    """Each column that is to be read, once."""
+    names = [getattr(columns, role) for role in _ROLES]
+    names += [*columns.user_features, *columns.context_features]
+    return [name for name in dict.fromkeys(names) if name is not None]
+
+
+def _worth(label: str, value: float) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(float(value)):
+            return float(value)
+    raise InputError(f"reward_values has {value!r} for {label!r}, but needs a finite number.")

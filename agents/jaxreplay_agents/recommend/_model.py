@@ -14,15 +14,16 @@ from jaxreplay_agents.recommend._compact_times import corrected
 from jaxreplay_agents.recommend._vocabulary import Vocabulary
 
 MODEL_FORMAT = "jaxreplay-recommender"
-_VERSION = 1
+_VERSION = 2
 
 
 class Model(NamedTuple):
     columns: Columns
     vocabulary: Vocabulary
-    scale: float  # The root mean square of the first log's rewards.
+    scale: float  # The unit of rewards: their deviation in the first log.
     trained_until: int  # The latest time that it has seen.
     params: dict[str, np.ndarray]
+    trial: dict[str, np.ndarray]  # A second network, which never trains on validation rows.
     popularity: np.ndarray  # [items + 1]: smoothed mean rewards, and last that of all rows.
 
 
@@ -38,7 +39,8 @@ def save_model(path: Path, settings: dict[str, Any], losses: list[float], model:
         "trained_until": model.trained_until,
         "compact_times": True,
     }
-    arrays: dict[str, Any] = {f"params/{name}": array for name, array in model.params.items()}
+    networks = {"params": model.params, "trial": model.trial}
+    arrays = {f"{key}/{name}": each[name] for key, each in networks.items() for name in each}
     write_archive(path, header, arrays | {"popularity": model.popularity})
 
 
@@ -46,20 +48,29 @@ def load_model(path: Path) -> tuple[dict[str, Any], list[float], Model]:
     if not path.is_file():
         raise InputError(f"{path} is not a file. Pass the one that the model was saved to.")
     header, arrays = read_archive(path, MODEL_FORMAT)
-    if header.get("version") != _VERSION:
+    if header.get("version") not in (1, _VERSION):
         raise InputError(
-            f"{path} is in format {header.get('version')!r}, but this release reads format "
-            f"{_VERSION}. Upgrade jaxreplay."
+            f"{path} is in format {header.get('version')!r}, but this release reads formats "
+            f"1 to {_VERSION}. Upgrade jaxreplay."
         )
     with as_damaged(path):
         settings, vocabulary = header["settings"], Vocabulary(**header["vocabulary"])
         sizes = (settings[name] for name in ("max_history", "embedding_size", "hidden_size"))
         wanted = shapes(vocabulary, *sizes)
-        params = {name: arrays[f"params/{name}"].astype(np.float32) for name in wanted}
+        if header["version"] == 1:  # Its network gives the whole value.
+            added = ("item_priors", "item_shares", "reward_centre")
+            arrays |= {f"params/{name}": np.zeros(wanted[name]) for name in added}
+            arrays["params/trust"] = np.ones(1)
+            arrays |= {f"trial/{name}": arrays[f"params/{name}"] for name in wanted}
+        params, trial = (
+            {name: arrays[f"{key}/{name}"].astype(np.float32) for name in wanted}
+            for key in ("params", "trial")
+        )
         popularity = arrays["popularity"].reshape(len(vocabulary.items) + 1)
-        if {name: array.shape for name, array in params.items()} != wanted:
+        if any(each[name].shape != wanted[name] for each in (params, trial) for name in wanted):
             raise ValueError(f"Expected the shapes {wanted}.")
         scale, until = float(header["scale"]), int(header["trained_until"])
         until = until if header.get("compact_times") else corrected(until)
-        model = Model(Columns(**header["columns"]), vocabulary, scale, until, params, popularity)
+        columns = Columns(**header["columns"])
+        model = Model(columns, vocabulary, scale, until, params, trial, popularity)
         return settings, list(header["losses"]), model

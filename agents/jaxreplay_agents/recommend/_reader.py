@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents.recommend._columns import Columns
+from jaxreplay_agents.recommend._columns import Columns, names_in
 from jaxreplay_agents.recommend._impressions import Impressions
 from jaxreplay_agents.recommend._vocabulary import Labels
 
@@ -73,9 +73,9 @@ def _read_file(
     worths = {columns.reward: 1.0, columns.click: columns.click_value}
     worths[columns.conversion] = worths.get(columns.conversion, 0) + columns.conversion_value
     features = (*columns.user_features, *columns.context_features)
-    names = [columns.user, columns.item, columns.time, *worths, columns.propensity, *features]
-    named = [name for name in dict.fromkeys(names) if name is not None]
-    table = _tables.read_table(path, named, columns.decimal, progress)
+    table = _tables.read_table(
+        path, names_in(columns), header=columns.header, decimal=columns.decimal, progress=progress
+    )
     cells = functools.cache(lambda name: _cells.Cells.of(table, name, columns.decimal))
 
     part: dict[Any, Any] = {
@@ -90,7 +90,7 @@ def _read_file(
     reward = np.zeros(len(table.cells))
     for name, worth in worths.items():
         if name is not None:
-            values = _cells.numbers(cells(name).present())
+            values = _earnings(cells(name).present(), columns)
             with np.errstate(over="ignore", invalid="ignore"):
                 reward += worth * values
             cells(name).require(abs(reward) <= _LARGEST, "but a reward must be finite in float32")
@@ -120,3 +120,17 @@ def _read_file(
             raise InputError(f"{error} If it holds labels, name it in categories.") from None
         cells(name).require(~(abs(values) > _LARGEST), "but it must be finite in float32")
     return columns, part
+
+
+def _earnings(cells: Any, columns: Columns) -> np.ndarray:
+    from jaxreplay_agents.recommend import _cells
+
+    if columns.reward_values is not None:
+        return _cells.looked_up(cells, columns.reward_values)
+    try:
+        return _cells.numbers(cells)
+    except InputError as error:
+        if _cells.looks_numeric(cells):
+            raise
+        hint = "If it holds labels, name it as the reward, and give their worth in reward_values"
+        raise InputError(f"{error} {hint}.") from None

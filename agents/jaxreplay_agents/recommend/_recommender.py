@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 import os
 import re
@@ -13,20 +14,20 @@ from typing import Any
 import jax
 import numpy as np
 
-import jaxreplay as jxr
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._training.offline import OfflineTrainer
-from jaxreplay_agents.recommend import _agent
+from jaxreplay_agents.recommend import _agent, _training
 from jaxreplay_agents.recommend._columns import Columns
-from jaxreplay_agents.recommend._impressions import Impressions, episodes
+from jaxreplay_agents.recommend._impressions import Impressions
 from jaxreplay_agents.recommend._model import Model, load_model, save_model
 from jaxreplay_agents.recommend._report import Report, report
+from jaxreplay_agents.recommend._validation import Finding, validation_rows
 from jaxreplay_agents.recommend._vocabulary import EMPTY, UNKNOWN, Labels, Vocabulary
 
 Id = str | int
 
+LOGGER = logging.getLogger("jaxreplay_agents.recommend")
+
 _values = jax.jit(_agent.values)
-_advance = jax.jit(OfflineTrainer.advance, static_argnums=2, donate_argnums=1)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -90,6 +91,9 @@ class Recommender:
     ) -> list[float]:
         """Trains on every row of `log`, going on from any earlier training. Returns `losses`.
 
+        It starts from popularity, and keeps as much of the rest as holds on validation rows. It
+        logs a warning if that is nothing, and one if the discount only adds noise.
+
         Args:
             epochs: An epoch draws as many rows as the log has.
             max_steps_per_epoch: Caps an epoch's updates.
@@ -104,35 +108,30 @@ class Recommender:
         if max_steps_per_epoch is not None:
             steps = min(steps, _whole("max_steps_per_epoch", max_steps_per_epoch))
 
-        model = self._extended(log)
         gamma = 0.0 if log.user is None else self.gamma
-        horizon = 1 / max(1 - gamma, 1 / len(log))
-        agent = _agent.ItemDQN(
-            params=model.params,
-            scale=model.scale,
-            span=(horizon * log.reward.min(initial=0), horizon * log.reward.max(initial=0)),
+        settings = _training.Settings(
             gamma=gamma,
+            max_history=self.max_history,
+            truncate=self.truncate,
             learning_rate=self.learning_rate,
-            decays=_agent.decays(self.weight_decay, gamma, len(log), len(log.item.names)),
+            weight_decay=self.weight_decay,
+            epochs=epochs,
+            steps=steps,
+            batch_size=batch_size,
         )
-        buffer = jxr.uniform(len(log))
-        trainer = OfflineTrainer(agent, buffer, steps=epochs * steps, batch_size=batch_size)
-        filled = episodes(log, model.vocabulary, self.max_history, self.truncate).fill(buffer)
-        run = trainer.init(jax.random.fold_in(jax.random.key(self.seed), len(self.losses)), filled)
-        del filled
-        for epoch in range(1, epochs + 1):
-            run, metrics = _advance(trainer, run, steps)
-            loss = float(np.mean(np.asarray(metrics.loss)))
-            if not math.isfinite(loss):
-                raise InputError(
-                    f"the loss overflowed in epoch {epoch}. Lower gamma or the learning rate."
-                )
-            # A copy, since the next epoch donates them.
-            self._model = model._replace(params=jax.tree.map(np.array, run.params))
+        held = validation_rows(log)
+        sizes = (self.max_history, self.embedding_size, self.hidden_size)
+        start = _training.extended(self._model, log, held, sizes, self.seed)
+        key = jax.random.fold_in(jax.random.key(self.seed), len(self.losses))
+        results = _training.run(start, log, held, settings, key)
+        for epoch, (model, loss, finding) in enumerate(results, 1):
+            self._model = model
             self.losses.append(loss)
             self.epsilon *= self.epsilon_decay
             if callback is not None:
                 callback(epoch, epochs, loss, self.epsilon, epoch / epochs)
+            if epoch == epochs:
+                _advise(finding, gamma)
         return list(self.losses)
 
     def top(
@@ -143,6 +142,7 @@ class Recommender:
         k: int = 10,
         epsilon: float | None = None,
         seed: int | None = None,
+        unseen: bool = False,
     ) -> list[tuple[Id, float]]:
         """Up to `k` distinct items with their values, best first.
 
@@ -151,12 +151,20 @@ class Recommender:
             features: Values by name. One that is left out, or a number that is NaN, is unknown.
             epsilon: The chance that a place goes to a random item. By default the model's own.
             seed: Repeats those choices. By default they are fresh.
+            unseen: Leaves out every item of `history`, however long ago it was shown.
         """
         model, k = self._trained(), _whole("k", k)
         epsilon = _bounded("epsilon", self.epsilon if epsilon is None else epsilon, 1)
-        obs = _state(model.vocabulary, self.max_history, history, features or {})
+        pairs = list(history)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise InputError("history must hold pairs of an item and its reward, like ('hat', 1).")
+        obs = _state(model.vocabulary, self.max_history, pairs, features or {})
         values = np.asarray(_values(model.params, model.scale, obs))[0]
-        waiting, rng = np.argsort(-values, kind="stable").tolist(), np.random.default_rng(seed)
+        ranked = np.argsort(-values, kind="stable")
+        if unseen and pairs:
+            seen = _labels([item for item, _ in pairs]).among(model.vocabulary.items)
+            ranked = ranked[~np.isin(ranked, seen)]
+        waiting, rng = ranked.tolist(), np.random.default_rng(seed)
         chosen = [
             waiting.pop(rng.integers(len(waiting)) if explore else 0)
             for explore in rng.random(min(k, len(waiting))) < epsilon
@@ -190,34 +198,26 @@ class Recommender:
             raise InputError("this recommender is untrained. Call train first.")
         return self._model
 
-    def _extended(self, log: Impressions) -> Model:
-        """The model so far, with the log's new items, and with the log's popularity."""
-        old, reward = self._model, log.reward.astype(np.float64)
-        vocabulary, until = Vocabulary.of(log.item, log.features), int(log.time.max())
-        scale = float(np.sqrt(np.mean(reward**2))) or 1.0
-        if old is not None:
-            items = list(dict.fromkeys(old.vocabulary.items + vocabulary.items))
-            vocabulary = old.vocabulary._replace(items=items)
-            scale, until = old.scale, max(until, old.trained_until)
-        shapes = _agent.shapes(vocabulary, self.max_history, self.embedding_size, self.hidden_size)
-        params = _agent.initial(shapes, self.seed)
-        for name, learned in (old.params if old else {}).items():
-            params[name][: len(learned)] = learned
 
-        action, count = log.item.among(vocabulary.items), len(vocabulary.items) + 1
-        earned = np.bincount(action, reward, count) + _agent.PRIOR_ROWS * reward.mean()
-        popularity = earned / (np.bincount(action, minlength=count) + _agent.PRIOR_ROWS)
-        return Model(log.columns, vocabulary, scale, until, params, popularity)
+def _advise(finding: Finding, gamma: float) -> None:
+    if not finding.trust:
+        LOGGER.warning(
+            "Nothing that the model learned beats popularity on validation rows, so it ranks "
+            "items by popularity."
+        )
+    if gamma and not finding.discount_helps:
+        LOGGER.warning(
+            "The discount of %g only adds noise: on validation rows, the items that it favours "
+            "lead to no more reward later. Train with --gamma 0, or gamma=0 in Python.",
+            gamma,
+        )
 
 
 def _state(
-    vocabulary: Vocabulary, length: int, history: Iterable[Any], features: Mapping[str, Any]
+    vocabulary: Vocabulary, length: int, history: list[Any], features: Mapping[str, Any]
 ) -> dict[str, np.ndarray]:
     """A batch of one state."""
-    pairs = list(history)[-length:]
-    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-        raise InputError("history must hold pairs of an item and its reward, such as ('hat', 1).")
-    pairs = [(None, 0)] * (length - len(pairs)) + pairs
+    pairs = ([(None, 0)] * length + history)[-length:]
     rewards = [_number(f"the reward of {item!r}", reward) for item, reward in pairs]
     known = [*vocabulary.numbers, *vocabulary.categories]
     if unknown := [name for name in features if name not in known]:

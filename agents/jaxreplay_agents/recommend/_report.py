@@ -19,9 +19,8 @@ from jaxreplay_agents.recommend._estimates import (
 )
 from jaxreplay_agents.recommend._impressions import Impressions, episode_of, episodes
 from jaxreplay_agents.recommend._model import Model
+from jaxreplay_agents.recommend._scan import scan
 from jaxreplay_agents.recommend._vocabulary import UNSEEN
-
-_BATCH = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Report:
         lines.append(self.verdict)
         if self.gamma:
             lines.append(
-                f"With gamma {self.gamma:g} it also weighs later rewards, which these figures "
+                f"With gamma {self.gamma:g} it may also weigh later rewards, which these figures "
                 "leave out. Use gamma 0 for a like-for-like test."
             )
         return "\n".join(lines)
@@ -98,7 +97,7 @@ def report(
     responded = reward > (reward.mean() if (reward > 0).all() else 0)
     place = np.where(known, action, len(model.vocabulary.items))  # Unseen items share the last.
     shares = np.bincount(place, minlength=len(model.popularity)) / len(rows)
-    best, percentiles = _scan(_rank, model, steps.obs, rows, place, shares)
+    best, percentiles = scan(_rank, model.params, model.scale, steps.obs, rows, place, shares)
 
     # A value also tells who responds and when, which is no help in choosing an item. So items are
     # only ever compared in one state: the row's own, or the first that is held out of its user.
@@ -107,9 +106,13 @@ def report(
         ours = auc(percentiles, responded, users)
         theirs = auc((np.cumsum(ties) - ties / 2)[rank] / len(rows), responded, users)
     else:
-        (values,) = _scan(_value, model, steps.obs, rows[np.searchsorted(users, users)], action)
+        firsts = rows[np.searchsorted(users, users)]
+        (values,) = scan(_value, model.params, model.scale, steps.obs, firsts, action)
         ours = auc_within_users(values, responded, users)
         theirs = auc_within_users(model.popularity[place], responded, users)
+    if not model.params["trust"][0]:
+        # It ranks by popularity. Rounding alone differs, and would pass for a significant lead.
+        ours = theirs
     ranking = {"model": ours, "popularity": theirs, "difference": ours.minus(theirs)}
 
     uniform = known / len(model.vocabulary.items)
@@ -129,17 +132,6 @@ def report(
         snips={name: snips for name, (_, snips) in pairs.items()},
         gamma=0.0 if log.user is None else gamma,
     )
-
-
-def _scan(
-    score: Any, model: Model, obs: _agent.State, rows: np.ndarray, items: np.ndarray, *more: Any
-) -> list[np.ndarray]:
-    """The results of `score` for each of `items`, in the state of the matching one of `rows`."""
-    params, parts = jax.device_put(model.params), []
-    for batch in np.resize(np.arange(len(rows)), (-(-len(rows) // _BATCH), _BATCH)):
-        states = {name: values[rows[batch]] for name, values in obs.items()}
-        parts.append(score(params, model.scale, states, items[batch], *more))
-    return [np.concatenate(part)[: len(rows)] for part in zip(*parts, strict=True)]
 
 
 @jax.jit

@@ -27,7 +27,7 @@ def default_state(record: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
 
 
 def default_reward(next_record: Mapping[str, Any], action: Any) -> float:
-    """+100 at the goal, else -100 on collision, else v - |w|/2 - max(0, 1.35 - nearest range)/2.
+    """+100 at the goal, else -100 on collision, else v - abs(w)/2 - max(0, 1.35 - nearest range)/2.
 
     `action` is [v, w] in the robot's units.
     """

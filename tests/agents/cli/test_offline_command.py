@@ -124,6 +124,8 @@ def test_only_the_user_can_have_a_module_imported(capsys, monkeypatch):
     assert "my_envs" not in sys.modules
     said(capsys, "evaluate . --env my_envs:Aim-v0")
     assert sys.modules.pop("my_envs")
+    dataclasses.replace(load_policy(FORMAT_2), env_name="gymnasium:Aim-v0").save("policy.npz")
+    assert "episodes of gymnasium:Aim-v0" in said(capsys, "evaluate .")
 
 
 @pytest.mark.parametrize(

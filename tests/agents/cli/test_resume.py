@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -103,6 +104,22 @@ def test_train_on_two_devices_resumes_between_two_points(capsys, monkeypatch):
     (buffer,) = json.loads(inspected(capsys, "out", "--json").out)["buffers"]
     assert (buffer["stack"], buffer["settings"]["num_shards"]) == ([2], 2)
     assert buffer["counts"]["added"] == 2 * 1280
+
+
+@pytest.mark.slow
+def test_a_run_that_the_first_release_left_unfinished_evaluates_and_resumes(capsys):
+    shutil.unpack_archive(Path(__file__).parent.parent / "formats" / "run_from_0.1.0.zip", "out")
+    curve = Path("out/metrics.csv").read_text()
+    (score,) = json.loads(Path("out/summary.json").read_text())["final_return"]
+    assert main(["evaluate", "out"]) == 0
+    assert f"seed 0: {score:.2f}" in capsys.readouterr().out
+
+    command = ["train", "--steps", "320", "--replay", "prioritized", "--out", "out", "--resume"]
+    assert main(command) == 0
+    assert "Resuming the run in out, 10% done" in capsys.readouterr().out
+    assert Path("out/metrics.csv").read_text().startswith(curve)
+    (buffer,) = json.loads(inspected(capsys, "out", "--json").out)["buffers"]
+    assert buffer["counts"]["added"] == 320
 
 
 def test_inspect_describes_checkpoints_journals_and_logs(capsys, write_log):

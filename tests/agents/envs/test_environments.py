@@ -109,7 +109,7 @@ def test_evaluation_counts_each_episode_once_and_stops_at_the_time_limit():
 
 def test_missing_gymnax_names_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnax", None)
-    with pytest.raises(ValueError, match=r"pip install 'jaxreplay\[gymnax\]'"):
+    with pytest.raises(ValueError, match=r"pip install 'gymnax>=1\.1'"):
         make_env("Breakout-MinAtar")
 
 

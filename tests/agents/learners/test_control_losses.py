@@ -159,7 +159,7 @@ def test_observations_in_small_units_are_still_standardized():
 
 def test_training_leaves_the_standardization_alone():
     state, _, _ = iql()
-    for network in state:
+    for network in (state.actor, state.critics, state.value):
         assert not network.params["params"]["obs"]["mean"].any()
         assert (network.params["params"]["obs"]["scale"] == 1).all()
 

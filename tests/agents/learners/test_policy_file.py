@@ -15,6 +15,8 @@ from jaxreplay_agents import Policy, QNetwork, load_policy
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "policy_format_1.npz"
 # The same. Its action is 5 + 5 * tanh(max(0, (obs - 1002) / 4) - 1).
 FORMAT_2 = Path(__file__).parents[1] / "formats" / "policy_format_2.npz"
+# The same: R2D2 with random weights, no dense layer and a memory of 2, on a dict of two fields.
+FORMAT_3 = Path(__file__).parents[1] / "formats" / "policy_format_3.npz"
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -42,6 +44,23 @@ def test_a_file_of_format_2_still_opens_and_acts_within_its_bounds():
     assert (policy.env_name, policy.agent_name, policy.offline) == ("Aim-v0", "iql", True)
     expected = 5 + 5 * np.tanh(np.maximum(0, (obs - 1002) / 4) - 1)
     np.testing.assert_allclose(policy.act(obs), expected, rtol=1e-5)
+
+
+def test_a_file_of_format_3_still_opens_and_remembers_as_the_manual_says():
+    policy, memory, expected = load_policy(FORMAT_3), None, np.zeros((50, 2))
+    with np.load(FORMAT_3) as file:
+        arrays = {name[7:]: array[0] for name, array in file.items() if name != "header"}
+    for x in np.random.default_rng(0).normal(size=(3, 50, 3)):
+        actions, memory = policy.step({"speed": x[:, 2], "place": x[:, :2]}, memory)
+        seen = x @ arrays["gru_input/kernel"] + arrays["gru_input/bias"]
+        recalled = expected @ arrays["gru_kernel"]
+        reset, keep = np.split(1 / (1 + np.exp(-seen - recalled)[:, :4]), 2, axis=1)
+        expected = keep * expected + (1 - keep) * np.tanh(seen[:, 4:] + reset * recalled[:, 4:])
+        np.testing.assert_allclose(memory, expected, atol=1e-5)
+        values = expected @ arrays["actions/kernel"] + arrays["actions/bias"]
+        np.testing.assert_array_equal(actions, values.argmax(axis=1))
+    assert policy.gymnasium
+    assert len(set(actions.tolist())) > 1
 
 
 def test_a_convolutional_policy_comes_back_exactly(tmp_path):
@@ -92,8 +111,8 @@ def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ({"version": 3}, "format 3.*Upgrade"),
-        ({"agent": "sac"}, "'sac'.*Upgrade"),
+        ({"version": 4}, "format 4.*Upgrade"),
+        ({"agent": "ppo"}, "'ppo'.*Upgrade"),
         ({"agent": "iql"}, "do not match its header"),
         ({"format": "other"}, "not a jaxreplay policy"),
         ({"obs_shape": [5]}, "do not match its header"),

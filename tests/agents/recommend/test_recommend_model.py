@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -15,6 +16,8 @@ from jaxreplay_agents.recommend import Columns, Recommender, read_impressions
 
 # Written by the code of its day, with random parameters, and never to be regenerated.
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "recommender_format_1.npz"
+# Trained and saved by the code of their day, each beside the answers that it then gave.
+TRAINED = [FORMAT_1.with_name(f"recommender_format_{n}_trained.npz") for n in (1, 2)]
 NAMES = {"user": "user", "item": "item", "time": "time", "reward": "paid"}
 FLAGS = [f"--{role}={name}" for role, name in NAMES.items()]
 COLUMNS = Columns(**NAMES, propensity="odds", user_features=["land"])
@@ -105,6 +108,38 @@ def test_going_on_adds_new_items_and_a_cap_shortens_the_epochs(log, path, tmp_pa
     assert abs(after["hidden_kernel"] - before["hidden_kernel"]).max() == pytest.approx(1e-3, 0.01)
 
 
+def test_a_loaded_model_trains_on_as_the_one_that_was_saved(log, tmp_path):
+    trained(log, 0).save(tmp_path / "model")
+    models = copy.deepcopy(trained(log, 0)), Recommender.load(tmp_path / "model")
+    for model in models:
+        model.train(log.earliest(0.8))
+    assert models[0].top([(QUIET, 0.5)]) == models[1].top([(QUIET, 0.5)])
+
+
+def test_a_discount_that_earns_more_later_draws_no_warning(log, caplog):
+    Recommender(weight_decay=0.01).train(log.earliest(0.8))
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("gamma", [0, 0.9])
+def test_where_only_the_item_matters_train_ranks_by_popularity_and_says_so(tmp_path, capsys, gamma):
+    rng = np.random.default_rng(0)
+    items, lands = rng.choice(["a", "b"], 2000), np.repeat(rng.choice(["DE", "FR"], 1000), 2)
+    paid = (rng.random(2000) < np.where(items == "a", 0.6, 0.3)).astype(int)
+    rows = [(row // 2, items[row], row, paid[row], 0.5, lands[row]) for row in range(2000)]
+    command = ["recommend", "train", str(write(tmp_path / "log", rows)), *FLAGS, *OPTIONS]
+    assert main([*command, f"--gamma={gamma}", f"--out={tmp_path}/m"]) == 0
+    said = capsys.readouterr().err
+    assert said.count("ranks items by popularity") == 1
+    assert ("only adds noise" in said) == ("--gamma 0" in said) == bool(gamma)
+
+    early = {item: paid[:1600][items[:1600] == item] for item in "ab"}
+    a, b = ((x.sum() + 10 * paid[:1600].mean()) / (len(x) + 10) for x in early.values())
+    for history in ([], [("a", 1)], [("b", 0)]):
+        values = dict(Recommender.load(tmp_path / "m").top(history, {"land": "FR"}))
+        assert values["a"] - values["b"] == pytest.approx(a - b, abs=1e-5)
+
+
 def test_the_report_is_on_later_rows_and_knows_each_policys_reward(log):
     model = trained(log, 0)
     report = model.evaluate(log)
@@ -126,23 +161,44 @@ def test_the_report_is_on_later_rows_and_knows_each_policys_reward(log):
         model.evaluate(log.earliest(0.8))
 
 
-def documented_values(items, rewards, labels, numbers):
+def documented_values(items, rewards, labels, numbers, path=FORMAT_1):
     """docs/recommender.md's account of the file, for a history of 3. None is an unseen item."""
-    with np.load(FORMAT_1) as file:
-        p = {name.removeprefix("params/"): file[name] for name in file}
+    with np.load(path) as file:
+        p = {"trust": 1, "item_priors": 0, "item_shares": np.zeros(3), "reward_centre": 0}
+        p |= {name.removeprefix("params/"): file[name] for name in file}
+    header = json.loads(str(p["header"]))
     n, gap = len(items), [0] * (3 - len(items))
     e = np.array([[0, 0] if item is None else p["item_inputs"][item] for item in items])
-    r = np.arcsinh(np.array(rewards) / 2)
+    r = np.arcsinh((np.array(rewards) - p["reward_centre"]) / header["scale"])
     liked, label = r @ e / (n + 1), p["label_inputs"][labels].sum(axis=0)
     x = [e.sum(axis=0) / (n + 1) ** 0.5, e[-1], liked, label, gap, [1] * n, gap, r]
     x = np.hstack([*x, r.sum() / (n + 1), 1 / (n + 1), numbers])
     y = np.maximum(x @ p["hidden_kernel"] + p["hidden_bias"], 0) @ p["output_kernel"]
     base, taste, repeats = np.split(y + p["output_bias"], [1, 3])
-    q = base + p["item_biases"] + p["item_vectors"] @ np.tanh(taste + label + liked)
+    gain = p["item_biases"] + p["item_vectors"] @ np.tanh(taste + label + liked)
     for item, repeat in zip(items, repeats[len(gap) :], strict=True):
         if item is not None:
-            q[item] += repeat
-    return pytest.approx(dict(zip(["hat", "=1+1", "sock"], 2 * q, strict=True)), abs=1e-5)
+            gain[item] += repeat
+    q = base + p["item_priors"] + p["trust"] * gain + (1 - p["trust"]) * (p["item_shares"] @ gain)
+    values = zip(header["vocabulary"]["items"], header["scale"] * q, strict=True)
+    return pytest.approx(dict(values), abs=1e-5)
+
+
+@pytest.mark.parametrize("saved", TRAINED, ids=lambda path: path.stem)
+def test_a_saved_model_gives_the_answers_of_its_day_also_when_saved_again(saved, tmp_path):
+    Recommender.load(saved).save(tmp_path / "again")
+    for model in map(Recommender.load, (saved, tmp_path / "again")):
+        for history, features, answer in json.loads(saved.with_suffix(".json").read_text()):
+            top = model.top(history, features)
+            assert [item for item, _ in top] == list(answer)
+            assert dict(top) == pytest.approx(answer, abs=1e-5)
+
+
+def test_a_file_of_format_2_means_what_the_manual_says():
+    with np.load(TRAINED[1]) as file:
+        assert 0 < file["params/trust"] < 1  # Or a term of the formula would go untested.
+    top = Recommender.load(TRAINED[1]).top([("sock", 1), ("never seen", 0)], {"land": "FR"})
+    assert dict(top) == documented_values([2, None], [1, 0], [1], [0], TRAINED[1])
 
 
 def test_a_file_of_format_1_still_opens_and_means_what_the_manual_says():
@@ -153,6 +209,16 @@ def test_a_file_of_format_1_still_opens_and_means_what_the_manual_says():
     assert dict(top) == documented_values([2, None, 2], [1, 4, 0], [1, 2], [1.5])
     assert top == sorted(top, key=lambda pair: -pair[1])
     assert dict(model.top([("hat", 3)], {"land": "Mars"})) == documented_values([0], [3], [], [0])
+
+
+def test_rounding_does_not_set_a_model_that_ranks_by_popularity_apart_from_it(tmp_path):
+    with np.load(TRAINED[1]) as original:
+        np.savez(tmp_path / "model.npz", **{**original, "params/trust": np.zeros(1)})
+    model, rng = Recommender.load(tmp_path / "model.npz"), np.random.default_rng(0)
+    rows = [(0, rng.choice(model.items), 10**4 + n, rng.integers(2), 30, "DE") for n in range(999)]
+    path = write(tmp_path / "log", rows, (*NAMES.values(), "age", "land"))
+    log = read_impressions(path, dataclasses.replace(model.columns, user=None))
+    assert model.evaluate(log).auc["difference"] == (0, 0, 0, False)
 
 
 @pytest.mark.parametrize("value", [None, np.nan, "NA", "null", ""])
@@ -190,6 +256,16 @@ def test_epsilon_gives_a_place_to_a_random_item_and_never_repeats_one():
     assert lists[1] == model.top(epsilon=0.6, seed=1)
 
 
+@pytest.mark.parametrize("epsilon", [0, 1])
+def test_unseen_leaves_out_the_whole_history_and_changes_no_value(epsilon):
+    model = Recommender.load(FORMAT_1)
+    history = [("hat", 1), ("sock", 0), ("never seen", 1), ("sock", 0)]  # A state holds the last 3.
+    top = model.top(iter(history), unseen=True, epsilon=epsilon)
+    assert top == [pair for pair in model.top(history) if pair[0] == "=1+1"]
+    assert model.top(unseen=True) == model.top()
+    assert model.top([*history, ("=1+1", 0)], unseen=True, epsilon=epsilon) == []
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -209,7 +285,7 @@ def test_a_bad_argument_is_named(call, message):
 @pytest.mark.parametrize(
     ("header", "arrays", "message"),
     [
-        ({"version": 2}, {}, "in format 2, but this release reads format 1"),
+        ({"version": 3}, {}, "in format 3, but this release reads formats 1 to 2"),
         ({"format": "jaxreplay-policy"}, {}, "not a jaxreplay recommender"),
         ({}, {"popularity": np.array([print])}, "not a jaxreplay recommender"),
         ({}, {"params/item_biases": np.zeros(2)}, "arrays do not match its header"),
@@ -261,6 +337,11 @@ def test_the_top_command_finds_a_user_in_the_log_and_keeps_ids_from_becoming_for
     }
     printed["=1+1"] = printed.pop("'=1+1")
     assert printed == documented_values([2, 0], [2, 3], [1, 2], [0])
+
+    assert main([*command, "--user=ann", "--history", "=1+1", "--unseen"]) == 0
+    assert [row["item"] for row in csv.DictReader(capsys.readouterr().out.split())] == ["hat"]
+    assert main([*command, "--user=ann", "--history", "=1+1", "hat", "--unseen"]) == 0
+    assert "has seen every item" in capsys.readouterr().err
 
     assert main([*command, "--user=eve", "-k", "1"]) == 0
     assert "no user 'eve'" in capsys.readouterr().err

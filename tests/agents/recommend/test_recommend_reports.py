@@ -145,6 +145,15 @@ def test_kuairand_has_its_published_counts(tables):
     assert (np.bincount(log.user.codes) == 1).sum() == 4838
 
 
+def test_ottos_sessions_have_their_counts(tables):
+    worths = {"clicks": 0, "carts": 1, "orders": 10}
+    columns = Columns(user="session", item="aid", time="ts", reward="type", reward_values=worths)
+    log = read_impressions(tables / "otto.jsonl", columns)
+    lengths = np.bincount(log.user.codes)
+    assert (len(lengths), lengths.min(), lengths.max(), len(log.item.names)) == (20, 2, 276, 510)
+    assert np.unique(log.reward, return_counts=True)[1].tolist() == [800, 52, 10]
+
+
 def test_the_open_bandit_logs_have_their_counts_and_known_estimates(tables):
     names = {"item": "item_id", "time": "timestamp", "propensity": "propensity_score"}
     for name, clicks in [("random", 46), ("bts", 69)]:

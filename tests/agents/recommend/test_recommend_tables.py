@@ -1,5 +1,6 @@
 """From a table on disk to episodes: as people save it, and against a plain-Python model."""
 
+import dataclasses
 import datetime
 import json
 import random
@@ -28,6 +29,14 @@ ROWS = [
 HEADER, *LINES = CLEAN.splitlines()
 RECORDS = [dict(zip(HEADER.split(","), row, strict=True)) for row in ROWS]
 JSON_LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+SESSIONS = [
+    {"user": user, "age": age, "land": land, "tags": [{"x": 1}], "events": events}
+    for user, age, land in [("eve", 9, "UK"), ("ann", 31, "DE"), ("bob", None, "FR")]
+    for events in [[{"item": r[1], "time": r[2], "paid": r[3]} for r in ROWS if r[0] == user]]
+]
+NESTED = "".join(json.dumps(session) + "\n" for session in SESSIONS)
+BARE = CLEAN.removeprefix(HEADER + "\n")
+NUMBERED = Columns(user=1, item=2, time=3, reward=4, user_features=[5, 6], header=False)
 
 
 @pytest.fixture
@@ -50,13 +59,14 @@ def text(labels):
 
 
 def rows(log):
+    ages, lands = log.features.values()
     columns = (
         text(log.user),
         text(log.item),
         log.time.astype("M8[us]").astype("M8[s]").astype(str).tolist(),
         log.reward.tolist(),
-        [None if np.isnan(age) else age for age in log.features["age"]],
-        text(log.features["land"]),
+        [None if np.isnan(age) else age for age in ages],
+        text(lands),
     )
     return list(zip(*columns, strict=True))
 
@@ -105,6 +115,9 @@ SAVED = {
     "json lines with comments": "# Ads, January\n" + JSON_LINES.replace("\n", "\n// Next\n", 1),
     "json lines of mixed case and types": JSON_LINES.replace('"paid": -2', '"Paid": "-2"'),
     "json lines with nan": JSON_LINES.replace("null", "NaN"),
+    "sessions": NESTED,
+    "sessions in an array": json.dumps(SESSIONS, indent=1),
+    "sessions of mixed case": NESTED.replace('"events": [{"item"', '"Events": [{"Item"', 1),
     "parquet": [r | {"time": datetime.datetime.fromisoformat(r["time"])} for r in RECORDS],
 }
 
@@ -160,6 +173,12 @@ def test_a_user_goes_on_across_files_of_any_format(write, tmp_path, suffix):
         ),
         ([*RECORDS, RECORDS[0] | {"paid": np.nan}], "row 4: 'paid' is 'nan'"),
         ([RECORDS[0] | {"user": 2.0**60}], "row 1: 'user' .* lost digits"),
+        (NESTED.replace("0.001", "oops"), "line 2 is not one JSON object"),
+        (NESTED.replace("2024-02-03", "soon"), "line 2, event 2: 'time' is 'soon"),
+        (NESTED.replace(', "paid": -2', ""), "line 3, event 1: 'paid' is missing"),
+        (NESTED.replace('"events": []', '"events": [7]'), "line 1, event 1 is not a JSON object"),
+        (NESTED.replace(', "events": []', ""), "line 1: 'events' is missing"),
+        (NESTED.replace('"x"', '"item"'), "in both 'tags' and 'events'"),
         (b"PAR1 and no more", "cannot be read"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
@@ -168,6 +187,72 @@ def test_a_fault_names_the_file_the_record_and_the_field(write, content, message
     path = write(content)
     with pytest.raises(ValueError, match=f"^{re.escape(str(path))}.*{message}"):
         read_impressions(path, COLUMNS)
+
+
+def test_a_name_means_the_sessions_field_unless_it_starts_with_the_list(write):
+    path = write(
+        '{"id": 5, "ts": 1, "seen": [{"id": 6, "ts": 3, "r": 0}, {"id": 7, "ts": 2, "r": 1}]}'
+    )
+    log = read_impressions(path, Columns(user="id", item="seen.id", time="seen.ts", reward="r"))
+    assert (text(log.user), text(log.item), log.reward.tolist()) == (["5"] * 2, ["7", "6"], [1, 0])
+
+
+def test_sessions_are_read_and_located_past_the_first_block(write):
+    columns = Columns(**NAMES, reward="paid")
+    assert len(read_impressions(write(NESTED * 2000), columns)) == 6000
+    with pytest.raises(ValueError, match="line 6003, event 1: 'paid' is 'x'"):
+        read_impressions(write(NESTED * 2000 + NESTED.replace(": -2", ': "x"')), columns)
+
+
+def test_labels_are_worth_what_the_user_says_and_none_is_left_out(write):
+    path = write("user,item,time,kind\na,x,1,view\na,y,2,order\na,x,3,view\n")
+    columns = Columns(**NAMES, reward="kind", reward_values={"order": 9, "cart": 1, "view": -1})
+    assert read_impressions(path, columns).reward.tolist() == [-1, 9, -1]
+    with pytest.raises(ValueError, match=r"line 3: 'kind' is 'order', but .* has only 'view'"):
+        read_impressions(path, dataclasses.replace(columns, reward_values={"view": 0}))
+    with pytest.raises(ValueError, match=r"line 2: 'kind' is 'view'.* worth in reward_values"):
+        read_impressions(path, Columns(**NAMES, click="kind"))
+
+
+WITHOUT_HEADER = {
+    "commas": BARE,
+    "tabs, bom and crlf": "\ufeff" + BARE.replace(",", "\t").replace("\n", "\r\n"),
+    "decimal commas": BARE.replace(",", ";").replace(".", ","),
+    "double colons": dated(lambda time: f"{seconds(time)}").split("\n", 1)[1].replace(",", "::"),
+    "blank rows": "\n" + BARE.replace("DE\n", "DE\n\n,,\n"),
+    "parquet": RECORDS,
+}
+
+
+@pytest.mark.parametrize("form", WITHOUT_HEADER)
+def test_a_file_with_no_header_is_read_by_number_from_its_first_row(write, form):
+    assert rows(read_impressions(write(WITHOUT_HEADER[form]), NUMBERED)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (BARE.replace("1250.5", "x"), ", line 1: column 4 is 'x'"),
+        (CLEAN, ", line 1: column 3 is 'time'"),
+        (BARE.replace(",-2,,FR", ""), ", line 3: .* other rows have 6, so column 4 is missing"),
+        (BARE.replace("1250.5", "1,250.5"), ", line 1: it has 7 fields, but other rows have 6"),
+        ("a,b,1,0\n", " has no column 6: its rows have 4"),
+        (JSON_LINES, " is JSON, whose fields go by name"),
+        ("\n", " has no rows"),
+    ],
+    ids=lambda value: "" if "\n" in value else value,
+)
+def test_a_fault_in_a_file_with_no_header_names_the_line_and_the_number(write, content, message):
+    path = write(content)
+    with pytest.raises(ValueError, match=f"^{re.escape(str(path))}{message}"):
+        read_impressions(path, NUMBERED)
+
+
+def test_numbers_are_names_unless_the_user_says_that_there_is_no_header(write):
+    columns = Columns(item="1", time="2", reward="3")
+    assert text(read_impressions(write("0,1,2,3\n7,hat,5,1\n"), columns).item) == ["hat"]
+    with pytest.raises(ValueError, match="pass --no-header"):
+        read_impressions(write("hat,5,1\n"), columns)
 
 
 def test_an_ambiguous_number_or_date_is_refused_until_the_user_settles_it(write):
@@ -226,6 +311,9 @@ def test_clicks_and_conversions_are_worth_what_the_user_says(write):
         ({"reward": "r", "click_value": 2}, "needs click"),
         ({"click": "c", "context_features": ["c"]}, "not known beforehand"),
         ({"click": "c", "categories": ["zip"]}, "not as a feature"),
+        ({"click": "c", "header": False}, "by number, from 1: not 'user'"),
+        ({"click": "c", "reward_values": {"a": 1}}, "needs a reward column"),
+        ({"reward": "r", "reward_values": {"a": "nan"}}, "has 'nan' for 'a'"),
     ],
 )
 def test_columns_that_make_no_sense_together_are_refused(names, message):

@@ -1,0 +1,24 @@
+"""`jaxreplay convert`: any log that is read, written as a Minari data set."""
+
+import argparse
+import json
+import os
+
+from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._cli import sources
+
+
+def convert(args: argparse.Namespace) -> int:
+    with sources.reporting():
+        log = sources.stream(args.files, args)
+        try:
+            log.save(args.out)
+        except FileExistsError as error:
+            raise InputError(f"{args.out} exists. Give a new or empty folder as OUT.") from error
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else " ".join(str(error).split())
+            raise InputError(f"cannot write to {args.out}: {cause}.") from error
+    about = json.loads((args.out.expanduser() / "data" / "metadata.json").read_text())
+    counts = f"{about['total_episodes']:,} episodes, {about['total_steps']:,} transitions"
+    print(f"Wrote {counts} to {args.out}")
+    return 0

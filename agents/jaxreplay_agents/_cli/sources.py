@@ -1,0 +1,56 @@
+"""The logs that a command names: which reader takes them, and how its warnings are shown."""
+
+import argparse
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxreplay import datasets
+from jaxreplay_agents import robot
+from jaxreplay_agents._base.errors import InputError, as_input_error
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Around reading. A fault or a warning is one line, and a warning comes before a long wait."""
+    with as_input_error(), warnings.catch_warnings():
+        warnings.simplefilter("always", RuntimeWarning)
+        warnings.showwarning = _show
+        yield
+
+
+def is_robot_log(paths: list[Path]) -> bool:
+    return all(path.suffix.lower() in (".yml", ".yaml") for path in paths)
+
+
+def load(paths: list[Path], args: argparse.Namespace) -> datasets.Episodes:
+    if not is_robot_log(paths):
+        return datasets.load(paths, **_options(args))
+    if args.fields:
+        raise InputError(f"{paths[0]} is a robot's log, which takes no --fields.")
+    return robot.load(paths)
+
+
+def stream(paths: list[Path], args: argparse.Namespace) -> datasets.Episodes | datasets.Stream:
+    """The same, not yet read if it need not fit in memory."""
+    return load(paths, args) if is_robot_log(paths) else datasets.Stream(paths, **_options(args))
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    """A word of `--fields` is `NAME,NAME`, for the observation, or `ROLE=NAME,NAME`."""
+    roles: dict[str, list[str]] = {}
+    for word in args.fields or ():
+        role, _, names = word.rpartition("=")
+        roles.setdefault(role, []).extend(name.strip() for name in names.split(","))
+    if plain := roles.pop("", []):
+        if not roles:
+            return {"time_limit": args.time_limit, "fields": plain}
+        roles["obs"] = plain + roles.get("obs", [])
+    return {"time_limit": args.time_limit, "fields": roles or None}
+
+
+def _show(message: Warning | str, *where: Any, **more: Any) -> None:
+    print(f"jaxreplay: warning: {message}", file=sys.stderr)

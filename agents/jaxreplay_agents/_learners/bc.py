@@ -1,0 +1,81 @@
+"""Behaviour cloning (Pomerleau, 1988): supervised learning of the logged actions."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay_agents._base.actions import Actions, Choices
+from jaxreplay_agents._base.observations import Shape
+from jaxreplay_agents._base.pytrees import STATIC
+from jaxreplay_agents._learners.actor_critic import imitation_loss
+from jaxreplay_agents._learners.agent import AgentSpec, Recipe
+from jaxreplay_agents._learners.dqn import cql_penalty, default_network
+from jaxreplay_agents._learners.networks import ACTOR, Q_NETWORK, Actor, QNetwork, bounds_of
+from jaxreplay_agents._learners.updates import Data, Optimizer, TrainState, anneal
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BC:
+    """A policy that imitates every logged action alike. It reads no reward.
+
+    Attributes:
+        network: An `Actor`, fitted by squared error. Or for discrete actions a `QNetwork`, whose
+            outputs are fitted as logits by cross-entropy.
+        learning_rate: Adam's step size at the start of the run.
+        final_learning_rate: The step size at its end, reached along a straight line.
+        optimizer: Any optax transformation, in place of Adam and both learning rates.
+    """
+
+    network: Actor | QNetwork = dataclasses.field(metadata=STATIC)
+    _: dataclasses.KW_ONLY
+    learning_rate: ArrayLike = 3e-3
+    final_learning_rate: ArrayLike = 0.0
+    optimizer: Optimizer = dataclasses.field(default=None, metadata=STATIC)
+
+    def init(self, key: Array, obs: Any) -> TrainState:
+        """An untrained state, from a batch of observations."""
+        if isinstance(self.network, QNetwork) and (self.network.atoms > 1 or self.network.noise):
+            raise ValueError("behaviour cloning takes a network with no atoms and no noise.")
+        return TrainState.of(self.network.init(key, obs), self.optimizer)
+
+    def act(self, params: Any, obs: Any) -> Array:
+        """For each of a batch of observations, the likeliest action, or the mean one."""
+        outputs = jnp.asarray(self.network.apply(params, obs))
+        return outputs if isinstance(self.network, Actor) else outputs.argmax(1).astype(jnp.int32)
+
+    def learn(
+        self, state: TrainState, key: Array, data: Data, weights: Array, progress: ArrayLike
+    ) -> tuple[TrainState, Array, Array]:
+        """One update: the new state, the loss, and each row's loss as its priority."""
+
+        def loss_fn(params: Any) -> tuple[Array, Array]:
+            losses = self._losses(params, data)
+            return jnp.mean(weights * losses), losses
+
+        (loss, losses), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
+        rate = anneal(self.learning_rate, self.final_learning_rate, progress)
+        return state.descend(grads, rate, 1.0, self.optimizer), loss, losses
+
+    def _losses(self, params: Any, data: Data) -> Array:
+        if isinstance(self.network, Actor):
+            unit = jnp.asarray(self.network.apply(params, data.obs, unit=True))
+            return jax.vmap(imitation_loss)(unit, bounds_of(self.network).to_unit(data.action))
+        # CQL's penalty is the cross-entropy of the logged action.
+        return jax.vmap(cql_penalty)(jnp.asarray(self.network.apply(params, data.obs)), data.action)
+
+
+def _offline(obs_shape: Shape, actions: Actions) -> Recipe:
+    network: Actor | QNetwork
+    if not isinstance(actions, Choices):
+        network = Actor(actions.low, actions.high)
+    elif not (network := default_network(obs_shape, actions)).channels:
+        network = QNetwork(actions.count, standardize=True)
+    return Recipe("Behaviour cloning", BC(network), steps=20_000, batch_size=128)
+
+
+SPEC = AgentSpec("bc", BC, (Q_NETWORK, ACTOR), {"offline": _offline}, needs_rewards=False)

@@ -1,0 +1,163 @@
+"""The layers that the networks are made of. Their names are keys in the policy file."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jaxreplay_agents._base.observations import flatten
+from jaxreplay_agents._base.scaling import feature_scales
+
+# The same variance as Flax's default, whose truncated normal takes seconds to compile on a CPU.
+KERNEL_INIT = nn.initializers.lecun_uniform()
+dense = functools.partial(nn.Dense, kernel_init=KERNEL_INIT)
+
+
+def hidden_layers(
+    x: jax.Array, widths: Sequence[int], *, layer_norm: bool, layer: Callable[..., Any] = dense
+) -> jax.Array:
+    for i, width in enumerate(widths):
+        x = layer(width, name=f"dense_{i}")(x)
+        x = nn.relu(nn.LayerNorm(name=f"norm_{i}")(x) if layer_norm else x)
+    return x
+
+
+class NoisyDense(nn.Module):
+    """A dense layer whose weights have factorized Gaussian noise (Fortunato et al., 2018).
+
+    `draw` is standard normal, one number for each input and output. With None there is no noise.
+    """
+
+    features: int
+    noise: float  # The weights' first deviation, times the root of the number of inputs.
+
+    @nn.compact
+    def __call__(self, x: jax.Array, draw: jax.Array | None) -> jax.Array:
+        inputs = x.shape[1]
+        deviation = nn.initializers.constant(self.noise / math.sqrt(inputs))
+        kernel = self.param("kernel", KERNEL_INIT, (inputs, self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        kernel_noise = self.param("kernel_noise", deviation, kernel.shape)
+        bias_noise = self.param("bias_noise", deviation, bias.shape)
+        y = x @ kernel + bias[None]
+        if draw is None:
+            return y
+        factors = (jnp.sign(draw) * jnp.sqrt(jnp.abs(draw)))[None]
+        rows, columns = jnp.split(factors, [inputs], axis=1)
+        # The noisy kernel is never formed, since acting would need one for each environment.
+        return y + ((x * rows) @ kernel_noise + bias_noise[None]) * columns
+
+
+class Standardize(nn.Module):
+    """Flattens observations, and scales them by the statistics of the batch that `init` saw."""
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        x = flatten(obs)
+        mean = self.param("mean", lambda _: _statistics(x)["mean"])
+        scale = self.param("scale", lambda _: _statistics(x)["scale"])
+        mean, scale = jax.lax.stop_gradient((mean, scale))
+        return (x - mean[None]) / scale[None]
+
+
+def track_statistics(params: Any, obs: Any, rate: ArrayLike) -> Any:
+    """`params`, with its `Standardize` layer moved `rate` of the way to this batch's statistics."""
+    tracked = optax.incremental_update(_statistics(flatten(obs)), params["params"]["obs"], rate)
+    return {"params": params["params"] | {"obs": tracked}}
+
+
+def with_statistics(params: Any, *, of: Any) -> Any:
+    """`params` with the `Standardize` layer of others. Weight decay moves it without a gradient."""
+
+    def choose(path: Any, new: jax.Array, old: jax.Array) -> jax.Array:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return old if name in ("params/obs/mean", "params/obs/scale") else new
+
+    return jax.tree.map_with_path(choose, params, of)
+
+
+def _statistics(x: jax.Array) -> dict[str, jax.Array]:
+    return {"mean": x.mean(axis=0), "scale": feature_scales(x.mean(axis=0), _deviation(x))}
+
+
+def _deviation(x: jax.Array) -> jax.Array:
+    """Each feature's deviation, raised until even a rare flag is within ten of it from the mean."""
+    farthest = jnp.abs(x - x.mean(axis=0, keepdims=True)).max(axis=0)
+    # The mean of a constant is rounded, which would pass for variation. Its range is exact.
+    return jnp.minimum(jnp.maximum(x.std(axis=0), farthest / 10), jnp.ptp(x, axis=0))
+
+
+def has_channels_first(shape: tuple[int, ...]) -> bool:
+    """Whether an observation of this shape is, by all appearances, a channel-first image."""
+    if len(shape) != 3:
+        return False
+    channels, side = shape[0], min(shape[1:])
+    return channels < side and side >= (3 if shape[1] == shape[2] else 16)
+
+
+def encode(
+    obs: Any,
+    channels: Sequence[int],
+    kernels: Sequence[int],
+    strides: Sequence[int],
+    *,
+    channels_first: bool | None,
+    pixel_scale: float,
+) -> jax.Array:
+    """float32[batch, features]: images go through convolutions, and all is flattened."""
+    fields = jax.tree.leaves(obs)
+    images = [i for i, field in enumerate(fields) if channels and field.ndim == 4]
+    if channels and not images:
+        shapes = ", ".join(str(field.shape[1:]) for field in fields)
+        raise ValueError(
+            f"an observation has shape {shapes}, but convolutions need three axes: "
+            f"height, width and channels."
+        )
+    kernels, strides = kernels or [3] * len(channels), strides or [1] * len(channels)
+    if channels and not len(channels) == len(kernels) == len(strides):
+        raise ValueError(
+            f"channels is {channels}, kernels {kernels} and strides {strides}, but each needs one "
+            f"number for each convolution."
+        )
+    for number, i in enumerate(images):
+        x = jnp.asarray(fields[i])
+        if has_channels_first(x.shape[1:]) if channels_first is None else channels_first:
+            x = jnp.moveaxis(x, 1, -1)
+        x, prefix = x.astype(jnp.float32) * pixel_scale, f"image_{number}_" if number else ""
+        for depth, sizes in enumerate(zip(channels, kernels, strides, strict=True)):
+            x = nn.relu(_Convolution(*sizes, name=f"{prefix}conv_{depth}")(x))
+        fields[i] = x
+    return flatten(fields)
+
+
+class _Convolution(nn.Module):
+    """Unpadded. Its kernel is that of a dense layer on a window's rows, columns and channels."""
+
+    features: int
+    size: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        (_, height, width, depth), size = images.shape, self.size
+        if min(height, width) < size:
+            raise ValueError(f"{self.name} has a kernel of {size}, but gets {height}x{width}.")
+        kernel = self.param("kernel", KERNEL_INIT, (size * size * depth, self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,)).reshape(1, 1, 1, -1)
+        if (size, self.stride) == (3, 1):  # Inside a loop on a CPU, a product trains faster.
+            corners = [(i, j) for i in range(3) for j in range(3)]
+            windows = [images[:, i : height - 2 + i, j : width - 2 + j] for i, j in corners]
+            return jnp.concatenate(windows, axis=-1) @ kernel + bias
+        return bias + jax.lax.conv_general_dilated(
+            images,
+            kernel.reshape(size, size, depth, -1),
+            (self.stride, self.stride),
+            "VALID",
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        )

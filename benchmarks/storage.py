@@ -1,0 +1,149 @@
+"""Host and disk storage on Atari's frames: speed beside cpprb and TorchRL, and prefetching.
+
+TMPDIR picks the disk.
+"""
+
+import itertools
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cpprb
+import jax
+import numpy as np
+import torch
+from race import Result, alternate, show
+from tensordict import TensorDict
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
+
+import jaxreplay as jxr
+
+CAPACITY, ADDED, DRAWN, STEPS, SHAPE = 50_000, 4, 512, 10, (84, 84)
+BUFFER = jxr.TrajectoryBuffer(CAPACITY, view=jxr.NStep(history=4))
+EXAMPLE = jxr.Step(np.zeros(SHAPE, np.uint8), 0, 0.0, np.zeros(SHAPE, np.uint8), False, False)
+Player = tuple[Callable[[Any], Any], Callable[[int], Any]]  # Add, and sample.
+
+
+class Frames:
+    """One endless episode of random frames, in the form that each contender takes."""
+
+    def __init__(self) -> None:
+        self._rng, self._last = np.random.default_rng(0), np.zeros((4, *SHAPE), np.uint8)
+
+    def next(self, n: int) -> dict[str, Any]:
+        frames = np.concatenate([self._last, self._rng.integers(256, size=(n, *SHAPE), dtype="u1")])
+        self._last, no = frames[-4:], np.zeros(n, bool)
+        stacks = np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0)
+        rest = {"action": np.zeros(n, np.int32), "reward": np.ones(n, np.float32), "done": no}
+        last = {"obs": stacks[:-1].copy(), "next_obs": stacks[1:].copy(), **rest}
+        first = {name: np.moveaxis(last[name], -1, 1).copy() for name in ("obs", "next_obs")}
+        step = jxr.Step(frames[3:-1], rest["action"], rest["reward"], frames[4:], no, no)
+        return {
+            "ours": jax.tree.map(lambda field: field[:, None], step),
+            "cpprb": last,
+            "torchrl": TensorDict(first | rest, batch_size=[n]),
+        }
+
+
+def ours(storage: Any) -> Player:
+    replay = jxr.Stateful(BUFFER, EXAMPLE, storage=storage)
+    return lambda rows: replay.add(rows["ours"]), lambda n: replay.sample(n).data
+
+
+def of_cpprb() -> Player:
+    """It too stores each frame once."""
+    fields = {"obs": {"shape": (*SHAPE, 4), "dtype": np.uint8}, "action": {"dtype": np.int32}}
+    fields |= {"reward": {}, "done": {"dtype": bool}}
+    peer = cpprb.ReplayBuffer(CAPACITY, fields, next_of="obs", stack_compress="obs")
+    return lambda rows: peer.add(**rows["cpprb"]), peer.sample
+
+
+def of_torchrl(storage: Any) -> Player:
+    """With whole stacks, which is its quickest way, at eight times the memory."""
+    peer = ReplayBuffer(storage=storage)
+    return lambda rows: peer.extend(rows["torchrl"]), peer.sample
+
+
+def for_jax(add: Any, sample: Any) -> Player:
+    """Its batches go to the device, as ours do."""
+    return add, lambda n: jax.device_put(sample(n))
+
+
+def speed() -> Iterator[Result]:
+    """DQN's cycle: add four steps, and sample 512 or 32."""
+
+    def cycle(add: Any, sample: Any, n: int) -> Callable[[Any], Any]:
+        def run(steps: list[Any]) -> Any:
+            for rows in steps:
+                add(rows)
+                batch = jax.block_until_ready(sample(n))
+            return batch
+
+        return run
+
+    with tempfile.TemporaryDirectory() as folder:
+        players = {
+            "host": ours(jxr.HostStorage()),
+            "disk": ours(jxr.DiskStorage(f"{folder}/ours")),
+            "cpprb": of_cpprb(),
+            "tensors": of_torchrl(LazyTensorStorage(CAPACITY)),
+            "map": of_torchrl(LazyMemmapStorage(CAPACITY, scratch_dir=f"{folder}/theirs")),
+        }
+        frames = Frames()
+        for _ in range(CAPACITY // 1000):
+            rows = frames.next(1000)
+            for add, _ in players.values():
+                add(rows)
+        players["cpprb to JAX"] = for_jax(*players["cpprb"])
+        jobs = {name: cycle(*player, DRAWN) for name, player in players.items()}
+        jobs |= {f"{name} 32": cycle(*players[name], 32) for name in ("host", "cpprb to JAX")}
+        times = alternate(jobs, lambda _: [frames.next(ADDED) for _ in range(STEPS)], rounds=21)
+    ms = {name: seconds / STEPS * 1e3 for name, seconds in times.items()}
+    case = "{}Storage, 512 Atari stacks".format
+    yield Result(case("Host"), "ms", ms["host"], "cpprb", ms["cpprb to JAX"], 1)
+    yield Result(case("Host"), "ms", ms["host"], "cpprb, left in NumPy", ms["cpprb"], 1)
+    yield Result(case("Host"), "ms", ms["host"], "TorchRL's tensors", ms["tensors"], 1)
+    yield Result(case("Disk"), "ms", ms["disk"], "TorchRL's memory map", ms["map"], 1)
+    small = ms["host 32"], "cpprb", ms["cpprb to JAX 32"]
+    yield Result("HostStorage, 32 Atari stacks", "ms", *small, 1)
+
+
+def prefetch() -> Iterator[Result]:
+    """A learner multiplies matrices, or sleeps as if for an accelerator, for about 10 ms."""
+    replay, frames = jxr.Stateful(BUFFER, EXAMPLE, storage=jxr.HostStorage()), Frames()
+    for _ in range(CAPACITY // 1000):
+        replay.add(frames.next(1000)["ours"])
+    torch.set_num_threads(1)
+    weights, draws = torch.randn(700, 700), 200
+    kept = replay.sample(DRAWN)
+
+    def loop(learn: Callable[[], Any], batches: Callable[[], Any]) -> Callable[[Any], Any]:
+        def run(_: Any) -> None:
+            for batch in itertools.islice(batches(), draws):
+                jax.block_until_ready(batch)
+                learn()
+                replay.update_priorities(batch.ids, 1.0)
+
+        return run
+
+    learners = {"on one core": lambda: weights @ weights, "asleep": lambda: time.sleep(0.01)}
+    for name, learn in learners.items():
+        jobs = {
+            "ahead": loop(learn, lambda: replay.batches(DRAWN)),
+            "in turn": loop(learn, lambda: replay.batches(DRAWN, prefetch=0)),
+            "no draws": loop(learn, lambda: itertools.repeat(kept)),
+        }
+        ahead, in_turn, alone = (1e3 * t / draws for t in alternate(jobs, bool, 5).values())
+        case = f"Cost of 512 Atari stacks to a learner {name}"
+        yield Result(case, "ms", max(ahead - alone, 0), "no prefetching", in_turn - alone, 0.2)
+
+
+def results(only: str = "") -> Iterator[Result]:
+    for part in (speed, prefetch):
+        yield from part() if only in part.__name__ else ()
+
+
+if __name__ == "__main__":
+    show(results(*sys.argv[1:]))

@@ -1,0 +1,59 @@
+"""`SequenceBuffer`: any records in time order, sampled as windows."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from jaxreplay._backend.jit import named_scopes
+from jaxreplay._base import checks
+from jaxreplay._base.pytrees import description
+from jaxreplay._buffers.changes import Windowed
+from jaxreplay._buffers.replay import Taking, check_common
+from jaxreplay._buffers.sequence_core import SequenceCore
+from jaxreplay._buffers.state import SequenceState
+from jaxreplay._parts.samplers import Sampler, Uniform
+
+
+@named_scopes
+@description("capacity", "length", "period", "num_envs")
+@dataclass(frozen=True, repr=False)
+class SequenceBuffer(Taking[SequenceState], Windowed):
+    """Stores any pytrees from `num_envs` environments in time order, and ignores episodes.
+
+    `add` takes fields of shape [num_envs, ...] or [time, num_envs, ...]. `sample` returns fields of
+    shape [n, length, ...]: consecutive records of one environment. A record's priority is that of
+    the window that starts at it. Records are removed only by being overwritten.
+
+    Args:
+        capacity: Each environment keeps its last `capacity // num_envs` records.
+        length: The number of records in a window.
+        period: Windows start at every period-th record, counted from an environment's first.
+        sampler: How windows are chosen.
+
+    >>> buffer = jxr.SequenceBuffer(5, length=3, period=2)
+    >>> state = buffer.add(buffer.init(0), jnp.arange(7)[:, None])
+    >>> buffer.contents(state).trim().data.tolist()
+    [[2, 3, 4], [4, 5, 6]]
+    """
+
+    capacity: int
+    _: KW_ONLY
+    length: int
+    period: int = 1
+    num_envs: int = 1
+    sampler: Sampler = Uniform()  # noqa: RUF009 (parts are frozen)
+
+    def __post_init__(self) -> None:
+        check_common(self)
+        length = checks.whole_number("length", self.length)
+        period = checks.whole_number("period", self.period, most=checks.MAX_CAPACITY // 4)
+        num_envs = checks.whole_number("num_envs", self.num_envs)
+        if self.capacity < num_envs * length:
+            raise ValueError(
+                f"capacity is {self.capacity}, but num_envs={num_envs} needs at least "
+                f"{num_envs * length} for a window of length {length} in each."
+            )
+        capacity = self.capacity - self.capacity % num_envs
+        vars(self).update(capacity=capacity, length=length, period=period, num_envs=num_envs)
+
+    @property
+    def _engine(self) -> SequenceCore:
+        return SequenceCore(self.capacity, self.sampler, self.num_envs, self.length, self.period)

@@ -1,0 +1,82 @@
+"""The engine of `SequenceBuffer`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay._backend.cpu import pin_off_cpu
+from jaxreplay._backend.indexing import iota
+from jaxreplay._backend.jit import compiled
+from jaxreplay._base.batch import Receipt
+from jaxreplay._base.pytrees import PyTree, description
+from jaxreplay._buffers.engine import operation
+from jaxreplay._buffers.env_core import EnvCore
+from jaxreplay._buffers.rows import Rows, cast, first_rows
+from jaxreplay._buffers.state import Index, SequenceState
+from jaxreplay._index.env_rings import Reach, RecordRings
+from jaxreplay._index.spans import Spans
+from jaxreplay._index.tree import Draw
+from jaxreplay._storage.storage import Maker
+
+
+@description("capacity", "num_envs", "length", "period")
+@dataclass(frozen=True, repr=False)
+class SequenceCore(EnvCore):
+    length: int
+    period: int
+
+    kind = "SequenceBuffer"
+    state_type = SequenceState
+    fixed = "capacity, length, period, num_envs or sampler"
+    rows_name = "items"
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(after=self.length - 1, period=self.period, across=True)
+
+    def settings(self) -> dict[str, Any]:
+        sizes = {"num_envs": self.num_envs, "length": self.length, "period": self.period}
+        return super().settings() | sizes
+
+    def order(self, index: Index) -> Spans:
+        return Spans(index.ring)
+
+    def plan(self, index: Index, draw: Draw, key: Array | None) -> Array:
+        ring, slot = index.ring.length, draw.indices[:, None]
+        place = slot % ring + iota(self.length)[None]
+        slot = slot - slot % ring + jnp.where(place < ring, place, place - ring)
+        return jnp.where(draw.valid[:, None], slot, self.capacity)
+
+    def read(self, state: SequenceState, plan: Array) -> PyTree:
+        return (
+            pin_off_cpu(state.store.read(plan)) if state.store.traceable else state.store.read(plan)
+        )
+
+    def window(self, plan: Array) -> Array:
+        return plan
+
+    @property
+    def windowed(self) -> bool:
+        return True
+
+    def init(self, spec: PyTree, empty: Maker) -> SequenceState:
+        zeros = jnp.zeros(self.num_envs, jnp.int32)
+        rings = RecordRings.of(self.capacity, zeros, zeros, zeros, self.reach)
+        index = Index(self.empty_table(), rings, jnp.zeros((), jnp.int32))
+        return SequenceState(empty(spec, self.capacity), index)
+
+    @operation()
+    def offer(self, state: SequenceState, rows: Rows, key: Any) -> tuple[SequenceState, Receipt]:
+        rows, fits, n = cast(rows, state.like)
+        index, slot, receipt = self._append(state.index, rows._replace(items=None), fits)
+        state = SequenceState(state.store.write(slot, rows.items), index)
+        return state, first_rows(receipt, n)
+
+    @compiled(donate="index")
+    def _append(self, index: Index, rows: Rows, fits: Array) -> tuple[Index, Array, Receipt]:
+        scored, (rows, good) = rows.priority is not None, self.vet(index, rows, fits)
+        rings, slot = index.ring.append(self.by_time(rows.mask & good))
+        index, receipt = self.enter(index, rings, slot, rows, good, scored=scored)
+        return index, slot.ravel(), receipt

@@ -1,0 +1,88 @@
+"""What takes the place of storages on the host: in compiled code, and in a stack of states."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxreplay._base.pytrees import PyTree, flatten
+from jaxreplay._storage.storage import Fields, Storage
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Elsewhere(Storage):
+    """Holds nothing. A draw from a state with this gives the slots to read, in place of data."""
+
+    structure: Any
+    fields: tuple[jax.ShapeDtypeStruct, ...]
+    rows: int
+
+    traceable = True
+    readable = False
+
+    @classmethod
+    def empty(cls, like: PyTree, capacity: int) -> "Elsewhere":
+        fields, structure = flatten(like)
+        return cls(structure, tuple(fields), capacity)
+
+    @property
+    def like(self) -> PyTree:
+        return self.structure.unflatten(self.fields)
+
+    @property
+    def capacity(self) -> int:
+        return self.rows
+
+    def read_fields(self, slot: Any, numbers: tuple[int, ...]) -> NoReturn:
+        raise TypeError("Compiled code cannot read items that are on the host.")
+
+    def write_fields(self, slot: Any, fields: Fields) -> NoReturn:
+        raise TypeError("Compiled code cannot write items that are on the host.")
+
+
+@dataclass(frozen=True, eq=False)
+class Stack(Storage):
+    """A storage for each member of a wrapper. Its rows lead with an axis of members."""
+
+    members: Sequence[Storage]
+
+    @property
+    def like(self) -> PyTree:
+        return self.members[0].like
+
+    @property
+    def capacity(self) -> int:
+        return self.members[0].capacity
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return (len(self.members),)
+
+    def read_fields(self, slot: Any, numbers: tuple[int, ...]) -> list[np.ndarray]:
+        each = (member.read_fields(slot, numbers) for member in self.members)
+        return [np.stack(field) for field in zip(*each, strict=True)]
+
+    def write_fields(self, slot: Any, fields: Fields) -> "Stack":
+        fields = jax.device_get(fields)
+        for i, member in enumerate(self.members):
+            member.write_fields(slot, {number: rows[i] for number, rows in fields.items()})
+        return self
+
+    def flush(self) -> None:
+        for member in self.members:
+            member.flush()
+
+    def read_across(self, slot: np.ndarray, where: np.ndarray) -> PyTree:
+        """The items at slots that are numbered through all members, and zeros elsewhere."""
+        member, slot = np.divmod(slot, self.capacity)
+        first, *others = np.unique(member[where]).tolist() or [0]
+        items = self.members[first].read(np.where(where & (member == first), slot, self.capacity))
+        for number in others:
+            own = where & (member == number)
+            read = self.members[number].read(slot[own])
+            for field, rows in zip(*map(jax.tree.leaves, (items, read)), strict=True):
+                field[own] = rows
+        return items

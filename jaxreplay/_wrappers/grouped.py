@@ -1,0 +1,98 @@
+"""A buffer of whole groups, whose rows arrive one by one."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay._backend.jit import named_scopes
+from jaxreplay._base import checks
+from jaxreplay._base.batch import Receipt
+from jaxreplay._base.pytrees import PyTree, description
+from jaxreplay._base.stats import GroupedStats
+from jaxreplay._buffers.buffer import Buffer
+from jaxreplay._buffers.changes import checked, engine_of
+from jaxreplay._buffers.replay import Removing, offer
+from jaxreplay._wrappers.groups import GroupedState, Groups
+
+
+@named_scopes
+@description("group_size", "max_open")
+@dataclass(frozen=True)
+class Grouped(Removing[GroupedState]):
+    """Collects rows into groups, such as a prompt's rollouts. Each group is one item of `buffer`.
+
+    So a group is sampled, evicted and goes stale as a whole. A batch's fields are [n, group_size,
+    ...], with rows in order of arrival. A group has the lowest version and the highest priority of
+    its rows. `init` and `add` take rows; in every other method, an item is a group.
+
+    Args:
+        max_open: The maximum number of unfinished groups. Beyond it, the oldest is dropped.
+
+    >>> buffer = jxr.Grouped(jxr.fifo(4), 2, max_open=8)
+    >>> state = buffer.add(buffer.init(0), jnp.array([10, 20, 21]), group=[1, 2, 2])
+    >>> buffer.contents(state).trim().data.tolist(), int(buffer.stats(state).open_rows)
+    ([[20, 21]], 1)
+    """
+
+    buffer: Buffer
+    group_size: int
+    _: KW_ONLY
+    max_open: int
+
+    def __post_init__(self) -> None:
+        checks.part("buffer", self.buffer, Buffer, "jxr.fifo(1000)")
+        most = checks.MAX_CAPACITY // 2
+        size = checks.whole_number("group_size", self.group_size, most=most)
+        max_open = checks.whole_number("max_open", self.max_open, most=most // size)
+        vars(self).update(group_size=size, max_open=max_open)
+
+    @property
+    def capacity(self) -> int:
+        """The maximum number of finished groups."""
+        return self.buffer.capacity
+
+    def add(  # type: ignore[override]
+        self,
+        state: GroupedState,
+        items: PyTree,
+        *,
+        group: ArrayLike,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        version: ArrayLike | None = None,
+        key: Array | None = None,
+    ) -> GroupedState:
+        """Returns the state with one row or a batch added. Groups may be interleaved.
+
+        `group` is the group's id: a scalar or int32[batch]. Reusing the id of a finished or dropped
+        group opens a new one. A row with an invalid value joins no group. The other arguments are
+        those of `Buffer.add`.
+        """
+        return offer(
+            self, state, items, key, group=group, mask=mask, priority=priority, version=version
+        )[0]
+
+    def offer(  # type: ignore[override]
+        self,
+        state: GroupedState,
+        items: PyTree,
+        *,
+        group: ArrayLike,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        version: ArrayLike | None = None,
+        key: Array | None = None,
+    ) -> tuple[GroupedState, Receipt]:
+        """Like `add`, but returns `(state, receipt)`. A group's last row has its outcome and id."""
+        return offer(
+            self, state, items, key, group=group, mask=mask, priority=priority, version=version
+        )
+
+    def stats(self, state: GroupedState) -> GroupedStats:
+        """Returns `Stats` in groups, plus `open_rows`, `dropped_rows` and `invalid_rows`."""
+        return checked(self, state).stats(state)
+
+    @property
+    def _engine(self) -> Groups:
+        return Groups(engine_of(self.buffer), self.group_size, self.max_open)

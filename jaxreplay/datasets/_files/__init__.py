@@ -1,0 +1,1 @@
+"""Kinds of file, read as arrays. These know nothing of episodes."""

@@ -1,0 +1,142 @@
+"""`Stream` and `load`: the episodes of several files, with the file named in every error."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxreplay._base import checks
+from jaxreplay._base.disk import PathLike
+from jaxreplay._base.records import Step
+from jaxreplay._host.stateful import Stateful
+from jaxreplay.datasets import _fill, _save
+from jaxreplay.datasets._episodes import NO_TRANSITION, Episodes, alike, join, summarize
+from jaxreplay.datasets._fields import Fields, Given
+from jaxreplay.datasets._formats import detect
+from jaxreplay.datasets._reading import Reading
+
+Paths = PathLike | Iterable[PathLike]
+
+
+def load(paths: Paths, *, time_limit: int | None = None, fields: Given = None) -> Episodes:
+    """The episodes in one or more data sets, in that order.
+
+    It reads Minari, LeRobot and RLDS folders, and D4RL, d3rlpy, robomimic, OGBench, imitation, NPZ,
+    CSV and Parquet files. The format is told from the contents. No episode spans two files, and
+    nothing is unpickled. A `RuntimeWarning` names what a partial download lacks, and a log that
+    has no rewards.
+
+    Args:
+        time_limit: The environment's limit on an episode's steps, for files that do not flag it.
+            An episode is truncated there. An earlier end that the file gives no reason for is then
+            a termination; without this it counts as truncated. It has no effect on a file that
+            flags a time limit itself.
+        fields: The names of the columns that make up an observation. Or a dict that names the
+            columns of any role, as in `{"obs": ["x", "v"], "action": "force"}`.
+
+    Raises:
+        ValueError: If a file cannot be read, holds a bad value, points to other files, or would
+            unpack to more than 256 MiB plus 2,000 times its size. The message names the cause.
+    """
+    return join(Stream(paths, time_limit=time_limit, fields=fields)._read(in_memory=True))
+
+
+class Stream:
+    """Data sets that are read a few episodes at a time, and so may be larger than memory.
+
+    The arguments and errors are those of `load`. Iterating gives `Episodes`, which together are
+    what `load` gives. Each iteration, and each method, reads the files anew.
+    """
+
+    def __init__(
+        self, paths: Paths, *, time_limit: int | None = None, fields: Given = None
+    ) -> None:
+        self._paths = list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+        if not self._paths:
+            raise ValueError("paths is empty. Give at least one file.")
+        seen = set()
+        for path in self._paths:
+            if path in seen:
+                raise ValueError(f"{path} is given twice.")
+            seen.add(path)
+        if time_limit is not None:
+            time_limit = checks.whole_number("time_limit", time_limit)
+        self._time_limit, self._fields, self._warned = time_limit, Fields(fields), set[str]()
+
+    def __iter__(self) -> Iterator[Episodes]:
+        return self._read(in_memory=False)
+
+    @property
+    def example(self) -> Step:
+        """The first step, from which to make a `Stateful`."""
+        with self._opened() as parts:
+            steps = next(part.steps for part in parts if part.transitions)
+        return jax.tree.map(lambda column: column[0].copy(), steps)
+
+    def summary(self) -> dict[str, Any]:
+        """As `Episodes.summary`. Its `transitions` and `episodes` give the capacity for `fill`."""
+        return summarize(self)
+
+    def fill(self, replay: Stateful, *, allow_loss: bool = False) -> Stateful:
+        """Adds every step to a new `Stateful` of one environment, and returns that.
+
+        If it raises, the steps that were added before stay.
+
+        Args:
+            allow_loss: As for `Episodes.fill`.
+        """
+        with self._opened() as parts:
+            return _fill.pour(replay, (part.steps for part in parts), allow_loss)
+
+    def save(self, path: PathLike) -> None:
+        """As `Episodes.save`."""
+        with self._opened() as parts:
+            _save.save(path, parts)
+
+    def _opened(self) -> contextlib.closing[Generator[Episodes, None, None]]:
+        """A traceback keeps generators alive, and a notebook keeps it: their files must close."""
+        return contextlib.closing(self._read(in_memory=False))
+
+    def _read(self, *, in_memory: bool) -> Generator[Episodes, None, None]:
+        files = ((str(path), part) for path in self._paths for part in self._file(path, in_memory))
+        with contextlib.closing(files):
+            yield from alike(files)
+
+    def _file(self, path: Path, in_memory: bool) -> Iterator[Episodes]:
+        def warn(text: str) -> None:
+            if (message := f"{path}: {text}") not in self._warned:
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                self._warned.add(message)
+
+        reading = Reading(self._fields, self._time_limit, warn, in_memory)
+        episodes = transitions = 0
+        with _naming(path), contextlib.closing(detect.read(path.expanduser(), reading)) as parts:
+            for part in alike(parts):
+                if not part.has_rewards:
+                    warn("it has no rewards, so each is 0.")
+                episodes, transitions = episodes + len(part), transitions + part.transitions
+                yield part
+            if not transitions:
+                raise ValueError(NO_TRANSITION if episodes else "it holds no episode.")
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Warning:  # The user has made it an error.
+        raise
+    except ValueError as error:
+        raise ValueError(f"{path}: {' '.join(str(error).splitlines())}") from error
+    except FileNotFoundError as error:
+        raise ValueError(f"{path}: no such file.") from error
+    except PermissionError as error:
+        raise ValueError(f"{path}: permission to read it is denied.") from error
+    except MemoryError as error:
+        raise ValueError(f"{path}: it is damaged, or does not fit in memory.") from error
+    except Exception as error:  # On damage, the libraries that parse raise almost any type.
+        raise ValueError(f"{path}: it is damaged ({' '.join(str(error).split())}).") from error

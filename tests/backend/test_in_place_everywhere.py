@@ -1,0 +1,71 @@
+"""Write-back, uses, sequences and groups leave the store in place, under every compiler."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from devices import TARGETS
+from helpers import keys, slow_but
+
+import jaxreplay as jxr
+from jaxreplay.testing import compile_report
+
+CAPACITY, ENVS = 2**18, 4
+RECORD = {"z": jnp.zeros(256), "action": jnp.int32(0), "reward": 0.0, "value": 0.0}
+STEP = jxr.Step(jnp.zeros(17), 0, 0.0, jnp.zeros(17), False, False, RECORD)
+
+
+def refreshed(data):
+    return {"z": jnp.tanh(data["z"]), "value": data["reward"]}
+
+
+def dreamer(buffer, state, key, items):
+    state, batch = buffer.take(buffer.add(state, items), key, 8)
+    return buffer.update_items(state, buffer.window_ids(state, batch.ids), refreshed(batch.data))
+
+
+def muzero(buffer, state, key, items):
+    state = buffer.add(state, items)
+    batch, ids = (batch := buffer.sample(state, key, 8)), buffer.window_ids(state, batch.ids)
+    if isinstance(buffer, jxr.TrajectoryBuffer):
+        state = buffer.update_items(state, ids, {"extras": refreshed(batch.data.extras)})
+        return buffer.update_priorities(state, ids, batch.data.reward)
+    state = buffer.update_items(state, ids, refreshed(batch.data))
+    return buffer.update_priorities(state, batch.ids, batch.data["reward"][:, 0])
+
+
+def epochs(buffer, state, key, items):
+    where = {"group": items["action"]} if isinstance(buffer, jxr.Grouped) else {}
+    state, batch = buffer.take(buffer.add(state, items, **where), key, 8)
+    return buffer.update_items(state, batch.ids, refreshed(batch.data))
+
+
+def sequences(sampler):
+    return jxr.SequenceBuffer(CAPACITY, length=8, num_envs=ENVS, sampler=sampler)
+
+
+WINDOWS = {"num_envs": ENVS, "view": jxr.Sequences(6, burn_in=2), "sampler": jxr.Prioritized()}
+CASES = {
+    "fresh sequences": (sequences(jxr.LeastUsed()), RECORD, dreamer),
+    "prioritized sequences": (sequences(jxr.Prioritized()), RECORD, muzero),
+    "windows": (jxr.TrajectoryBuffer(CAPACITY, **WINDOWS), STEP, muzero),
+    "epochs": (jxr.shuffle(CAPACITY, sampler=jxr.LeastUsed(), max_uses=3), RECORD, epochs),
+    "queue": (jxr.fifo(CAPACITY, max_uses=2), RECORD, epochs),
+    "prioritized": (jxr.roulette(CAPACITY, overflow=jxr.Reject(), max_uses=2), RECORD, epochs),
+    "groups": (jxr.Grouped(jxr.fifo(CAPACITY, max_uses=2), 2, max_open=512), RECORD, epochs),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", slow_but(CASES, "fresh sequences"))
+def test_no_array_of_the_state_is_copied(name, target):
+    buffer, example, step = CASES[name]
+    items = jax.tree.map(lambda field: jnp.stack([field] * ENVS), example)
+
+    def loop(state, items):
+        return jax.lax.scan(
+            lambda state, key: (step(buffer, state, key, items), None), state, keys(4)
+        )
+
+    report = compile_report(loop, jax.eval_shape(buffer.init, example), items, target=target)
+    assert report.copies == {}
+    assert report.temporary_bytes < 4 * CAPACITY  # The least that a slot's metadata takes.

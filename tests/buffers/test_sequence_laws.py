@@ -1,0 +1,207 @@
+"""`SequenceBuffer` against a plain list of records for each environment."""
+
+import dataclasses
+import itertools
+import math
+
+import jax
+import numpy as np
+import pytest
+from devices import as_if_on
+from helpers import KEY, assert_distributed, check_machine, counts, held, slow_but
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from laws import by_age, rows_of
+
+import jaxreplay as jxr
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+ENVS, CHUNK, DRAWN = 3, 9, 4
+EXAMPLE = {"name": 0, "z": 0.0}
+events = rows_of(st.sampled_from(["go"] * 4 + ["skip", "bad"]), ENVS)
+
+
+@dataclasses.dataclass(eq=False)
+class Record:
+    name: int
+    priority: float
+    z: float = 0.0
+    uses: int = 0
+
+
+@jax.jit
+def look(buffer, state, key):
+    ends = [buffer.sample(state, None, DRAWN, by=by) for by in (jxr.Oldest(), jxr.Newest())]
+    facts = buffer.size(state), buffer.can_sample(state), buffer.stats(state)
+    return buffer.contents(state), buffer.sample(state, key, DRAWN), *ends, *facts
+
+
+class Records(RuleBasedStateMachine):
+    def __init__(self, buffer):
+        super().__init__()
+        self.buffer, self.state, self.numbers = buffer, buffer.init(EXAMPLE), itertools.count(1)
+        self.envs, self.first_kept = [[] for _ in range(ENVS)], [0] * ENVS
+        self.refused, self.drawn = 0, []
+
+    def key(self):
+        return np.array([0, next(self.numbers)], np.uint32)
+
+    def windows(self):
+        """By their first record, oldest first."""
+        length, period = self.buffer.length, self.buffer.period
+        windows = {
+            records[t]: records[t : t + length]
+            for records, first in zip(self.envs, self.first_kept, strict=True)
+            for t in range(first, len(records) - length + 1)
+            if t % period == 0
+        }
+        return dict(sorted(windows.items(), key=lambda pair: pair[0].name))
+
+    def forget(self):
+        room = self.buffer.capacity // ENVS
+        for env, records in enumerate(self.envs):
+            self.first_kept[env] = max(self.first_kept[env], len(records) - room)
+
+    def firsts(self, batch):
+        """The record at which each valid row starts, having checked the row against its window."""
+        by_name = {first.name: window for first, window in self.windows().items()}
+        assert not any(np.asarray(field)[~batch.valid].any() for field in batch.data.values())
+        batch, firsts = batch.trim(), []
+        for names, z, priority in zip(*batch.data.values(), batch.priority, strict=True):
+            window = by_name[names[0]]
+            assert list(zip(names, z, strict=True)) == [(r.name, r.z) for r in window]
+            assert priority == window[0].priority
+            firsts.append(window[0])
+        return firsts
+
+    @rule(script=rows_of(events, 1) | rows_of(events, CHUNK))
+    def add(self, script):
+        script = np.array(script[0] if len(script) == 1 else script)
+        names = np.reshape([next(self.numbers) for _ in script.flat], script.shape)
+        priority = jax.device_put(np.float32(np.where(script == "bad", math.nan, names % 4)))
+        items = {"name": names, "z": 0.0 * names}
+        self.state, receipt = self.buffer.offer(
+            self.state, items, mask=script != "skip", priority=priority
+        )
+        assert receipt.accepted.tolist() == (script == "go").ravel().tolist()
+        for i in np.flatnonzero(script == "go"):
+            self.envs[i % ENVS].append(Record(names.flat[i], names.flat[i] % 4))
+        self.refused += np.sum(script == "bad")
+        self.forget()
+
+    @rule()
+    def draw_for_later(self):
+        batch = self.buffer.sample(self.state, self.key(), DRAWN)
+        windows = [self.windows()[first] for first in self.firsts(batch)]
+        self.drawn.append((batch.ids, self.buffer.window_ids(self.state, batch.ids), windows))
+
+    @precondition(lambda self: self.drawn)
+    @rule(back=st.integers(0, 2), priority=st.sampled_from([0.0, 0.5, 8.0]))
+    def write_back_late(self, back, priority):
+        ids, steps, windows = self.drawn[-1 - back % len(self.drawn)]
+        z = next(self.numbers) + np.arange(DRAWN * self.buffer.length).reshape(DRAWN, -1)
+        self.state = self.buffer.update_items(self.state, steps, {"z": z})
+        self.state = self.buffer.update_priorities(self.state, ids, priority)
+        for window, values in zip(windows, z, strict=False):
+            window[0].priority = priority
+            for record, value in zip(window, values, strict=True):
+                record.z = value
+
+    @precondition(lambda self: self.buffer.sampler == jxr.LeastUsed())
+    @rule()
+    def take(self):
+        uses = sorted(first.uses for first in self.windows())
+        self.state, batch = self.buffer.take(self.state, self.key(), DRAWN)
+        firsts = self.firsts(batch)
+        assert [first.uses for first in firsts] == uses[:DRAWN]
+        assert len(set(firsts)) == len(firsts)
+        for first in firsts:
+            first.uses += 1
+
+    @rule()
+    def save_and_load(self):
+        arrays = jxr.saving.to_arrays(self.buffer, self.state)
+        self.state = jxr.saving.from_arrays(arrays, self.buffer, EXAMPLE)
+
+    @rule()
+    def shrink_and_grow(self):
+        buffer, small = self.buffer, dataclasses.replace(self.buffer, capacity=ENVS * 4)
+        self.state = jxr.resize(small, jxr.resize(buffer, self.state, small), buffer)
+        self.buffer, self.drawn = small, []
+        self.forget()
+        self.buffer = buffer
+
+    @invariant()
+    def draws_are_the_true_windows(self):
+        windows = list(self.windows())
+        contents, sample, oldest, newest, size, ready, stats = jax.device_get(
+            look(self.buffer, self.state, self.key())
+        )
+        assert self.firsts(contents) == windows
+        assert (self.firsts(oldest), self.firsts(newest)) == (windows[:4], windows[::-1][:4])
+        weights = {first: self.weight(first, windows) for first in windows}
+        total = sum(weights.values())
+        chances = [weights[first] / total for first in self.firsts(sample)]
+        assert (len(chances), ready) == (DRAWN * bool(total), bool(total))
+        np.testing.assert_allclose(sample.trim().probability, chances, rtol=1e-5)
+        added, left = sum(map(len, self.envs)), sum(self.first_kept)
+        expected = {"added": added, "displaced": left, "refused_invalid": self.refused}
+        assert (size, counts(stats)) == (added - left, {k: n for k, n in expected.items() if n})
+
+    def weight(self, first, windows):
+        match self.buffer.sampler:
+            case jxr.Prioritized():
+                return first.priority
+            case jxr.Softmax():
+                return math.exp(first.priority)
+            case jxr.LeastUsed():
+                return first.uses == min(other.uses for other in windows)
+        return 1
+
+
+KINDS = {
+    "uniform": (7, 3, 1, jxr.Uniform()),
+    "period": (8, 2, 3, jxr.Uniform()),
+    "whole-ring": (4, 4, 1, jxr.Prioritized(alpha=1, epsilon=0)),
+    "single-records": (5, 1, 2, jxr.Softmax(1.0)),
+    "least-used": (10, 3, 2, jxr.LeastUsed()),
+}
+
+
+def check(kind):
+    room, length, period, sampler = KINDS[kind]
+    sizes = {"length": length, "period": period, "num_envs": ENVS}
+    check_machine(lambda: Records(jxr.SequenceBuffer(ENVS * room + 1, sampler=sampler, **sizes)))
+
+
+@pytest.mark.parametrize("kind", slow_but(KINDS, "least-used"))
+def test_each_draw_is_a_true_window_and_each_true_window_can_be_drawn(kind):
+    check(kind)
+
+
+@pytest.mark.slow
+def test_so_it_is_with_the_code_and_the_scatters_of_a_gpu():
+    with as_if_on("cuda"):
+        check("least-used")
+
+
+@pytest.mark.parametrize(
+    ("sampler", "expected"),
+    [(jxr.Highest(), {2}), (jxr.Lowest(), {0}), (jxr.Weighted(by_age), {1, 2})],
+    ids=lambda value: type(value).__name__,
+)
+def test_the_other_samplers_choose_among_whole_windows_too(sampler, expected):
+    buffer = jxr.SequenceBuffer(8, length=3, sampler=sampler)
+    state = buffer.add(buffer.init(0), np.arange(5)[:, None], priority=np.arange(5.0)[:, None])
+    batch = buffer.sample(state, KEY, 64 if len(expected) > 1 else 1)
+    assert set(batch.data[:, 0].tolist()) == expected
+
+
+def test_windows_of_environments_of_unequal_fill_are_equally_likely():
+    buffer, names = jxr.SequenceBuffer(24, length=2, period=2, num_envs=2), np.arange(30)
+    mask = ((names % 2 == 0) | (names < 10)).reshape(15, 2)
+    state = buffer.add(buffer.init(0), names.reshape(15, 2), mask=mask)
+    starts = [1, 5, 8, 12, 16, 20, 24]
+    assert [window[0] for window in held(buffer, state)] == starts
+    assert_distributed(buffer.sample(state, KEY, 20_000).data[:, 0], np.isin(names, starts))

@@ -1,0 +1,1 @@
+"""`make soak`: the long checks behind docs/reliability.md."""
