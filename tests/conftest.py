@@ -24,6 +24,14 @@ for name, value in {
     jax.config.update(name, type(value)(os.environ.setdefault(name.upper(), str(value))))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _forget_programs():
+    """JAX keeps every program that it compiles, which over the suite is many gigabytes a worker."""
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
 @pytest.fixture
 def quick_compile(request):
     with contextlib.nullcontext() if request.node.get_closest_marker("optimized") else quick():
