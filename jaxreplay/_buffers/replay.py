@@ -169,8 +169,7 @@ class Removing(Taking[S], Changeable):
         Returns `(state, batch)`, with `n` rows of which the unfilled are invalid. With
         `partial=False`, it removes `n` items or none.
         """
-        engine, n = checked(self, state), checks.whole_number("n", n)
-        return engine.pop(state, engine.draw_key(state, key, by), by, 0 if partial else n, n=n)
+        return pop(checked(self, state), state, key, n, by, partial)
 
     def evict(self, state: S, which: Ids | Predicate, *, mask: ArrayLike | None = None) -> S:
         """Returns the state without the items with ids `which`, or where `which(item)` is true.
@@ -187,6 +186,11 @@ class Removing(Taking[S], Changeable):
         """
         engine = checked(self, state)
         return engine.find(state, *changes.queries(engine, state, items, keys)[0])
+
+
+def pop(engine: Engine, state: Any, key: Any, n: int, by: Sampler | None, partial: bool) -> Any:
+    n = checks.whole_number("n", n)
+    return engine.pop(state, engine.draw_key(state, key, by), by, 0 if partial else n, n=n)
 
 
 def take(engine: Engine, state: Any, key: Any, n: int, by: Sampler | None, partial: bool) -> Any:

@@ -150,11 +150,8 @@ class TrajectoryCore(EnvCore):
         self, index: Index, edges: Any, rows: Rows, fits: Array, tip: PyTree
     ) -> tuple[Index, Array, tuple[Array, PyTree], Receipt]:
         """Also the slots of the steps, and the observations to write with their slots."""
-        steps, scored, (rows, good) = (
-            rows.items,
-            rows.priority is not None,
-            self.vet(index, rows, fits),
-        )
+        steps, scored = rows.items, rows.priority is not None
+        rows, good = self.vet(index, rows, fits)
         offered, accepted = self.by_time(rows.mask), self.by_time(rows.mask & good)
         same = self._continues(offered, tip, steps.obs, steps.next_obs)
         ends = self.by_time(steps.terminated), self.by_time(steps.truncated)

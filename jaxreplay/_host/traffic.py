@@ -91,10 +91,8 @@ class Traffic:
         pace, core = keeper.pace, keeper.engine.core
         try:
             while not keeper.closed and (pace or core.rejects):
-                demand, (added, sizes) = (
-                    keeper.engine.demand(keeper.owner.bare, rows),
-                    keeper.level(),
-                )
+                demand = keeper.engine.demand(keeper.owner.bare, rows)
+                added, sizes = keeper.level()
                 if core.rejects and demand.max() > core.capacity:
                     raise ValueError(
                         f"Waiting for room for {demand.max()} items cannot end: the capacity is "

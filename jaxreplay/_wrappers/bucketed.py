@@ -14,7 +14,7 @@ from jaxreplay._base.stats import Stats
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.changes import Changeable, Predicate, checked, engine_of
-from jaxreplay._buffers.replay import nbytes, offer, take
+from jaxreplay._buffers.replay import nbytes, offer, pop, take
 from jaxreplay._parts.samplers import Sampler
 from jaxreplay._storage.device import DeviceStorage
 from jaxreplay._wrappers.buckets import BucketedState, Buckets
@@ -119,8 +119,7 @@ class Bucketed(Changeable):
         by: Sampler | None = None,
     ) -> tuple[BucketedState, Batch]:
         """`Buffer.pop` on one bucket. Returns `(state, batch)`, with `n` rows."""
-        one, n = checked(self, state).at(bucket=bucket), checks.whole_number("n", n)
-        return one.pop(state, one.draw_key(state, key, by), by, 0 if partial else n, n=n)
+        return pop(checked(self, state).at(bucket=bucket), state, key, n, by, partial)
 
     def take(
         self,

@@ -1,5 +1,7 @@
 """Checks on logged columns. Each takes the name that the user knows the column by."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,8 +22,14 @@ class BadValue(ValueError):
     def __str__(self) -> str:
         return f"{self.name}[{', '.join(map(str, self.where))}] {self.fault}"
 
-    def after(self, rows: int) -> "BadValue":
-        return BadValue(self.name, (self.where[0] + rows, *self.where[1:]), self.fault)
+
+@contextlib.contextmanager
+def counting_from(row: int) -> Iterator[None]:
+    """Around the check of a block that starts at `row`, so that errors name the file's rows."""
+    try:
+        yield
+    except BadValue as error:
+        raise BadValue(error.name, (error.where[0] + row, *error.where[1:]), error.fault) from None
 
 
 def fields(name: str, columns: PyTree, rows: int) -> PyTree:

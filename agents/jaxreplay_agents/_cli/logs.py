@@ -30,10 +30,8 @@ def read(
     if not log.has_rewards:
         agent = _without_rewards(files, agent)
     log, actions, name = _match(log, env, agent)
-    if env is None and sources.is_robot_log(
-        files
-    ):  # Its commands are scaled to the robot's limits.
-        actions = Bounds.of([-1, -1], [1, 1])
+    if env is None and sources.is_robot_log(files):
+        actions = Bounds.of([-1, -1], [1, 1])  # Its commands are scaled to the robot's limits.
     returns = f"mean return {log.mean_return:.1f}" if log.has_rewards else "no rewards"
     print(
         f"Read {log.rows:,} rows, {len(log):,} episodes, {returns}, "

@@ -56,6 +56,8 @@ def read_batches(
     """Some columns, a few rows at a time."""
     import pyarrow.parquet
 
+    if lacking := [column for column in columns if column not in file.schema.names]:
+        raise ValueError(f"{name} lacks {lacking[0]}.")
     kinds = [file.schema.field(column).type for column in columns]
     allowance.check(name, file.metadata.num_rows * sum(map(_least_row_bytes, kinds)))
     size = 2**14 if all(map(pyarrow.types.is_primitive, kinds)) else 256

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxreplay.datasets._allowance import Allowance
-from jaxreplay.datasets._columns import BadValue
+from jaxreplay.datasets._columns import counting_from
 from jaxreplay.datasets._files import arrow
 from jaxreplay.datasets._files.forward import Forward
 
@@ -48,10 +48,8 @@ class Parquet(Mapping[str, np.ndarray]):
             column = batch[top]
             for part in inner:
                 column = column.flatten()[column.type.get_field_index(part)]
-            try:
+            with counting_from(done):
                 block = arrow.to_tree(name, column)
-            except BadValue as error:
-                raise error.after(done) from None
             shapes = map(np.shape, block) if block.dtype == object else [block.shape[1:]]
             for row, found in enumerate(shapes, done):
                 if found != (shape := found if shape is None else shape):

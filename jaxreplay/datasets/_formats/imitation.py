@@ -32,10 +32,8 @@ def read(file: Npz, reading: Reading) -> Parts:
     done = _columns.flags("terminal", file["terminal"], len(cuts) + 1)
 
     def block(name: str, check: Callable[..., np.ndarray], start: int, stop: int) -> np.ndarray:
-        try:
+        with _columns.counting_from(start):
             return check(name, columns[name].rows(start, stop), stop - start)
-        except _columns.BadValue as error:
-            raise error.after(start) from None
 
     def episode(i: int) -> Episodes:
         start, stop = bounds[i : i + 2].tolist()

@@ -142,8 +142,6 @@ def _tables(
 
     seen = set()
     with arrow.open_parquet(folder / name, name) as file:
-        if lacking := [column for column in columns if column not in file.schema.names]:
-            raise ValueError(f"{name} lacks {lacking[0]}.")
         for number, pieces in itertools.groupby(runs(), lambda run: run[0]):
             if number in seen:
                 raise ValueError(f"in {name}, the rows of episode {number} are not together.")

@@ -69,8 +69,6 @@ def _v3(folder: Path, info: dict[str, Any], cameras: list[str]) -> Iterator[Entr
     for path in paths:
         name = path.relative_to(folder).as_posix()
         with arrow.open_parquet(path, name) as file:
-            if lacking := [column for column in wanted if column not in file.schema.names]:
-                raise ValueError(f"{name} lacks {lacking[0]}.")
             for batch in arrow.read_batches(file, name, wanted, Allowance([path])):
                 for row in batch.to_pylist():
                     videos = {

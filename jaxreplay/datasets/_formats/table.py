@@ -48,10 +48,8 @@ def read(file: Any, names: Roles, reading: Reading, *, flat: bool) -> Parts:
         if role not in columns:
             return None
         read = jax.tree.map(lambda column: column.rows(start, stop), columns[role])
-        try:
+        with _columns.counting_from(start):
             found = [_columns.fields(name, read[name], stop - start) for name in names[role]]
-        except _columns.BadValue as error:
-            raise error.after(start) from None
         if flat and role != "extras" and len(found) > 1 and _are_scalars(names[role], found):
             return _columns.fields(role, np.stack(found, axis=1), stop - start)
         if role == "next_obs" and len(found) == len(names["obs"]):
