@@ -116,9 +116,14 @@ def _parser() -> argparse.ArgumentParser:
     copy = _command(group, "convert", convert, "Write logged episodes as a Minari data set.")
     copy.add_argument("files", nargs="+", type=Path, metavar="IN", help=kinds)
     copy.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    partial = "write what is there, though IN lacks some of its data"
+    copy.add_argument("--allow-partial", action="store_true", help=partial)
 
     for add in (each.add_argument for each in (train, offline, look, copy)):
         add("--time-limit", **count, help="for files that do not flag theirs")
+        meaning = "what a flag that only says 'ended' means (default: the lengths tell)"
+        add("--done", choices=["terminated", "truncated"], help=meaning)
+        add("--split", metavar="NAME", help="of RLDS or robomimic, or all (default: train)")
         columns = "the observation's columns in the log, or another role's, as in action=force"
         add("--fields", nargs="+", action="extend", metavar="[ROLE=]NAME", help=columns)
 

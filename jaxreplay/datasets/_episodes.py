@@ -1,5 +1,6 @@
 """`Episodes`, the one structure that every reader gives, and how rows become it."""
 
+import functools
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay._base.checks import field_names
 from jaxreplay._base.disk import PathLike
+from jaxreplay._base.matching import observations_match
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
 from jaxreplay.datasets import _collect, _columns, _fill, _save
@@ -158,7 +160,9 @@ def split(logged: Step) -> Episodes:
         )
     else:
         ends[:-1] |= _jumps(logged.obs, logged.next_obs)
-        steps = logged._replace(truncated=ends & ~terminated)
+        join_rows = functools.partial(_continued, np.flatnonzero(~ends))
+        obs = jax.tree.map(join_rows, logged.obs, logged.next_obs)
+        steps = logged._replace(obs=obs, truncated=ends & ~terminated)
     starts = np.flatnonzero(np.roll(ends, 1))
     returns = np.add.reduceat(logged.reward, starts, dtype=np.float64)
     return Episodes(steps, returns, len(ends), has_rewards)
@@ -216,10 +220,24 @@ def _jumps(obs: PyTree, next_obs: PyTree) -> np.ndarray:
     """bool[rows - 1]: where a row's `next_obs` is not the next row's `obs`."""
     if (difference := _difference(_types({"obs": next_obs}), _types({"obs": obs}))) is not None:
         raise ValueError(f"the next observations have {difference[0]}, but not {difference[1]}.")
-    differs = jax.tree.map(
-        lambda now, then: (now[1:] != then[:-1]).any(axis=tuple(range(1, now.ndim))), obs, next_obs
-    )
-    return np.any(jax.tree.leaves(differs), axis=0)
+    reached = jax.tree.map(lambda column: column[:-1], next_obs)
+    following = jax.tree.map(lambda column: column[1:], obs)
+    with np.errstate(over="ignore"):
+        return ~observations_match(reached, following, np)
+
+
+def _continued(rows: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+    """Returns `obs`, in which the row after each of `rows` is exactly that row's `next_obs`.
+
+    They may differ by rounding, and a trajectory buffer or a saved data set keeps only the first.
+    """
+    differs = (obs[1:] != next_obs[:-1]).any(axis=tuple(range(1, obs.ndim)))
+    rounded = rows[differs[rows]]
+    if not len(rounded):
+        return obs
+    obs = obs.copy()
+    obs[rounded + 1] = next_obs[rounded]
+    return obs
 
 
 def _types(columns: Step | dict[str, PyTree]) -> dict[str, str]:

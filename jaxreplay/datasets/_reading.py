@@ -14,10 +14,16 @@ Parts = Iterator[tuple[str, Episodes]]  # Whole episodes, each lot with its name
 
 
 class Reading(NamedTuple):
+    """The user's options for one file or folder, and the ways to report on it."""
+
     fields: Fields
     time_limit: int | None
-    warn: Callable[[str], None]
+    done: str | None  # What a flag that only says "ended" means: "terminated" or "truncated".
+    split: str | None
     in_memory: bool  # Whether all parts will be kept.
+    warn: Callable[[str], None]
+    warn_missing: Callable[[str], None]  # Warns of data that the file lists and does not hold.
+    note: Callable[[str], None]  # Records what was concluded where the file is silent.
 
     def expect(self, what: str, nbytes: int) -> None:
         """Refuses at once what would only fill the memory."""

@@ -22,7 +22,14 @@ from jaxreplay.datasets._reading import Reading
 Paths = PathLike | Iterable[PathLike]
 
 
-def load(paths: Paths, *, time_limit: int | None = None, fields: Given = None) -> Episodes:
+def load(
+    paths: Paths,
+    *,
+    time_limit: int | None = None,
+    fields: Given = None,
+    done: str | None = None,
+    split: str | None = None,
+) -> Episodes:
     """The episodes in one or more data sets, in that order.
 
     It reads Minari, LeRobot and RLDS folders, and D4RL, d3rlpy, robomimic, OGBench, imitation, NPZ,
@@ -33,16 +40,20 @@ def load(paths: Paths, *, time_limit: int | None = None, fields: Given = None) -
     Args:
         time_limit: The environment's limit on an episode's steps, for files that do not flag it.
             An episode is truncated there. An earlier end that the file gives no reason for is then
-            a termination; without this it counts as truncated. It has no effect on a file that
-            flags a time limit itself.
+            a termination. It has no effect on a file that flags a time limit itself.
         fields: The names of the columns that make up an observation. Or a dict that names the
             columns of any role, as in `{"obs": ["x", "v"], "action": "force"}`.
+        done: What a flag that only says "ended" means: `"terminated"` or `"truncated"`. By default
+            the episodes' lengths and rewards tell.
+        split: The split to read, of RLDS or robomimic, or `"all"`. By default it is `train`, or
+            else the only one.
 
     Raises:
         ValueError: If a file cannot be read, holds a bad value, points to other files, or would
             unpack to more than 256 MiB plus 2,000 times its size. The message names the cause.
     """
-    return join(Stream(paths, time_limit=time_limit, fields=fields)._read(in_memory=True))
+    stream = Stream(paths, time_limit=time_limit, fields=fields, done=done, split=split)
+    return join(stream._read(in_memory=True))
 
 
 class Stream:
@@ -50,10 +61,20 @@ class Stream:
 
     The arguments and errors are those of `load`. Iterating gives `Episodes`, which together are
     what `load` gives. Each iteration, and each method, reads the files anew.
+
+    Attributes:
+        notes: Sentences that say what was concluded where a file is silent, such as why its
+            episodes ended. They are gathered as the files are read.
     """
 
     def __init__(
-        self, paths: Paths, *, time_limit: int | None = None, fields: Given = None
+        self,
+        paths: Paths,
+        *,
+        time_limit: int | None = None,
+        fields: Given = None,
+        done: str | None = None,
+        split: str | None = None,
     ) -> None:
         self._paths = list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
         if not self._paths:
@@ -65,7 +86,16 @@ class Stream:
             seen.add(path)
         if time_limit is not None:
             time_limit = checks.whole_number("time_limit", time_limit)
-        self._time_limit, self._fields, self._warned = time_limit, Fields(fields), set[str]()
+        if done not in (None, "terminated", "truncated"):
+            raise ValueError(f"done is {done!r}, but must be 'terminated', 'truncated' or None.")
+        if split is not None and not isinstance(split, str):
+            raise ValueError(f"split is {split!r}, but must be a split's name, 'all' or None.")
+        self._time_limit = time_limit
+        self._fields = Fields(fields)
+        self._done = done
+        self._split = split
+        self._warned: set[str] = set()
+        self.notes: list[str] = []
 
     def __iter__(self) -> Iterator[Episodes]:
         return self._read(in_memory=False)
@@ -113,7 +143,20 @@ class Stream:
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
                 self._warned.add(message)
 
-        reading = Reading(self._fields, self._time_limit, warn, in_memory)
+        def note(text: str) -> None:
+            if (message := f"{path}: {text}") not in self.notes:
+                self.notes.append(message)
+
+        reading = Reading(
+            fields=self._fields,
+            time_limit=self._time_limit,
+            done=self._done,
+            split=self._split,
+            in_memory=in_memory,
+            warn=warn,
+            warn_missing=warn,
+            note=note,
+        )
         episodes = transitions = 0
         with _naming(path), contextlib.closing(detect.read(path.expanduser(), reading)) as parts:
             for part in alike(parts):

@@ -40,6 +40,15 @@ def stream(paths: list[Path], args: argparse.Namespace) -> datasets.Episodes | d
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "time_limit": args.time_limit,
+        "fields": _fields(args),
+        "done": args.done,
+        "split": args.split,
+    }
+
+
+def _fields(args: argparse.Namespace) -> list[str] | dict[str, list[str]] | None:
     """A word of `--fields` is `NAME,NAME`, for the observation, or `ROLE=NAME,NAME`."""
     roles: dict[str, list[str]] = {}
     for word in args.fields or ():
@@ -47,9 +56,9 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         roles.setdefault(role, []).extend(name.strip() for name in names.split(","))
     if plain := roles.pop("", []):
         if not roles:
-            return {"time_limit": args.time_limit, "fields": plain}
+            return plain
         roles["obs"] = plain + roles.get("obs", [])
-    return {"time_limit": args.time_limit, "fields": roles or None}
+    return roles or None
 
 
 def _show(message: Warning | str, *where: Any, **more: Any) -> None:
