@@ -78,6 +78,25 @@ def _largest_of_all_instances(size: int, batched: Any, values: Array) -> tuple[A
     return largest_of_all(values), False
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def repeat(step: Callable[..., Any], most: int, rounds: Array, carry: Any, inputs: Any) -> Any:
+    """Returns the carry after `step(i, carry, inputs)` for each `i` below a traced `rounds`.
+
+    `rounds` is at most `most`, and a step beyond it must change nothing. The step must close over
+    no array. JAX cannot differentiate a loop of traced length in reverse, so there all `most` run.
+    """
+    return lax.fori_loop(0, largest_of_all(rounds), lambda i, old: step(i, old, inputs), carry)
+
+
+@repeat.defjvp
+def _repeat_all_rounds(step: Callable[..., Any], most: int, primals: Any, tangents: Any) -> Any:
+    def all_rounds(_: Array, carry: Any, inputs: Any) -> Any:
+        numbers = lax.iota("int32", most)
+        return lax.scan(lambda old, i: (step(i, old, inputs), None), carry, numbers)[0]
+
+    return jax.jvp(all_rounds, primals, tangents)
+
+
 def named_scopes(cls: C) -> C:
     """Runs each public method under a `jax.named_scope`, so that a profile shows it."""
     for name, method in list(vars(cls).items()):

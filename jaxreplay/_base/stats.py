@@ -201,7 +201,7 @@ class GroupedStats(Stats):
     """`Stats` in units of groups, and counts of the rows that are in no finished group."""
 
     open_rows: Count  # in unfinished groups
-    dropped_rows: Count  # of unfinished groups that had to make room
+    dropped_rows: Count  # of dropped groups; and stale rows that would have cost fresh ones
     invalid_rows: Count  # refused for a bad value
 
 

@@ -22,8 +22,8 @@ from jaxreplay._base.pytrees import PyTree
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Change, Engine, Router
+from jaxreplay._buffers.env_core import EnvCore
 from jaxreplay._buffers.state import Index
-from jaxreplay._buffers.trajectory_core import TrajectoryCore
 from jaxreplay._parts.part import traits
 from jaxreplay._parts.samplers import Sampler, Uniform, accepts
 from jaxreplay._parts.views import View
@@ -167,11 +167,13 @@ def _set_version(core: Core, index: Index, _: None, version: Array) -> Index:
 
 
 def end_episodes(engine: Engine, mask: Any) -> Change:
-    envs = engine.core_as(TrajectoryCore, "end_episodes").num_envs
-    shape = (*engine.member_axis.values(), envs)
+    core = engine.core
+    if not isinstance(core, EnvCore):
+        raise TypeError(f"A {core.kind} has no end_episodes.")
+    shape = (*engine.member_axis.values(), core.num_envs)
     flags: Any = checks.mask(mask, (math.prod(shape),))
     flags = flags.reshape(shape) if flags.ndim else flags | np.zeros(shape, bool)
-    return Change(TrajectoryCore.end_episodes, flags)
+    return Change(type(core).end_episodes, flags)
 
 
 def evict(engine: Engine, state: Any, which: Ids | Predicate, mask: Any) -> Change:

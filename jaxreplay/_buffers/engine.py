@@ -59,14 +59,14 @@ class Change:
 
     Each member runs `step(core, index, target, *values)` for a new index. If the `scope` is the
     table, the step may be given no other part of it. If it is the state, the step takes and gives
-    a whole state.
+    a whole state. If it is the wrapper, the step runs once, on the wrapper's engine and state.
     """
 
     step: Callable[..., Any]
     # Ids; or flags, which lead with the axes of a wrapper's members; or None, for everything.
     target: Ids | Array | None
     values: tuple[PyTree, ...] = ()  # scalars, or with ids also one per id
-    scope: Literal["table", "index", "state"] = "index"
+    scope: Literal["table", "index", "state", "wrapper"] = "index"
 
     def aimed_at(self, target: Ids | Array | None) -> "Change":
         return Change(self.step, target, self.values, self.scope)

@@ -31,6 +31,10 @@ class EnvCore(Core):
     @abc.abstractmethod
     def reach(self) -> Reach: ...
 
+    @abc.abstractmethod
+    def end_episodes(self, index: Index, mask: Array) -> Index:
+        """Cuts the streams of the environments in bool[envs]."""
+
     @property
     def parts(self) -> tuple[Part, ...]:
         return (self.own_sampler,)

@@ -60,7 +60,8 @@ class Replay(Generic[S]):
                 or have one value per row.
             priority: Required with `DropLowest`, `Softmax`, `Highest` and `Lowest`. Otherwise it
                 defaults to the largest priority seen so far, and at least 1.
-            version: The policy version. Defaults to the current one.
+            version: The policy version. Defaults to a `Rollout`'s `generation_step`, and for any
+                other item to the current version.
             key: Only `Reservoir` needs it.
         """
         return offer(self, state, items, key, mask=mask, priority=priority, version=version)[0]

@@ -2,10 +2,13 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from jax.typing import ArrayLike
+
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.pytrees import description
-from jaxreplay._buffers.changes import Windowed
+from jaxreplay._buffers import changes
+from jaxreplay._buffers.changes import Windowed, checked
 from jaxreplay._buffers.replay import Taking, check_common
 from jaxreplay._buffers.sequence_core import SequenceCore
 from jaxreplay._buffers.state import SequenceState
@@ -16,11 +19,14 @@ from jaxreplay._parts.samplers import Sampler, Uniform
 @description("capacity", "length", "period", "num_envs")
 @dataclass(frozen=True, repr=False)
 class SequenceBuffer(Taking[SequenceState], Windowed):
-    """Stores any pytrees from `num_envs` environments in time order, and ignores episodes.
+    """Stores any pytrees from `num_envs` environments in time order.
 
     `add` takes fields of shape [num_envs, ...] or [time, num_envs, ...]. `sample` returns fields of
     shape [n, length, ...]: consecutive records of one environment. A record's priority is that of
     the window that starts at it. Records are removed only by being overwritten.
+
+    It does not look inside a record, so a window may span episodes. It never spans a cut, which
+    `end_episodes` makes, as does a record that is refused.
 
     Args:
         capacity: Each environment keeps its last `capacity // num_envs` records.
@@ -53,6 +59,14 @@ class SequenceBuffer(Taking[SequenceState], Windowed):
             )
         capacity = self.capacity - self.capacity % num_envs
         vars(self).update(capacity=capacity, length=length, period=period, num_envs=num_envs)
+
+    def end_episodes(self, state: SequenceState, mask: ArrayLike | None = None) -> SequenceState:
+        """Returns the state with the streams cut. `mask`, bool[num_envs], picks some of them.
+
+        Call it wherever the next record does not follow the last, as after a restart.
+        """
+        core = checked(self, state)
+        return core.change(state, changes.end_episodes(core, mask))
 
     @property
     def _engine(self) -> SequenceCore:

@@ -15,7 +15,8 @@ from jaxreplay._buffers.engine import operation
 from jaxreplay._buffers.env_core import EnvCore
 from jaxreplay._buffers.rows import Rows, cast, first_rows
 from jaxreplay._buffers.state import Index, SequenceState
-from jaxreplay._index.env_rings import Reach, RecordRings
+from jaxreplay._index.env_rings import Reach
+from jaxreplay._index.record_rings import RecordRings
 from jaxreplay._index.spans import Spans
 from jaxreplay._index.tree import Draw
 from jaxreplay._storage.storage import Maker
@@ -40,6 +41,10 @@ class SequenceCore(EnvCore):
         sizes = {"num_envs": self.num_envs, "length": self.length, "period": self.period}
         return super().settings() | sizes
 
+    def stays_sampleable(self) -> bool:
+        # Runs that are too short for a window may overwrite all the others.
+        return self.length == 1 and super().stays_sampleable()
+
     def order(self, index: Index) -> Spans:
         return Spans(index.ring)
 
@@ -62,8 +67,7 @@ class SequenceCore(EnvCore):
         return True
 
     def init(self, spec: PyTree, empty: Maker) -> SequenceState:
-        zeros = jnp.zeros(self.num_envs, jnp.int32)
-        rings = RecordRings.of(self.capacity, zeros, zeros, zeros, self.reach)
+        rings = RecordRings.empty(self.capacity, self.num_envs, self.reach)
         index = Index(self.empty_table(), rings, jnp.zeros((), jnp.int32))
         return SequenceState(empty(spec, self.capacity), index)
 
@@ -74,9 +78,12 @@ class SequenceCore(EnvCore):
         state = SequenceState(state.store.write(slot, rows.items), index)
         return state, first_rows(receipt, n)
 
+    def end_episodes(self, index: Index, mask: Array) -> Index:
+        return index.having(ring=index.ring.cut(mask))
+
     @compiled(donate="index")
     def _append(self, index: Index, rows: Rows, fits: Array) -> tuple[Index, Array, Receipt]:
         scored, (rows, good) = rows.priority is not None, self.vet(index, rows, fits)
-        rings, slot = index.ring.append(self.by_time(rows.mask & good))
+        rings, slot = index.ring.append(self.by_time(rows.mask), self.by_time(rows.mask & good))
         index, receipt = self.enter(index, rings, slot, rows, good, scored=scored)
         return index, slot.ravel(), receipt

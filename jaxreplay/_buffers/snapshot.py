@@ -19,8 +19,8 @@ from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.env_core import EnvCore
 from jaxreplay._buffers.sequence_core import SequenceCore
 from jaxreplay._buffers.state import Index
-from jaxreplay._index.env_rings import RecordRings
 from jaxreplay._index.hash_table import HashTable, all_heads
+from jaxreplay._index.record_rings import RecordRings
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.step_rings import StepInfo, StepRings
 from jaxreplay._index.table import Entries, SlotTable
@@ -48,7 +48,8 @@ def snapshot_of(core: Core, index: Index) -> Snapshot:
     if entries.uses is not None:
         snapshot["uses"] = jnp.where(entries.stored, entries.uses, 0)
     if isinstance(ring, RecordRings):
-        return snapshot | {"head": ring.head, "size": ring.sizes, "phase": ring.phase}
+        extent = {"head": ring.head, "size": ring.sizes, "phase": ring.phase}
+        return snapshot | extent | {"cut": ring.cuts()}
     if isinstance(ring, Ring):
         return snapshot | {"order": ring.at(iota(core.capacity))}
     snapshot |= dict(zip(_STEP_INFO, ring.read(), strict=True))
@@ -67,7 +68,7 @@ def index_of(core: BufferCore | EnvCore, snapshot: Snapshot, heads: Array | None
     else:
         extent = snapshot["head"], snapshot["size"]
         if isinstance(core, SequenceCore):
-            ring = RecordRings.of(core.capacity, *extent, snapshot["phase"], core.reach)
+            ring = RecordRings.of(snapshot["cut"], *extent, snapshot["phase"], core.reach)
         else:
             info = StepInfo(*(snapshot[name] for name in _STEP_INFO))
             ring = StepRings.of(info, *extent, core.reach)

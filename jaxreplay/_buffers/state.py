@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxreplay._base.pytrees import PyTree, paths
 from jaxreplay._base.records import Step
-from jaxreplay._index.env_rings import RecordRings
 from jaxreplay._index.hash_table import HashTable
+from jaxreplay._index.record_rings import RecordRings
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.step_rings import StepRings
 from jaxreplay._index.table import SlotTable

@@ -69,7 +69,7 @@ class TrajectoryBuffer(Taking[TrajectoryState], Windowed):
         """Returns the state with steps added, of shape [num_envs, ...] or [time, num_envs, ...].
 
         With one environment, a step may have no leading axis. An open episode is marked truncated
-        if `obs` differs from its last `next_obs`, or if the step is refused.
+        if `obs` differs from its last `next_obs` by more than rounding, or if the step is refused.
 
         Args:
             mask: Steps where it is false are skipped. `mask`, `priority` and `version` are scalars

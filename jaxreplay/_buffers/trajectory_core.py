@@ -1,7 +1,6 @@
 """The engine of `TrajectoryBuffer`."""
 
 import dataclasses
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,8 @@ from jax import Array, lax
 from jaxreplay._backend.cpu import pin, pin_off_cpu
 from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import compiled, largest_of_all
-from jaxreplay._backend.numbers import flush
 from jaxreplay._base.batch import Receipt
+from jaxreplay._base.matching import observations_match
 from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.records import Step
 from jaxreplay._base.stats import TrajectoryStats
@@ -130,15 +129,12 @@ class TrajectoryCore(EnvCore):
     def _continues(self, offered: Array, tip: PyTree, obs: PyTree, next_obs: PyTree) -> Array:
         """bool[time, envs]: whether a step's observation is the next one of the step before it."""
 
-        def repeats(tip: Array, obs: Array, next_obs: Array) -> Array:
-            obs, last = self.by_time(obs), carry(offered, tip, self.by_time(next_obs))[:-1]
-            if jnp.issubdtype(obs.dtype, jnp.floating):
-                obs, last = flush(obs), flush(last)
-            return ((obs == last) | (jnp.isnan(obs) & jnp.isnan(last))).all(range(2, obs.ndim))
+        def latest(tip: Array, next_obs: Array) -> Array:
+            return carry(offered, tip, self.by_time(next_obs))[:-1].reshape(next_obs.shape)
 
-        same = jax.tree.leaves(jax.tree.map(repeats, tip, obs, next_obs))
+        same = observations_match(jax.tree.map(latest, tip, next_obs), obs, jnp)
         # Pinned, or XLA might read the old observations again after they are written.
-        return pin(functools.reduce(jnp.logical_and, same).astype(jnp.int32)) > 0
+        return pin(self.by_time(same).astype(jnp.int32)) > 0
 
     # Steps on the index.
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay._base import checks
 from jaxreplay._base.pytrees import PyTree
@@ -16,6 +17,7 @@ from jaxreplay._storage.host import HostStorage, Place, maker
 from jaxreplay._storage.stand_ins import Elsewhere, Stack
 from jaxreplay._storage.storage import Storage, is_storage
 from jaxreplay._wrappers.sources import Sources
+from jaxreplay.saving._checkpoint import copy_to_host
 
 Places = Sequence[Place | None]  # One for each source. None is the device.
 
@@ -94,20 +96,21 @@ def copied_to_device(state: PyTree, blank: PyTree) -> PyTree:
 
     def copy(part: Any, blank_part: Any) -> Any:
         if is_storage(part) and not part.traceable:
-            return _zeroed(blank_part).overwritten_by(part)
+            return _zeroed(blank_part).overwritten(part.read_block, np.ones(part.capacity, bool))
         return jax.tree.map(jnp.array, part)
 
     return jax.tree.map(copy, state, blank, is_leaf=is_storage)
 
 
-def copied_into(own: PyTree, given: PyTree) -> PyTree:
+def copied_into(own: PyTree, given: PyTree, buffer: Any) -> PyTree:
     """Returns a copy of `given` that overwrites the storages which `own` has on the host."""
 
     def copy(own_part: Any, part: Any) -> Any:
         if is_storage(own_part) and not own_part.traceable:
-            return own_part.overwritten_by(part)
+            return own_part
         return jax.tree.map(jnp.array, part)
 
+    copy_to_host(buffer, given, own)
     return jax.tree.map(copy, own, given, is_leaf=is_storage)
 
 

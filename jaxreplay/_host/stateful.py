@@ -34,7 +34,7 @@ from jaxreplay._parts.views import View
 from jaxreplay._storage.disk import DiskStorage
 from jaxreplay._storage.host import HostStorage, can_be_copied
 from jaxreplay._wrappers.buckets import Buckets
-from jaxreplay._wrappers.groups import Groups
+from jaxreplay._wrappers.groups import Groups, drop_groups
 from jaxreplay._wrappers.sources import Sources
 from jaxreplay.saving import _checkpoint
 
@@ -127,7 +127,7 @@ class Stateful:
     def state(self, given: PyTree) -> None:
         with self._monitor.keeping_debt() as state:
             given = placement.checked_state(engine_of(state.buffer), given, self._blank)
-            copy = functools.partial(placement.copied_into, given=given)
+            copy = functools.partial(placement.copied_into, given=given, buffer=state.buffer)
             if state.donated.stores:
                 saves.overwrite(state, self._specs, copy, state.buffer, state.keys)
             else:
@@ -285,10 +285,19 @@ class Stateful:
             self._change(change, may_evict=True)
 
     def end_episodes(self, mask: ArrayLike | None = None, *, source: int = 0) -> None:
-        """`TrajectoryBuffer.end_episodes`. For a `Mixed`, in one `source`."""
+        """Cuts the streams of a trajectory or sequence buffer. For a `Mixed`, of one `source`."""
         source = self._checked_source(source)
         with self._monitor.locked():
             self._change(changes.end_episodes(self._engine.sources()[source], mask), source)
+
+    def drop_groups(self, group: ArrayLike) -> None:
+        """Drops the unfinished groups of a `Grouped` that have these ids."""
+        if not isinstance(self._engine, Groups):
+            raise TypeError(f"A {type(self.buffer).__name__} has no drop_groups.")
+        with self._monitor.locked():
+            change = drop_groups(group)
+            context.refuse_tracers(change)
+            self._change(self._lengths.pad("drop_groups", change, change.values[0].shape))
 
     def set_version(self, version: ArrayLike) -> None:
         """Sets the current policy version, and evicts what is now stale."""

@@ -8,11 +8,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._backend.cpu import pin
 from jaxreplay._backend.indexing import iota, peek
 
 
@@ -26,12 +24,11 @@ class Reach:
     across: bool = False
 
 
-class Span(NamedTuple):
-    """Of each ring, `steps` steps that lie `stride` apart. The next would be at turn `stop`."""
+class Listing(NamedTuple):
+    """Each ring lists the steps that can be drawn, oldest first, at consecutive places."""
 
-    stop: Array
-    steps: Array
-    stride: int = 1
+    stop: Array  # int32[envs]; the place after the last
+    steps: Array  # int32[envs]; how many there are
 
 
 @dataclass(frozen=True)
@@ -42,8 +39,11 @@ class EnvRings(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def span(self) -> Span:
-        """Where the steps that can be drawn lie."""
+    def listing(self) -> Listing: ...
+
+    @abc.abstractmethod
+    def listed(self, entry: Array) -> Array:
+        """Returns the slots of entries of the listing, which are numbered as slots are."""
 
     @abc.abstractmethod
     def drawable(self, slot: Array) -> Array: ...
@@ -93,52 +93,6 @@ class EnvRings(abc.ABC):
     def turn_of(self, slot: Array) -> Array:
         """The turns of each ring's slots. A free slot's is `sizes` or more."""
         return (slot - along(self.head, slot)) % self.length
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class RecordRings(EnvRings):
-    """Each environment's last `length` records, which know no episodes."""
-
-    @classmethod
-    def of(
-        cls, capacity: int, head: Array, size: Array, phase: Array, reach: Reach
-    ) -> "RecordRings":
-        return cls(jnp.stack([head, size, phase]), reach, capacity)
-
-    @property
-    def phase(self) -> Array:
-        """How many records have left each ring, modulo the period."""
-        return self.extent[..., 2, :]
-
-    @property
-    def span(self) -> Span:
-        period, first = self.reach.period, -self.phase % self.reach.period
-        steps = jnp.maximum(-((first - self._ripe) // period), 0)
-        return Span(first + steps * period, steps, period)
-
-    def drawable(self, slot: Array) -> Array:
-        turn = self.turn_of(slot)
-        on_beat = (turn + along(self.phase, turn)) % self.reach.period == 0
-        return on_beat & (turn < along(self._ripe, turn))
-
-    def unsettled(self, time: int) -> Array:
-        return self._ripe[None] + self.turns(min(time, self.reach.after or 0))
-
-    def append(self, good: Array) -> tuple["RecordRings", Array]:
-        """Appends the records marked in bool[time, envs], and gives their slots."""
-        rank, length = running_sum(good), self.length
-        size = jnp.minimum(self.sizes + rank[-1], length)
-        gone = self.sizes + rank[-1] - size
-        head, phase = (self.head + gone) % length, (self.phase + gone) % self.reach.period
-        stays = good & (rank[-1:] - rank[:-1] <= length)
-        slot = self.slot((self.head + self.sizes)[None] + rank[:-1], stays)
-        return dataclasses.replace(self, extent=pin(jnp.stack([head, size, phase]))), slot
-
-    @property
-    def _ripe(self) -> Array:
-        """The first turn whose window is not whole yet."""
-        return self.sizes - (self.reach.after or 0)
 
 
 def along(per_env: Array, like: Array) -> Array:

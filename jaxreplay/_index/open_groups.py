@@ -4,15 +4,41 @@ A group has one of `max_open` *seats*, and a seat has room for two groups. One t
 over gets the other half, so an add can write its new rows before it reads the old ones.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._backend.indexing import iota, peek, put
+from jaxreplay._backend.jit import vary
 from jaxreplay._backend.numbers import count, ranks
 
 _OLDEST = 2**31 - 2
+
+IsStale = Callable[[Array], Array]  # Of versions.
+
+
+class NewRows(NamedTuple):
+    """Each field is [n], or a scalar for one row."""
+
+    real: Array  # bool
+    group: Array  # int32
+    priority: Array  # float32
+    version: Array  # int32
+
+
+class Seated(NamedTuple):
+    """What became of a row."""
+
+    seat: Array  # int32
+    joined: Array  # bool; whether it became a member of a group
+    rank: Array  # int32; how many members came before it
+    finished: Array  # bool; whether it was the last
+    priority: Array  # float32; of its group so far
+    version: Array  # int32; likewise
+    dropped: Array  # int32; the rows that were dropped on its arrival, which may be itself
 
 
 class Joins(NamedTuple):
@@ -20,7 +46,7 @@ class Joins(NamedTuple):
 
     slot: Array  # int32[n]; where a row waits for the rest of its group, or no slot
     finishes: Array  # int32[n]; the group that it finished, or -1
-    dropped: Array  # int32[]; rows of the groups that had to make room
+    dropped: Array  # int32[]; rows that will never be in a finished group
     real: Array  # bool[m]
     priority: Array  # float32[m]
     version: Array  # int32[m]
@@ -43,59 +69,91 @@ class OpenGroups(NamedTuple):
         dtypes = jnp.int32, jnp.int32, jnp.int32, jnp.float32, jnp.int32, bool
         return cls(*(jnp.zeros(max_open, dtype) for dtype in dtypes))
 
-    def join(
-        self, group_size: int, real: Array, group: Array, priority: Array, version: Array
-    ) -> tuple["OpenGroups", Joins]:
-        """Seats the `real` ones of n rows, one after the other."""
-        n, seats = len(real), len(self.size)
+    def join(self, group_size: int, rows: NewRows, is_stale: IsStale) -> tuple["OpenGroups", Joins]:
+        """Seats the real ones of n rows, one after the other."""
+        n = len(rows.real)
+        seats = len(self.size)
 
         # A group's *name* is the row that opened it, or n + its seat if an earlier call did.
-        def arrive(carry: tuple[OpenGroups, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
-            (old, names), (i, real, group, priority, version) = carry, row
-            match = (old.size > 0) & (old.group == group)
-            known = match.any()
-            seat = jnp.where(known, match, jnp.where(old.size > 0, old.age, _OLDEST + 1)).argmax()
-            there = OpenGroups(*(peek(field, seat) for field in old))
-            rank, opens = jnp.where(known, there.size, 0), real & ~known
-            priority = jnp.where(known, jnp.maximum(there.priority, priority), priority)
-            version = jnp.where(known, jnp.minimum(there.version, version), version)
-            done, here = real & (rank + 1 == group_size), real & (iota(seats) == seat)
-            old = old._replace(age=jnp.minimum(old.age + (opens & (old.size > 0)), _OLDEST))
-            values = group, rank + 1, jnp.where(known, there.age, 0), priority, version
-            fields = (
-                jnp.where(here, jnp.where(done, 0, value), field)
-                for value, field in zip(values, old, strict=False)
-            )
-            names = jnp.where(here & opens, i, names)
-            facts = seat.astype(jnp.int32), rank, peek(names, seat), done, priority, version
-            new = OpenGroups._make((*fields, old.half))
-            return (new, names), (*facts, jnp.where(opens, there.size, 0))
+        def arrive(carry: tuple[OpenGroups, Array], numbered: tuple[Array, NewRows]) -> tuple:
+            groups, names = carry
+            number, row = numbered
+            groups, seated = groups._seat(group_size, row, is_stale)
+            opened = seated.joined & (seated.rank == 0)
+            names = jnp.where(opened & (iota(seats) == seated.seat), number, names)
+            return (groups, names), (seated, peek(names, seated.seat))
 
-        rows = iota(n), real, group, priority, version
-        (new, names), facts = lax.scan(arrive, (self, n + iota(seats)), rows)
-        seat, rank, name, done, priority, version, dropped = facts
+        start = vary((self, n + iota(seats)), like=(self, rows))
+        outcomes: tuple[Seated, Array]
+        (new, names), outcomes = lax.scan(arrive, start, (iota(n), rows))
+        seated, name = outcomes
         new = new._replace(half=self.half ^ (names < n))
+        seat, joined, rank, finished = seated[:4]
 
         def slots(half: Array, seat: Array, rank: Array, where: Array) -> Array:
             slot = (2 * seat + peek(half, seat)) * group_size + rank
             return jnp.where(where, slot, 2 * seats * group_size)
 
-        waits = real & (peek(names, seat) == name) & (peek(new.size, seat) > 0)
+        waits = joined & (peek(names, seat) == name) & (peek(new.size, seat) > 0)
         m = min(n, (n + seats * (group_size - 1)) // group_size)
-        finishes = jnp.where(done, ranks(done), -1)
-        last = put(jnp.zeros(m, jnp.int32), finishes, iota(n), unique=True)
-        number = put(jnp.full(n + seats, -1, jnp.int32), jnp.where(done, name, -1), finishes)
-        at = jnp.where(real, peek(number, name), -1), rank
-        row = put(jnp.full((m, group_size), -1, jnp.int32), at, iota(n), unique=True)
-        finished = iota(m) < count(done)
-        earlier = finished[:, None] & (row < 0)
+        finishes = jnp.where(finished, ranks(finished), -1)
+        last_row = put(jnp.zeros(m, jnp.int32), finishes, iota(n), unique=True)
+        by_name = put(jnp.full(n + seats, -1, jnp.int32), jnp.where(finished, name, -1), finishes)
+        member = jnp.where(joined, peek(by_name, name), -1), rank
+        row = put(jnp.full((m, group_size), -1, jnp.int32), member, iota(n), unique=True)
+        real = iota(m) < count(finished)
+        earlier = real[:, None] & (row < 0)
         return new, Joins(
             slot=slots(new.half, seat, rank, waits),
             finishes=finishes,
-            dropped=count(dropped),
-            real=finished,
-            priority=peek(priority, last),
-            version=peek(version, last),
+            dropped=count(seated.dropped),
+            real=real,
+            priority=peek(seated.priority, last_row),
+            version=peek(seated.version, last_row),
             row=row,
-            waited=slots(self.half, peek(seat, last)[:, None], iota(group_size)[None], earlier),
+            waited=slots(self.half, peek(seat, last_row)[:, None], iota(group_size)[None], earlier),
         )
+
+    def without(self, leaving: Array) -> "OpenGroups":
+        """Returns the groups with the seats in bool[max_open] freed."""
+        freed = jax.tree.map(lambda field: jnp.where(leaving, jnp.zeros_like(field), field), self)
+        return freed._replace(half=self.half)
+
+    def _seat(
+        self, group_size: int, row: NewRows, is_stale: IsStale
+    ) -> tuple["OpenGroups", Seated]:
+        """Seats one row. A stale row never costs a fresh one, and the two never share a group."""
+        taken = self.size > 0
+        stale = taken & is_stale(self.version)
+        same_id = taken & (self.group == row.group)
+
+        # A new id gets a free seat, or else the oldest stale group's, or else the oldest group's.
+        may_yield = stale | ~stale.any()
+        claim = jnp.where(taken, jnp.where(may_yield, self.age, -1), _OLDEST + 1)
+        seat = jnp.where(same_id.any(), same_id, claim).argmax().astype(jnp.int32)
+        there = OpenGroups(*(peek(field, seat) for field in self))
+
+        row_is_stale = is_stale(row.version)
+        meets_fresh = (there.size > 0) & ~peek(stale, seat)
+        turned_away = row.real & row_is_stale & meets_fresh
+        joined = row.real & ~turned_away
+        continues = same_id.any() & (peek(stale, seat) == row_is_stale)
+        opens = joined & ~continues
+
+        rank = jnp.where(continues, there.size, 0)
+        group = OpenGroups(
+            group=row.group,
+            size=rank + 1,
+            age=jnp.where(continues, there.age, 0),
+            priority=jnp.where(continues, jnp.maximum(there.priority, row.priority), row.priority),
+            version=jnp.where(continues, jnp.minimum(there.version, row.version), row.version),
+            half=there.half,
+        )
+        finished = joined & (group.size == group_size)
+        dropped = jnp.where(opens, there.size, turned_away.astype(jnp.int32))
+
+        here = joined & (iota(len(taken)) == seat)
+        aged = self._replace(age=jnp.minimum(self.age + (opens & taken), _OLDEST))
+        groups = jax.tree.map(lambda new, old: jnp.where(here, new, old), group, aged)
+        seated = Seated(seat, joined, rank, finished, group.priority, group.version, dropped)
+        return groups.without(here & finished), seated

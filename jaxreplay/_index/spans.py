@@ -17,7 +17,7 @@ _SPLIT = 4  # Parts into which each round of `_merge` cuts a block.
 
 
 class Spans(NamedTuple):
-    """For rings in which those steps lie evenly."""
+    """For rings that list those steps."""
 
     rings: EnvRings
 
@@ -27,23 +27,26 @@ class Spans(NamedTuple):
 
     @property
     def size(self) -> Array:
-        return jnp.sum(self.rings.span.steps, dtype=jnp.int32)
+        return jnp.sum(self.rings.listing.steps, dtype=jnp.int32)
 
     def at(self, place: Array) -> Array:
-        rings, (stop, steps, stride) = self.rings, self.rings.span
+        rings = self.rings
+        stop, steps = rings.listing
         ends = jnp.cumsum(steps, dtype=jnp.int32)
         method = "compare_all" if len(ends) <= 128 else "scan"
         env = jnp.searchsorted(ends[:-1], place, side="right", method=method).astype(jnp.int32)
-        shift = rings.head + stop - ends * stride
-        return settle(env * rings.length + (place * stride + peek(shift, env)) % rings.length)
+        entry = env * rings.length + (place + peek(stop - ends, env)) % rings.length
+        return settle(rings.listed(entry))
 
     def end(self, table: SlotTable, n: int, *, newest: bool) -> Array | None:
-        rings, (stop, steps, stride) = self.rings, self.rings.span
+        rings = self.rings
+        stop, steps = rings.listing
 
         def slot(env: Array, k: Array) -> Array:
             there = peek(steps, env)
-            place = peek(rings.head + stop, env) - stride * (k + 1 if newest else there - k)
-            return jnp.where(k < there, env * rings.length + place % rings.length, self.capacity)
+            place = peek(stop, env) - (k + 1 if newest else there - k)
+            entry = env * rings.length + place % rings.length
+            return jnp.where(k < there, rings.listed(entry), self.capacity)
 
         return _merge(table, slot, rings.num_envs, n, newest)
 
@@ -69,7 +72,8 @@ class Scattered(NamedTuple):
     def end(self, table: SlotTable, n: int, *, newest: bool) -> Array | None:
         if not newest:  # A step's clock leads only to earlier ones.
             return None
-        rings, (stop, steps, _) = self.rings, self.rings.span
+        rings = self.rings
+        stop, steps = rings.span
 
         def previous(turn: Array, _: None) -> tuple[Array, Array]:
             turn -= 1 + rings.read(rings.at(turn - 1)).clock % rings.reach.period

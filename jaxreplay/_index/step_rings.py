@@ -19,7 +19,7 @@ from jaxreplay._backend.cpu import pin
 from jaxreplay._backend.indexing import peek
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.tiling import Tiling
-from jaxreplay._index.env_rings import EnvRings, Reach, Span, along, carry, running_sum
+from jaxreplay._index.env_rings import EnvRings, Listing, Reach, along, carry, running_sum
 
 _PROBES = 8  # Steps of each ring that are quicker to read than to search.
 _FEW = 512  # Steps that are quicker to revise, changed or not, than to list.
@@ -46,6 +46,13 @@ class StepInfo(NamedTuple):
     def unpack(cls, packed: Array) -> "StepInfo":
         flags = (packed[..., 2] & bit != 0 for bit in (1, 2, 4))
         return cls(packed[..., 0], packed[..., 1], *flags)
+
+
+class Span(NamedTuple):
+    """Of each ring, `steps` consecutive steps. The next would be at turn `stop`."""
+
+    stop: Array
+    steps: Array
 
 
 class Arrival(NamedTuple):
@@ -114,9 +121,17 @@ class StepRings(EnvRings):
 
     @property
     def span(self) -> Span:
-        """At a period above 1, only some of these can be drawn."""
+        """The steps that can be drawn. At a period above 1, only some of these can."""
         stop = self.sizes - self.waiting
         return Span(stop, jnp.maximum(stop - self.orphans, 0))
+
+    @property
+    def listing(self) -> Listing:
+        stop, steps = self.span
+        return Listing(self.head + stop, steps)
+
+    def listed(self, entry: Array) -> Array:
+        return entry
 
     def unsettled(self, time: int) -> Array:
         if self.has_long_windows(time):

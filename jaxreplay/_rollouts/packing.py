@@ -17,7 +17,7 @@ class Packed(NamedTuple):
         tokens: int32, and 0 on padding.
         segment_ids: int32, from 1 in each row, and 0 on padding.
         positions: int32, from 0 in each segment.
-        loss_mask: bool, true on generated tokens.
+        loss_mask: bool, true on generated tokens, except the first if there is no prompt.
         log_probs: float32, not shifted: `log_probs[i]` is that of `tokens[i]`.
         source: int32, the rollout's index in the flattened batch, or -1.
     """
@@ -127,7 +127,8 @@ def _laid_out(flat: Rollout, placed: list[list[int]], length: int) -> Packed:
             out.tokens[start:middle] = flat.prompt_ids[i, : prompts[i]]
             out.tokens[middle:end] = flat.generated_ids[i, : generations[i]]
             out.log_probs[middle:end] = flat.log_probs[i, : generations[i]]
-            out.loss_mask[middle:end] = True
+            # A segment's first token has no logits of its own rollout to predict it.
+            out.loss_mask[max(middle, start + 1) : end] = True
             out.segment_ids[start:end], out.source[start:end] = segment, i
             out.positions[start:end] = positions[: end - start]
             start = end

@@ -22,7 +22,7 @@ class Rollout(NamedTuple):
         prompt_length: int32[...].
         generated_length: int32[...].
         reward: float32[...].
-        generation_step: int32[...], the policy version.
+        generation_step: int32[...], the policy version. `add` takes it as the item's `version`.
 
     >>> batch = jxr.Rollout.from_lists(
     ...     [[5, 6], [7]], [[8], [9, 2]], [[-0.1], [-0.2, -0.3]], reward=[1, 0], generation_step=4,

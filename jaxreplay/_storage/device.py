@@ -123,15 +123,15 @@ class DeviceStorage(Storage):
     def read_block(self, rows: slice, numbers: tuple[int, ...]) -> list[Array]:
         return self._read_block(np.r_[rows].astype(np.int32), numbers=numbers)
 
-    def write_block(self, rows: slice | np.ndarray, fields: Fields) -> "DeviceStorage":
-        return jax.block_until_ready(self._write_block(np.r_[rows].astype(np.int32), fields))
+    def write_block(self, slot: np.ndarray, fields: Fields) -> "DeviceStorage":
+        return jax.block_until_ready(self._write_block(slot.astype(np.int32), fields))
 
     @compiled("numbers")
     def _read_block(self, slot: Array, *, numbers: tuple[int, ...]) -> list[Array]:
         return self._mapped(lambda one: one.read_fields(slot, numbers))(self)
 
     @compiled(donate="self")
-    def _write_block(self, slot: Array, fields: Fields) -> "DeviceStorage":
+    def _write_block(self, slot: Any, fields: Fields) -> "DeviceStorage":
         return self._mapped(lambda one, own: one.write_fields(slot, own))(self, fields)
 
     def _mapped(self, fn: Any) -> Any:

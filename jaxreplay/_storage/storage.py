@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._backend.indexing import iota
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.pytrees import PyTree, is_traced
 
 _BLOCK = 2**28  # Bytes of items that a compiled pass over all of them holds at a time.
 STREAM = 2**24  # The same, for a pass on the host.
 
 Fields = dict[int, Any]  # Rows of some leaves of the items, by their numbers.
+ReadBlock = Callable[[slice, tuple[int, ...]], list[Any]]  # As `Storage.read_block`.
 
 
 class Storage(abc.ABC):
@@ -80,7 +81,10 @@ class Storage(abc.ABC):
 
         if blocks == 1:
             return block(0)
-        _, results = self.scan(lambda _, i: (None, block(i)), None, iota(blocks))
+        block_numbers = iota(blocks)
+        # Outside compiled code, JAX would compile a loop anew on every call, and keep it.
+        scan = self.scan if is_traced(block_numbers) else Storage.scan
+        _, results = scan(lambda _, i: (None, block(i)), None, block_numbers)
         return results.ravel()[: self.capacity]
 
     # Passes from Python over all rows. These also work on the storage of a stack of states.
@@ -98,15 +102,22 @@ class Storage(abc.ABC):
     def read_block(self, rows: slice, numbers: tuple[int, ...]) -> list[Any]:
         return self.read_fields(np.r_[rows].astype(np.int32), numbers)
 
-    def write_block(self, rows: slice | np.ndarray, fields: Fields) -> "Storage":
+    def write_block(self, slot: np.ndarray, fields: Fields) -> "Storage":
         """In place, so this one must not be used again."""
-        self.write_fields(np.r_[rows], fields).flush()
+        self.write_fields(slot, fields).flush()
         return self
 
-    def overwritten_by(self, other: "Storage") -> "Storage":
+    def overwritten(self, read_block: ReadBlock, used: np.ndarray) -> "Storage":
+        """Returns the storage with new contents in the rows that bool[..., rows] marks.
+
+        The other rows are not touched, so that on the host they take no memory.
+        """
         store = self
+        used_by_any: Any = used.reshape(-1, used.shape[-1]).any(axis=0)
         for rows in self.blocks():
-            store = store.write_block(rows, dict(enumerate(other.read_block(rows, self.numbers))))
+            if used_by_any[rows].any():
+                slot = np.where(used_by_any[rows], np.r_[rows], self.capacity)
+                store = store.write_block(slot, dict(enumerate(read_block(rows, self.numbers))))
         return store
 
     # Loops whose bodies read or write rows. A traceable storage has compiled ones in their place.

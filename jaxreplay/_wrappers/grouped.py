@@ -13,6 +13,7 @@ from jaxreplay._base.stats import GroupedStats
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.changes import checked, engine_of
 from jaxreplay._buffers.replay import Removing, offer
+from jaxreplay._wrappers import groups
 from jaxreplay._wrappers.groups import GroupedState, Groups
 
 
@@ -27,7 +28,8 @@ class Grouped(Removing[GroupedState]):
     its rows. `init` and `add` take rows; in every other method, an item is a group.
 
     Args:
-        max_open: The maximum number of unfinished groups. Beyond it, the oldest is dropped.
+        max_open: The maximum number of unfinished groups. Beyond it, the oldest stale one is
+            dropped, or if none is stale, the oldest.
 
     >>> buffer = jxr.Grouped(jxr.fifo(4), 2, max_open=8)
     >>> state = buffer.add(buffer.init(0), jnp.array([10, 20, 21]), group=[1, 2, 2])
@@ -66,8 +68,9 @@ class Grouped(Removing[GroupedState]):
         """Returns the state with one row or a batch added. Groups may be interleaved.
 
         `group` is the group's id: a scalar or int32[batch]. Reusing the id of a finished or dropped
-        group opens a new one. A row with an invalid value joins no group. The other arguments are
-        those of `Buffer.add`.
+        group opens a new one. A row with an invalid value joins no group. Where a stale row and a
+        fresh group meet, or a fresh row and a stale group, the stale side is dropped. The other
+        arguments are those of `Buffer.add`.
         """
         return offer(
             self, state, items, key, group=group, mask=mask, priority=priority, version=version
@@ -88,6 +91,14 @@ class Grouped(Removing[GroupedState]):
         return offer(
             self, state, items, key, group=group, mask=mask, priority=priority, version=version
         )
+
+    def drop_groups(self, state: GroupedState, group: ArrayLike) -> GroupedState:
+        """Returns the state without the unfinished groups that have the ids in `group`.
+
+        Call it when a rollout has failed, so that the rows which it leaves behind do not join the
+        next group of that id. They count as `dropped_rows`. Other ids are ignored.
+        """
+        return checked(self, state).change(state, groups.drop_groups(group))
 
     def stats(self, state: GroupedState) -> GroupedStats:
         """Returns `Stats` in groups, plus `open_rows`, `dropped_rows` and `invalid_rows`."""

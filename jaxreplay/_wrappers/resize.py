@@ -122,13 +122,14 @@ def _resize(old: Core, state: Any, new: Core, key: Any) -> tuple[PyTree, Array]:
     rows = Rows(items, entries.stored & ~spent, entries.priority, entries.version)
     moved, receipt = new.offer(empty, rows, key)
 
-    # What `add` cannot be told comes from the old snapshot: serial numbers, uses, and how far into
-    # its episode each step is, which matters where the episode's start is gone.
+    # What `add` cannot be told comes from the old snapshot: serial numbers, uses, cuts, and how
+    # far into its episode each step is, which matters where the episode's start is gone.
     snapshot, target = snapshot_of(new, moved.index), moved.index.table.locate(receipt.ids)
     source = put(jnp.full_like(iota(new.capacity), old.capacity), target, slot, unique=True)
     # Across episodes, the clock counts an environment's steps, and so does not move with them.
     anew = {"clock"} if dealt and ring.reach.across else set()
-    for name in {"serial", "uses", "clock", "first"} & before.keys() & snapshot.keys() - anew:
+    carried = {"serial", "uses", "clock", "first", "cut"} - anew
+    for name in carried & before.keys() & snapshot.keys():
         snapshot[name] = take(before[name], source)
     if isinstance(new, SequenceCore):
         snapshot["phase"] = (ring.phase + ring.sizes - snapshot["size"]) % new.period

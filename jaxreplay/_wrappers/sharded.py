@@ -117,7 +117,7 @@ class Sharded(Replay[ShardedState], Windowed):
         return engine.change(state, changes.evict(engine, state, which, mask))
 
     def end_episodes(self, state: ShardedState, mask: ArrayLike | None = None) -> ShardedState:
-        """`TrajectoryBuffer.end_episodes`, with a mask of shape [num_shards * num_envs]."""
+        """Calls the buffer's `end_episodes`, with a mask of shape [num_shards * num_envs]."""
         engine = checked(self, state)
         return engine.change(state, changes.end_episodes(engine, mask))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreplay._base.pytrees import PyTree, paths
 
-VERSIONS = {"checkpoint": 1, "journal": 2}
+VERSIONS = {"checkpoint": 2, "journal": 3}
 
 About = dict[str, Any]
 

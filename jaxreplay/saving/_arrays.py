@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,11 @@ from jaxreplay._storage.device import Layout
 from jaxreplay._storage.host import aligned
 from jaxreplay._storage.storage import STREAM, Storage
 from jaxreplay.saving._team import Team
+from jaxreplay.saving._used import zero_unused
 
 _PIECE = 2**26  # Bytes in a file, and so about the most that a write holds twice.
+
+At = tuple[slice, ...]  # An index into the axes of a stack.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Untiled:
 
     array: Any
     tiling: Tiling
+    used: Callable[[At], np.ndarray] | None = None  # Gives a part's rows that are in use.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,27 +52,31 @@ class Untiled:
         """Only the axes of a stack are ever split, and the rows have those too."""
         return getattr(self.array, "sharding", None)
 
-    def parts(self) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
-        """Yields the index and rows of each part that this process must write."""
-        lead = self.array.ndim - len(self.tiling.array_shape)
+    def parts(self) -> Iterator[tuple[At, Iterator[tuple[Any, np.ndarray]]]]:
+        """Yields the index and the pieces of each part that this process must write."""
         for at, part in _parts(self.array):
-            yield at[:lead], self.tiling.untile(part)
+            rows, used = self._rows(at, part)
+            yield at[: used.ndim - 1], _used_pieces(self.shape, rows, used)
 
     def whole(self) -> Any:
         """A NumPy array, or one in the host memory of each process if it spans several."""
-        if not self.tiling.stride:
-            return self.array
         if not Team.is_shared(self.array):
-            return self.tiling.untile(np.asarray(self.array))
+            return zero_unused(*self._rows((), np.asarray(self.array)))
         sharding = self.sharding.with_memory_kind("pinned_host")
         parts = [
             jax.device_put(
-                self.tiling.untile(np.asarray(part.data)),
+                zero_unused(*self._rows(part.index, np.asarray(part.data))),
                 part.data.sharding.with_memory_kind("pinned_host"),
             )
             for part in self.array.addressable_shards
         ]
         return jax.make_array_from_single_device_arrays(self.shape, sharding, parts)
+
+    def _rows(self, at: At, part: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a part's rows, and which of them are in use."""
+        assert self.used is not None
+        stack_axes = self.array.ndim - len(self.tiling.array_shape)
+        return self.tiling.untile(part), self.used(at[:stack_axes])
 
     @property
     def _spec(self) -> Any:
@@ -84,6 +92,7 @@ class Streamed:
     layout: Layout
     number: int  # of the array
     row: jax.ShapeDtypeStruct
+    used: np.ndarray  # bool[..., capacity + 1]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -99,24 +108,29 @@ class Streamed:
 
     def pieces(self) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
         """Yields each block's index and rows. All but the last have one size."""
-        store, group, stack = self.store, self.layout.groups[self.number], self.store.stack
-        total = store.capacity + 1
+        total = self.store.capacity + 1
         size = max(STREAM * total // (self.size * self.dtype.itemsize), 1)
         for start in range(0, total, size):
             rows = slice(start, min(start + size, total))
-            n, specs = rows.stop - start, self.layout.fields
-            fields = {
-                i: np.asarray(field).reshape(math.prod(stack) * n, *specs[i].shape)
-                for i, field in zip(group, store.read_block(rows, group), strict=True)
-            }
-            block = np.asarray(self.layout.join(group, fields))
-            yield (*[slice(None)] * len(stack), rows), block.reshape(*stack, n, *self.row.shape)
+            yield (*[slice(None)] * len(self.store.stack), rows), self._block(rows)
 
     def whole(self) -> np.ndarray:
         array = np.empty(self.shape, self.dtype)
         for at, block in self.pieces():
             array[at] = block
         return array
+
+    def _block(self, rows: slice) -> np.ndarray:
+        used = self.used[..., rows]
+        shape = (*used.shape, *self.row.shape)
+        if not used.any():
+            return np.zeros(shape, self.dtype)
+        group = self.layout.groups[self.number]
+        fields = {
+            i: np.asarray(field).reshape(used.size, *self.layout.fields[i].shape)
+            for i, field in zip(group, self.store.read_block(rows, group), strict=True)
+        }
+        return zero_unused(np.asarray(self.layout.join(group, fields)).reshape(shape), used)
 
 
 def write(folder: Path, arrays: dict[str, Any], team: Team) -> None:
@@ -128,8 +142,13 @@ def write(folder: Path, arrays: dict[str, Any], team: Team) -> None:
         for name, array in arrays.items():
             if isinstance(array, Streamed):
                 _write_pieces(folder / name, array.shape, (), array.pieces())
-            elif Team.is_shared(array) or not team.rank:
-                for at, part in array.parts() if isinstance(array, Untiled) else _parts(array):
+            elif team.rank and not Team.is_shared(array):
+                continue
+            elif isinstance(array, Untiled):
+                for at, pieces in array.parts():
+                    _write_pieces(folder / name, array.shape, at, pieces)
+            else:
+                for at, part in _parts(array):
                     _write_pieces(folder / name, array.shape, at, _pieces(array.shape, part))
     except ValueError as error:  # TensorStore reports a full disk this way.
         if code := re.search(r"os_error_code='(\d+)'", str(error)):
@@ -169,6 +188,16 @@ def dtype_of(source: Any) -> np.dtype:
     return getattr(source.dtype, "numpy_dtype", source.dtype)
 
 
+def local_part(array: Any, at: Any) -> np.ndarray | None:
+    """Returns an array at an index, or None if this process does not hold just that part."""
+    if not Team.is_shared(array):
+        return np.asarray(array)[at]
+    for part in array.addressable_shards:
+        if at is not ... and part.index[: len(at)] == at:
+            return np.asarray(part.data)
+    return None
+
+
 def _parts(array: Any) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
     if not isinstance(array, jax.Array):
         yield (), np.asarray(array)
@@ -188,6 +217,14 @@ def _pieces(shape: tuple[int, ...], part: np.ndarray) -> Iterator[tuple[Any, np.
     for start in range(0, shape[axis], size):
         at = (*[slice(None)] * axis, slice(start, min(start + size, shape[axis])))
         yield at, part[at]
+
+
+def _used_pieces(
+    shape: tuple[int, ...], rows: np.ndarray, used: np.ndarray
+) -> Iterator[tuple[Any, np.ndarray]]:
+    """Yields the `_pieces` of a part, with zeros in the rows that are not in use."""
+    for at, piece in _pieces(shape, rows):
+        yield at, zero_unused(piece, used if at is ... else used[at[: used.ndim]])
 
 
 def _write_pieces(folder: Path, shape: tuple[int, ...], at: Any, pieces: Iterable[Any]) -> None:

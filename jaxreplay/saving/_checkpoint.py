@@ -12,8 +12,9 @@ from jaxreplay._base.pytrees import PyTree, is_traced
 from jaxreplay._wrappers.mixed import Mixed
 from jaxreplay.saving import _about, _extras, _folder
 from jaxreplay.saving._about import About
-from jaxreplay.saving._arrays import Streamed, Untiled
-from jaxreplay.saving._tables import Fill, Read, Table
+from jaxreplay.saving._arrays import Streamed, Untiled, local_part
+from jaxreplay.saving._cuts import Read, unfolding
+from jaxreplay.saving._tables import Fill, Table
 from jaxreplay.saving._team import Team
 
 
@@ -21,7 +22,7 @@ def save(path: PathLike, buffer: Any, state: PyTree, *, extras: PyTree = None) -
     """Writes a state, or a stack of states from `vmap`, to the folder `path`.
 
     An earlier checkpoint there is replaced atomically, and a folder with other contents is refused.
-    The checkpoint is on disk when this returns.
+    The checkpoint is on disk when this returns, and has no bytes of items that have left.
 
     Args:
         extras: A pytree of arrays, numbers and strings to save in the same atomic step, such as
@@ -55,8 +56,8 @@ def to_arrays(buffer: Any, state: PyTree) -> dict[str, Any]:
     """Returns a state in the checkpoint format, as a dict that you can save by other means.
 
     Unlike the state's own fields, it stays readable in later releases. The items use no extra
-    device memory: they are shared with the state or copied to the host. So do not donate the state
-    until the dict is written.
+    device memory: they are copied to the host, or on a CPU may be shared with the state. So do not
+    donate the state until the dict is written.
     """
     return as_arrays(*pack(buffer, state))
 
@@ -101,12 +102,12 @@ class Source(NamedTuple):
             if 0 not in shape and name not in arrays:
                 raise ValueError(f'arrays["{name}"] is missing.')
             array: Any = np.zeros(shape, dtype) if 0 in shape else arrays[name]
-            if not Team.is_shared(array):
-                return np.asarray(array)[at]
-            for part in array.addressable_shards:
-                if at is not ... and part.index[: len(at)] == at:
-                    return np.asarray(part.data)
-            raise ValueError(f'arrays["{name}"] spans processes, so it must be split as buffer is.')
+            part = local_part(array, at)
+            if part is None:
+                raise ValueError(
+                    f'arrays["{name}"] spans processes, so it must be split as buffer is.'
+                )
+            return part
 
         about = json.loads(str(arrays.get("about", "null")))
         _about.check_version(about, "checkpoint", "arrays")
@@ -129,7 +130,7 @@ class Source(NamedTuple):
         """Each table with the arguments of its `unpack`, once all is checked and verified."""
 
         def within(i: int) -> Read:
-            return lambda name, at: self.read(f"table{i}_{name}", at)
+            return unfolding(lambda name, at: self.read(f"table{i}_{name}", at))
 
         tables, told = _tables(buffer, example, "example"), self.about["tables"]
         if len(tables) != len(told):
@@ -147,6 +148,13 @@ def _tables(buffer: Any, each: PyTree, name: str) -> list[tuple[Table, PyTree]]:
     if not isinstance(each, list | tuple) or len(each) != len(buffer.buffers):
         raise ValueError(f"For a Mixed, {name} must be a tuple with one for each of its buffers.")
     return list(zip(map(Table, buffer.buffers), each, strict=True))
+
+
+def copy_to_host(buffer: Any, state: PyTree, into: PyTree) -> None:
+    """Copies a state's items to those storages of the state `into` that are on the host."""
+    pairs = zip(_tables(buffer, state, "state"), _tables(buffer, into, "state"), strict=True)
+    for (table, given), (_, own) in pairs:
+        table.copy_to_host(given, own)
 
 
 def pack(buffer: Any, state: PyTree, *, streamed: bool = False) -> tuple[About, dict[str, Any]]:

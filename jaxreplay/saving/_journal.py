@@ -1,30 +1,27 @@
-"""`Journal`: a buffer's items, written once each as they come."""
+"""`Journal`: a buffer's items, written once each as they come, and what becomes of them."""
 
 import dataclasses
-import io
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import disk
 from jaxreplay._base.pytrees import PyTree, paths
-from jaxreplay._base.signals import SignalsHeld
-from jaxreplay._base.stats import NAMES, words
+from jaxreplay._base.stats import words
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.buffer_core import BufferCore, lookup, stored_keys
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.snapshot import state_of
 from jaxreplay._buffers.state import BufferState, Index
 from jaxreplay._storage.storage import Storage
-from jaxreplay.saving import _about, _frames
+from jaxreplay.saving import _about, _older_journals
 from jaxreplay.saving._about import About
-from jaxreplay.saving._history import TALLY, History
+from jaxreplay.saving._history import CHANGE, TALLY, History
+from jaxreplay.saving._journal_file import JournalFile
 
 _SPOT_CHECKS = 16
 
@@ -35,28 +32,15 @@ class Appended(NamedTuple):
 
 
 class Journal:
-    """An append-only file of a `Buffer`'s items, with their priorities and versions.
+    """An append-only file of a `Buffer`'s items, their updates and their removals.
 
-    It records each item as it was at the next `append`. Later updates and removals need a
-    checkpoint. Only one `Journal` at a time can have a file open.
+    Only one `Journal` at a time can have a file open. Where locks do not work, two can, and the
+    second to append raises `BlockingIOError`.
     """
 
     def __init__(self, path: disk.PathLike) -> None:
-        self._path = disk.local_path(path)
         self._lock = threading.Lock()
-        disk.make_folder(self._path.parent)
-        try:
-            self._file = io.BufferedRandom(disk.LockedFile(self._path, wait=False))
-        except BlockingIOError as error:
-            message = "Another writer has this journal open"
-            raise BlockingIOError(error.errno, message, str(self._path)) from None
-        try:
-            disk.sync(self._path.parent)
-            self._history = History(self._file, self._path)
-            _frames.cut(self._file, self._history.end)
-        except BaseException:
-            self._file.close()
-            raise
+        self._file = JournalFile(disk.local_path(path))
 
     def __enter__(self) -> Self:
         return self
@@ -70,80 +54,90 @@ class Journal:
             self._file.close()
 
     def append(self, buffer: Buffer, state: BufferState) -> Appended:
-        """Writes the items that were added since the last append, and are still stored.
+        """Writes what has changed since the last append: new items, updates, uses and removals.
 
-        Returns `(written, missed)` once they are on the disk. `missed` counts the items that left
-        before they could be written. `state` must descend from the last one appended or restored.
+        Returns `(written, missed)` once that is on the disk. `written` counts the new items, and
+        `missed` those that left before they could be written. `state` must descend from the last
+        one appended or restored.
         """
         with self._lock:
             self._check_buffer(buffer)
             engine_of(buffer).check(state)
-            about, history = self._describe(buffer, state), self._history
-            if history.about is None:
-                self._write(lambda: [_about.encode(about)])
-            table, before = state.index.table, history.added
-            serial, added = np.asarray(_serials(state)), int(table.added)
-            self._check_lineage(state, serial, added)
-            new = np.flatnonzero(serial > before)
-            tally = np.array(
-                (np.asarray(table.counts)[:-1], state.index.version, table.largest), TALLY
-            )
+            about = self._describe(buffer, state)
+            if self._history.about is None:
+                self._file.append(lambda: [_about.encode(about)])
+            slots = _slots_of(state.index)
+            self._check_lineage(state, slots["serial"])
+
+            history = self._history
+            new = np.flatnonzero(slots["serial"] > history.added)
+            new = new[np.argsort(slots["serial"][new])]
+            missed = int(state.index.table.added) - history.added - len(new)
+            recorded = np.concatenate([self._rewritten(state, slots["serial"]), new])
+            changes = _changes(history.slots, slots, recorded)
+            tally = _tally(state.index, len(changes))
 
             def payload() -> Iterator[Any]:
                 yield tally.tobytes()
-                for slots in _in_blocks(new, history.block):
-                    yield self._records(state, slots).view(np.uint8)
+                for block in _in_blocks(recorded, history.block):
+                    yield self._records(state, block).view(np.uint8)
+                yield changes.tobytes()
 
-            if tally != history.tally:
-                new = new[np.argsort(serial[new])]
-                self._write(payload)
-            return Appended(len(new), added - before - len(new))
+            if len(changes) or _tally(state.index, history.tally["changes"]) != history.tally:
+                self._file.append(payload)
+            return Appended(len(new), missed)
 
     def restore(self, buffer: Buffer, example: PyTree) -> BufferState:
-        """Returns the state at the last append, or an empty state if there was none.
-
-        Items have the priorities with which they were written. An item that was removed after it
-        was written comes back, unless its slot was reused, it is stale, or it is a duplicate.
-        """
+        """Returns the state at the last append, or an empty state if there was none."""
         with self._lock:
             self._check_buffer(buffer)
             self._describe(buffer, jax.eval_shape(lambda: buffer.init(example)))
-            state, history = buffer.init(example), self._history
+            state = buffer.init(example)
+            history = self._history
             if not history.appends:
                 return state
-            stores, tally, held = state.stores, history.tally, np.flatnonzero(history.serial)
-            serial = history.serial.copy()
-            priority, version = (np.zeros(buffer.capacity, kind) for kind in (np.float32, np.int32))
-            for slots in _in_blocks(held[np.argsort(history.offset[held])], history.block):
-                records = history.read(slots)
-                priority[slots], version[slots] = records["priority"], records["version"]
+            slots = history.slots.copy()
+            tally = history.tally
+            held = np.flatnonzero(slots["serial"])
+            stores = state.stores
+            version = np.zeros(buffer.capacity, np.int32)
+            for block in _in_blocks(held[np.argsort(history.offset[held])], history.block):
+                records = history.read(block)
+                version[block] = records["version"]
                 stores = {
                     role: stores[role] and _put(stores[role], name, records)
                     for role, name in (("store", "items"), ("keys", "keys"))
                 }
 
-        by_age, free = held[np.argsort(serial[held])], np.flatnonzero(serial == 0)
+        oldest_first = held[np.argsort(slots["serial"][held])]
+        free = np.flatnonzero(slots["serial"] == 0)
+        unnamed = _older_journals.unnamed_removals(tally["counts"], len(held))
         snapshot = {
-            "serial": jnp.asarray(words(serial)),
-            "priority": jnp.asarray(priority),
-            "version": jnp.asarray(version),
-            "order": jnp.asarray(np.concatenate([by_age, free]), jnp.int32),
-            "counts": jnp.asarray(words(_with_size(tally["counts"], len(held)))),
-            "current_version": jnp.asarray(tally["current_version"]),
-            "default_priority": jnp.asarray(tally["default_priority"]),
+            "serial": words(slots["serial"]),
+            "priority": slots["priority"],
+            "uses": slots["uses"],
+            "version": version,
+            "order": np.concatenate([oldest_first, free]).astype(np.int32),
+            "counts": words(_older_journals.without_removals(tally["counts"], unnamed)),
+            "cuts": words(tally["rewrites"]),  # Their place among the counts.
+            "current_version": tally["current_version"],
+            "default_priority": tally["default_priority"],
         }
-        state = state_of(engine_of(buffer), snapshot, stores)
-        if buffer.unique or buffer.max_staleness is not None:
-            return dataclasses.replace(state, index=_lawful(engine_of(buffer), state))
+        core = engine_of(buffer)
+        state = state_of(core, jax.tree.map(jnp.array, snapshot), stores)
+        if unnamed:
+            return dataclasses.replace(state, index=_older_journals.evict_impossible(core, state))
         return state
 
-    def _write(self, payload: Callable[[], Iterable[Any]]) -> None:
-        with SignalsHeld():  # Or the history could be left between two appends.
-            self._history.take(_frames.append(self._file, self._history.end, payload))
+    @property
+    def _history(self) -> History:
+        return self._file.history
 
     def _check_buffer(self, buffer: Buffer) -> None:
         if self._file.closed:
-            raise ValueError(f"The journal {self._path} is closed, or was opened before a fork.")
+            raise ValueError(
+                f"The journal {self._file.path} is closed, or was opened before a fork."
+            )
         if not isinstance(buffer, Buffer):
             raise ValueError(f"A journal is for a Buffer, not a {type(buffer).__name__}. Use save.")
 
@@ -154,27 +148,45 @@ class Journal:
         if saved := self._history.about:
             # A journal holds no weights, so these may be annealed.
             annealed = {name: about["buffer"][name] for name in paths(buffer.sampler)}
-            _about.check_settings(saved["buffer"] | annealed, about["buffer"], self._path)
-            _about.check_fields(saved, state, self._path)
+            _about.check_settings(saved["buffer"] | annealed, about["buffer"], self._file.path)
+            _about.check_fields(saved, state, self._file.path)
         return about
 
-    def _check_lineage(self, state: BufferState, serial: np.ndarray, added: int) -> None:
+    def _check_lineage(self, state: BufferState, serial: np.ndarray) -> None:
         """Items are told apart by their serial numbers, which another run would use again."""
         history = self._history
-        old = np.flatnonzero((serial > 0) & (serial <= history.added))
-        if added >= history.added and (serial[old] == history.serial[old]).all():
-            if state.index.table.counts[-1]:  # `update_items` may have changed their bytes.
-                return
-            spots = old[:: max(1, -(-len(old) // min(_SPOT_CHECKS, history.block)))]
-            now, then = self._records(state, spots), history.read(spots)
-            now["priority"] = then["priority"]
-            if now.tobytes() == then.tobytes():
-                return
-        raise ValueError(
-            f"state does not continue the history in {self._path}: it has had {added:,} items "
-            f"added, which do not start with the journal's {history.added:,}. Start from "
-            "restore(), or use a new journal."
-        )
+        added = int(state.index.table.added)
+        old = self._old_slots(serial)
+        continues = added >= history.added and (serial[old] == history.slots["serial"][old]).all()
+        if continues and not self._has_new_rewrites(state):
+            spacing = max(1, -(-len(old) // min(_SPOT_CHECKS, history.block)))
+            continues = not self._differs(state, old[::spacing]).any()
+        if not continues:
+            raise ValueError(
+                f"state does not continue the history in {self._file.path}: it is behind it, or "
+                f"from another run. It has had {added:,} items added, and the journal "
+                f"{history.added:,}. Start from restore(), or use a new journal."
+            )
+
+    def _rewritten(self, state: BufferState, serial: np.ndarray) -> np.ndarray:
+        """Returns the slots of the journal's items whose fields `update_items` has changed."""
+        old = self._old_slots(serial) if self._has_new_rewrites(state) else np.zeros(0, int)
+        blocks = _in_blocks(old, self._history.block)
+        return np.concatenate([old[:0], *(block[self._differs(state, block)] for block in blocks)])
+
+    def _has_new_rewrites(self, state: BufferState) -> bool:
+        return int(state.index.table.counts[-1]) != self._history.tally["rewrites"]
+
+    def _old_slots(self, serial: np.ndarray) -> np.ndarray:
+        """Returns the slots of the items that were added before the last append."""
+        return np.flatnonzero((serial > 0) & (serial <= self._history.added))
+
+    def _differs(self, state: BufferState, slots: np.ndarray) -> np.ndarray:
+        """Returns whether each slot's item differs from its record, priorities aside."""
+        now = self._records(state, slots)
+        then = self._history.read(slots)
+        now["priority"] = then["priority"]
+        return _bytes_differ(now, then)
 
     def _records(self, state: BufferState, slots: np.ndarray) -> np.ndarray:
         least = min(_SPOT_CHECKS, self._history.block)
@@ -191,6 +203,34 @@ class Journal:
         return records[: len(slots)]
 
 
+def _slots_of(index: Index) -> np.ndarray:
+    """Returns a `CHANGE` for each slot, which says what it holds."""
+    serial, priority, uses = jax.device_get(_entries(index))
+    slots = np.empty(len(priority), CHANGE)
+    slots["serial"] = np.asarray(serial)
+    slots["slot"] = np.arange(len(slots))
+    slots["priority"] = priority
+    slots["uses"] = uses
+    return slots
+
+
+def _changes(before: np.ndarray, now: np.ndarray, recorded: np.ndarray) -> np.ndarray:
+    """Returns the changes that lead from `before` to `now`, once these slots have new records."""
+    differs = _bytes_differ(before, now)
+    differs[recorded] = now["uses"][recorded] != 0  # A record says all else.
+    return now[differs]
+
+
+def _tally(index: Index, changes: Any) -> np.ndarray:
+    counts = np.asarray(index.table.counts)
+    return np.array((counts[:-1], index.version, index.table.largest, counts[-1], changes), TALLY)
+
+
+def _bytes_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    raw = np.dtype((np.void, first.itemsize))
+    return first.view(raw) != second.view(raw)
+
+
 def _in_blocks(slots: np.ndarray, size: int) -> Iterator[np.ndarray]:
     return (slots[start : start + size] for start in range(0, len(slots), size))
 
@@ -205,8 +245,10 @@ def _put(store: Storage, role: str, records: np.ndarray) -> Storage:
 
 
 @compiled()
-def _serials(state: BufferState) -> PyTree:
-    return state.index.table.read().serial
+def _entries(index: Index) -> PyTree:
+    entries = index.table.read()
+    uses = 0 if entries.uses is None else jnp.where(entries.stored, entries.uses, 0)
+    return entries.serial, entries.priority, uses
 
 
 @compiled()
@@ -216,28 +258,3 @@ def _gather(state: BufferState, slot: Any) -> PyTree:
         state.store.read(slot),
         state.keys and state.keys.read(slot),
     )
-
-
-@compiled()
-def _lawful(core: BufferCore, state: BufferState) -> Index:
-    """Evicts the items that came back, but are stale or have a newer duplicate."""
-    entries = state.index.table.read()
-    leaving = core.is_stale(entries.version, state.index.version)
-    if core.unique:
-        keys = stored_keys(state)
-        # Equal keys all find the same slot, which identifies their group.
-        found = keys.for_all(lambda *rows: lookup(state, rows), keys.numbers, 16)
-        group = jnp.where(entries.stored, found, -1)
-        by_age = (group, entries.serial.high, entries.serial.low, iota(core.capacity))
-        group, _, _, slot = jax.lax.sort(by_age, num_keys=3)
-        leaving = leaving.at[slot[:-1]].max(group[:-1] == group[1:])
-    return core.evict(state.index, leaving, True)
-
-
-def _with_size(counts: np.ndarray, size: int) -> np.ndarray:
-    """The counts, minus the removals of the items that came back."""
-    stats = dict(zip(NAMES, counts.tolist(), strict=True))
-    back = size - (stats["added"] - stats["displaced"] - stats["evicted"] - stats["popped"])
-    popped = min(back, stats["popped"])
-    stats |= {"popped": stats["popped"] - popped, "evicted": stats["evicted"] - (back - popped)}
-    return np.array(list(stats.values()), np.int64)

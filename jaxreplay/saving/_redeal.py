@@ -14,7 +14,7 @@ from jaxreplay.saving._about import About
 
 Fetch = Callable[[str, Any], np.ndarray]  # An old array of a name, at an index of shards.
 
-_BY_SLOT = ("priority", "version", "weight", "clock", "first", "terminated", "truncated")
+_BY_SLOT = ("priority", "version", "weight", "clock", "first", "terminated", "truncated", "cut")
 
 
 class Part(NamedTuple):

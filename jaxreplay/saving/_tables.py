@@ -20,21 +20,23 @@ from jaxreplay._base.stats import Count
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Engine
-from jaxreplay._buffers.snapshot import heads_for, index_of, snapshot_of
+from jaxreplay._buffers.snapshot import Snapshot, heads_for, index_of, snapshot_of
 from jaxreplay._buffers.state import Index
 from jaxreplay._storage.device import DeviceStorage, Layout, layout_of
 from jaxreplay._storage.storage import Storage
 from jaxreplay._wrappers.buckets import Buckets
 from jaxreplay._wrappers.mesh import mapped
 from jaxreplay._wrappers.shards import Shards
-from jaxreplay.saving import _about, _arrays
+from jaxreplay.saving import _about, _arrays, _cuts
 from jaxreplay.saving._about import About
-from jaxreplay.saving._arrays import Streamed, Untiled
+from jaxreplay.saving._arrays import At, Streamed, Untiled
+from jaxreplay.saving._cuts import Read
 from jaxreplay.saving._redeal import Redeal
 from jaxreplay.saving._team import Team
+from jaxreplay.saving._used import used_rows
 
-Read = Callable[[str, Any], Any]  # The saved array of a name at an index, for `_arrays.load`.
 Fill = Callable[[PyTree], PyTree]
+Used = Callable[[str, At], np.ndarray]  # Gives the rows in use of a role's storage, or of a part.
 
 
 class Table:
@@ -54,13 +56,24 @@ class Table:
         stack = lead[: len(lead) - len(self.member_axis)]
         self.engine.check(state, stack)
         inner, stores = self.engine.members(state), self.engine.stores(state)
-        arrays = _stacked(snapshot_of, lead, _split(inner.index.version), self.core, inner.index)
+        arrays = _stacked(
+            _saved_snapshot, lead, _split(inner.index.version), self.core, inner.index
+        )
         about: About = {"buffer": self.settings, "stack": list(stack)}
         about |= _about.fields(inner) | {"packing": _packing(stores)}
         if self.core.marks_of_rewrite and not lead and inner.index.table.counts[-1]:
             about["rewrites"] = int(inner.index.table.counts[-1])
         arrays |= self.engine.own_arrays(state)
-        return about, arrays | (_streamed if streamed else _stored)(stores)
+        used = self._used(arrays)
+        return about, arrays | (_streamed(stores, used) if streamed else _stored(stores, used))
+
+    def copy_to_host(self, state: PyTree, into: PyTree) -> None:
+        """Copies a state's items to those storages of the state `into` that are on the host."""
+        given = self.engine.stores(state)
+        for role, store in self.engine.stores(into).items():
+            if store is not None and not store.traceable:
+                used = self._used(self.pack(state, streamed=False)[1])
+                store.overwritten(given[role].read_block, used(role, ()))
 
     def check(self, about: About, example: PyTree, source: Any) -> None:
         saved = about["buffer"]
@@ -86,10 +99,22 @@ class Table:
 
         def fill(state: PyTree) -> PyTree:
             old = self.engine.stores(state)
-            stores = {role: old[role] and _refill(old[role], role, read) for role in old}
+            used = self._used(arrays)
+            stores = {role: old[role] and _refill(old[role], role, read, used) for role in old}
             return self._state(about, arrays, stores)
 
         return fill
+
+    def _used(self, arrays: dict[str, Any]) -> Used:
+        """Returns what tells the rows in use, from the arrays of a snapshot and a wrapper."""
+
+        def used(role: str, at: At) -> np.ndarray:
+            def fetch(name: str) -> Any:
+                return _arrays.local_part(arrays[name], at)
+
+            return used_rows(role, self.settings, fetch)
+
+        return used
 
     def _state(self, about: About, arrays: dict[str, Any], stores: dict[str, Any]) -> PyTree:
         lead = (*about["stack"], *self.member_axis.values())
@@ -160,6 +185,10 @@ def _init(engine: Engine, example: PyTree) -> PyTree:
     return engine.init(checks.item_spec(example), DeviceStorage.empty)
 
 
+def _saved_snapshot(core: Core, index: Index) -> Snapshot:
+    return _cuts.fold(snapshot_of(core, index))
+
+
 def _check(part: Any, shape: tuple[int, ...], dtype: Any, name: str, source: Any) -> None:
     if (part.shape, _arrays.dtype_of(part)) != (shape, dtype):
         raise ValueError(f"In {source}, {name} must be {dtype}{list(shape)}.")
@@ -169,18 +198,20 @@ def _layouts(stores: dict[str, Any]) -> dict[str, Layout]:
     return {role: layout_of(one.like, one.capacity) for role, one in sorted(stores.items()) if one}
 
 
-def _stored(stores: dict[str, Any]) -> dict[str, Any]:
+def _stored(stores: dict[str, Any], used: Used | None = None) -> dict[str, Any]:
     """The arrays of storages on the device, in the order of their leaves."""
     return {
-        f"{role}_{i}": Untiled(stores[role].arrays[i], tiling)
+        f"{role}_{i}": Untiled(
+            stores[role].arrays[i], tiling, used and functools.partial(used, role)
+        )
         for role, layout in _layouts(stores).items()
         for i, tiling in enumerate(layout.tilings)
     }
 
 
-def _streamed(stores: dict[str, Any]) -> dict[str, Any]:
+def _streamed(stores: dict[str, Any], used: Used) -> dict[str, Any]:
     return {
-        f"{role}_{i}": Streamed(stores[role], layout, i, row)
+        f"{role}_{i}": Streamed(stores[role], layout, i, row, used(role, ()))
         for role, layout in _layouts(stores).items()
         for i, row in enumerate(layout.rows())
     }
@@ -195,15 +226,16 @@ def _packing(stores: dict[str, Any]) -> dict[str, list[str]]:
     }
 
 
-def _refill(store: Storage, role: str, read: Read) -> Storage:
-    layout, numbers = layout_of(store.like, store.capacity), store.numbers
+def _refill(store: Storage, role: str, read: Read, used: Used) -> Storage:
+    layout = layout_of(store.like, store.capacity)
     saved = [read(f"{role}_{i}", ()) for i in range(len(layout.groups))]
-    for rows in store.blocks():
-        arrays: Any = [
-            _arrays.load(each[*[slice(None)] * len(store.stack), rows]) for each in saved
-        ]
-        store = store.write_block(rows, {i: layout.unpack(arrays, i) for i in numbers})
-    return store
+
+    def read_block(rows: slice, numbers: tuple[int, ...]) -> list[Any]:
+        at = (*[slice(None)] * len(store.stack), rows)
+        arrays: Any = [_arrays.load(each[at]) for each in saved]
+        return [layout.unpack(arrays, number) for number in numbers]
+
+    return store.overwritten(read_block, used(role, ()))
 
 
 def _redealt(redeal: Redeal, specs: dict[str, Any]) -> Read:
@@ -224,6 +256,7 @@ def _stacked(
     """`fn(buffer, *args)`, mapped over leading axes. A hyperparameter may have the first."""
 
     def spread(value: jax.Array) -> jax.Array:
+        value = jnp.asarray(value)  # Under `disable_jit` it may be a Python number.
         if value.shape != lead[: value.ndim]:
             raise ValueError(
                 f"buffer is a sweep of shape {value.shape}, but state is a stack of {lead} states."
