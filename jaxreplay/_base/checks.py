@@ -285,6 +285,7 @@ def cast_rows(items: PyTree, spec: PyTree) -> tuple[PyTree, Array]:
     fields, fit = [], []
     for values, like in zip(structure.flatten_up_to(items), stored, strict=True):
         rows = math.prod(values.shape[: values.ndim - like.ndim])
+        values = jnp.asarray(values)  # Under `disable_jit` they may still be NumPy's.
         values, fits = cast(values.reshape(rows, *like.shape), like.dtype)
         fields.append(values)
         fit.append(fits.all(axis=range(1, fits.ndim)) if fits.ndim else fits)

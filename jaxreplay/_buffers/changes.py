@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,7 +17,7 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Ids
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.pytrees import PyTree, flatten
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Change, Engine, Router
@@ -203,7 +202,9 @@ def _apply(predicate: Predicate, store: Storage) -> Array:
     read = tuple(i for i, var in enumerate(traced.jaxpr.invars) if any(var is use for use in uses))
 
     def flag_of(*fields: Array) -> Array:
+        specs, structure = flatten(store.like)
         given = dict(zip(read, fields, strict=True))
-        return jax.extend.core.jaxpr_as_fun(traced)(*map(given.get, range(len(traced.in_avals))))[0]
+        leaves = [given[i] if i in given else jnp.zeros_like(spec) for i, spec in enumerate(specs)]
+        return jnp.asarray(predicate(structure.unflatten(leaves)))
 
     return store.for_all(jax.vmap(flag_of) if read else flag_of, read)

@@ -44,12 +44,6 @@ class Shards(Engine):
     def members(self, state: ShardedState) -> State:
         return state.shards
 
-    def each(self, fn: Callable[[Any], Array], state: ShardedState) -> Array:
-        # Not by `vmap`, which cannot map a jaxpr from outside the mesh over an explicit axis.
-        split = P(self.axis)
-        run = mapped(jax.vmap(fn), self.mesh, (split,), split, check_vma=False)
-        return jax.jit(run)(state.shards)
-
     def check(self, state: ShardedState, stack: tuple[int, ...] = ()) -> None:
         checks.kind_of_state(state, ShardedState)
         if (shards := state.deal.shape[-1]) != self.num_shards:

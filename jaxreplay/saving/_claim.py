@@ -49,13 +49,11 @@ class Claim:
             self._folder.mkdir()
         with self._losing_to_a_rival():
             self.file = disk.LockedFile(self._path)
-            others = [path for path in self._folder.iterdir() if path != self._path]
-        self.rivals = []
-        for path in others:
-            if _is_abandoned(path):
-                path.unlink(missing_ok=True)
-            else:
-                self.rivals.append(path)
+            try:
+                self.rivals = self._find_rivals()
+            except BaseException:
+                self.__exit__()
+                raise
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -84,6 +82,15 @@ class Claim:
         for path in self.rivals:
             with contextlib.suppress(OSError):
                 _revoked(path).unlink()
+
+    def _find_rivals(self) -> list[Path]:
+        rivals = []
+        for path in self._folder.iterdir():
+            if _is_abandoned(path):
+                path.unlink(missing_ok=True)
+            elif path != self._path:
+                rivals.append(path)
+        return rivals
 
     @contextlib.contextmanager
     def _losing_to_a_rival(self) -> Iterator[None]:

@@ -24,6 +24,7 @@ from jaxreplay.saving._history import CHANGE, TALLY, History
 from jaxreplay.saving._journal_file import JournalFile
 
 _SPOT_CHECKS = 16
+_COUNTERS = ["counts", "current_version", "default_priority", "rewrites"]  # Of a tally.
 
 
 class Appended(NamedTuple):
@@ -83,7 +84,7 @@ class Journal:
                     yield self._records(state, block).view(np.uint8)
                 yield changes.tobytes()
 
-            if len(changes) or _tally(state.index, history.tally["changes"]) != history.tally:
+            if len(changes) or tally[_COUNTERS] != history.tally[_COUNTERS]:
                 self._file.append(payload)
             return Appended(len(new), missed)
 
@@ -221,7 +222,7 @@ def _changes(before: np.ndarray, now: np.ndarray, recorded: np.ndarray) -> np.nd
     return now[differs]
 
 
-def _tally(index: Index, changes: Any) -> np.ndarray:
+def _tally(index: Index, changes: int) -> np.ndarray:
     counts = np.asarray(index.table.counts)
     return np.array((counts[:-1], index.version, index.table.largest, counts[-1], changes), TALLY)
 

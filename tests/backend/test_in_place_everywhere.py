@@ -46,6 +46,7 @@ def sequences(sampler):
 WINDOWS = {"num_envs": ENVS, "view": jxr.Sequences(6, burn_in=2), "sampler": jxr.Prioritized()}
 CASES = {
     "fresh sequences": (sequences(jxr.LeastUsed()), RECORD, dreamer),
+    "uniform sequences": (sequences(jxr.Uniform()), RECORD, muzero),
     "prioritized sequences": (sequences(jxr.Prioritized()), RECORD, muzero),
     "windows": (jxr.TrajectoryBuffer(CAPACITY, **WINDOWS), STEP, muzero),
     "epochs": (jxr.shuffle(CAPACITY, sampler=jxr.LeastUsed(), max_uses=3), RECORD, epochs),

@@ -28,6 +28,7 @@ class Record:
     priority: float
     z: float = 0.0
     uses: int = 0
+    is_last: bool = False  # Whether its stream was cut after it.
 
 
 @jax.jit
@@ -54,9 +55,13 @@ class Records(RuleBasedStateMachine):
             records[t]: records[t : t + length]
             for records, first in zip(self.envs, self.first_kept, strict=True)
             for t in range(first, len(records) - length + 1)
-            if t % period == 0
+            if t % period == 0 and not any(r.is_last for r in records[t : t + length - 1])
         }
         return dict(sorted(windows.items(), key=lambda pair: pair[0].name))
+
+    def cut(self, env):
+        for newest in self.envs[env][-1:]:
+            newest.is_last = True
 
     def forget(self):
         room = self.buffer.capacity // ENVS
@@ -85,10 +90,19 @@ class Records(RuleBasedStateMachine):
             self.state, items, mask=script != "skip", priority=priority
         )
         assert receipt.accepted.tolist() == (script == "go").ravel().tolist()
-        for i in np.flatnonzero(script == "go"):
-            self.envs[i % ENVS].append(Record(names.flat[i], names.flat[i] % 4))
+        for i, event in enumerate(script.flat):
+            if event == "go":
+                self.envs[i % ENVS].append(Record(names.flat[i], names.flat[i] % 4))
+            elif event == "bad":
+                self.cut(i % ENVS)
         self.refused += np.sum(script == "bad")
         self.forget()
+
+    @rule(mask=st.none() | rows_of(st.booleans(), ENVS))
+    def end_episodes(self, mask):
+        self.state = self.buffer.end_episodes(self.state, mask)
+        for env in np.flatnonzero(mask or [True] * ENVS):
+            self.cut(env)
 
     @rule()
     def draw_for_later(self):
@@ -175,7 +189,7 @@ def check(kind):
     check_machine(lambda: Records(jxr.SequenceBuffer(ENVS * room + 1, sampler=sampler, **sizes)))
 
 
-@pytest.mark.parametrize("kind", slow_but(KINDS, "least-used"))
+@pytest.mark.parametrize("kind", slow_but(KINDS, "least-used", "uniform"))
 def test_each_draw_is_a_true_window_and_each_true_window_can_be_drawn(kind):
     check(kind)
 
@@ -205,3 +219,41 @@ def test_windows_of_environments_of_unequal_fill_are_equally_likely():
     starts = [1, 5, 8, 12, 16, 20, 24]
     assert [window[0] for window in held(buffer, state)] == starts
     assert_distributed(buffer.sample(state, KEY, 20_000).data[:, 0], np.isin(names, starts))
+
+
+def test_windows_between_cuts_are_equally_likely():
+    buffer = jxr.SequenceBuffer(20, length=3, num_envs=2)
+    names = np.arange(24).reshape(12, 2)
+    priority = jax.device_put(np.float32(np.where(names == 9, math.nan, 1)))
+    state = buffer.add(buffer.init(0), names[:8], priority=priority[:8])
+    state = buffer.add(buffer.end_episodes(state, [True, False]), names[8:])
+    starts = [3, 4, 6, 8, 10, 11, 13, 15, 16, 17, 18, 19]
+    assert [window[0] for window in held(buffer, state)] == starts
+    assert_distributed(buffer.sample(state, KEY, 20_000).data[:, 0], np.isin(names, starts))
+
+
+def test_stateful_raises_once_short_runs_have_overwritten_every_window():
+    replay = jxr.Stateful(jxr.SequenceBuffer(16, length=2), 0)
+    replay.add(np.arange(2)[:, None])
+    assert replay.sample(1).data.tolist() == [[0, 1]]
+    replay.end_episodes()
+    replay.sample(1)
+    for _ in range(16):
+        replay.add(5)
+        replay.add(5, priority=jax.device_put(np.float32(math.nan)))
+    with pytest.raises(RuntimeError, match="sample"):
+        replay.sample(1)
+
+
+@pytest.mark.slow
+def test_cuts_reach_shards_and_outlast_resharding():
+    def sharded(shards):
+        one = jxr.SequenceBuffer(24 // shards, length=2, num_envs=4 // shards)
+        return jxr.Sharded(one, jax.make_mesh((shards,), ("data",)), "data")
+
+    four, two, names = sharded(4), sharded(2), np.arange(12).reshape(3, 4)
+    state = four.end_episodes(four.add(four.init(0), names[0]), [True, False, False, False])
+    state = four.end_episodes(four.add(state, names[1]), [False, False, False, True])
+    state = jxr.saving.from_arrays(jxr.saving.to_arrays(four, state), two, 0)
+    windows = held(two, two.add(state, names[2]))
+    assert sorted(first for first, _ in windows) == [1, 2, 3, 4, 5, 6]

@@ -1,5 +1,7 @@
 """Buffers under JAX's stricter settings, and on other devices than the default one."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,26 +27,75 @@ KINDS = {
     "top_k": lambda: jxr.roulette(8, temperature=1, unique=True, max_staleness=2),
     "reservoir": lambda: jxr.reservoir(8),
     "trajectories": lambda: jxr.TrajectoryBuffer(32, num_envs=4, view=jxr.NStep(2, history=2)),
+    "sequences": lambda: jxr.SequenceBuffer(32, length=1, num_envs=4),
+    "groups": lambda: jxr.Grouped(jxr.prioritized(8, max_staleness=2), 2, max_open=2),
     "buckets": lambda: jxr.Bucketed(jxr.prioritized(8), 2),
     "shards": lambda: jxr.Sharded(jxr.prioritized(8), mesh(), "data"),
 }
 
 
-def every_method(buffer, place=lambda rows: rows):
+def through_arrays(buffer, state):
+    return jxr.saving.from_arrays(jxr.saving.to_arrays(buffer, state), buffer, STEP)
+
+
+def results_of_every_method(buffer, place, reload):
     where = {"bucket": 1} if isinstance(buffer, jxr.Bucketed) else {}
+    route = {"group": 0} if isinstance(buffer, jxr.Grouped) else where
+    has_streams = isinstance(buffer, jxr.TrajectoryBuffer | jxr.SequenceBuffer)
     priority = place(np.float32([1, 2, 3, 4]))
-    state = buffer.add(buffer.init(STEP), place(STEPS), priority=priority, key=KEY, **where)
+    state = buffer.add(buffer.init(STEP), place(STEPS), priority=priority, key=KEY, **route)
     batch = buffer.sample(buffer.set_version(state, 1), KEY, 4, **where)
     state = buffer.reweigh(buffer.update_priorities(state, place(batch.ids), priority))
-    if not isinstance(buffer, jxr.TrajectoryBuffer):
-        state = buffer.evict(state, lambda step: step.reward > 0)
-    if not isinstance(buffer, jxr.TrajectoryBuffer | jxr.Sharded):
+    if has_streams:
+        state = buffer.end_episodes(state)
+    else:
+        state = buffer.evict(state, lambda step: (step.reward > 0).any())
+    if isinstance(buffer, jxr.Grouped):
+        state = buffer.drop_groups(state, 0)
+    if not has_streams and not isinstance(buffer, jxr.Sharded):
         state, _ = buffer.pop(state, KEY, 1, **where)
-    state = jxr.saving.from_arrays(jxr.saving.to_arrays(buffer, state), buffer, STEP)
+    state = reload(buffer, state)
     added = buffer.stats(state).added
     facts = buffer.size(state), buffer.can_sample(state), added.astype(jnp.float32), added + 1 > 2
     got = buffer.get(state, place(batch.ids)), buffer.contents(state, **where)
-    return bits((batch, batch.importance_weights(0.5), facts, got))
+    return batch, batch.importance_weights(0.5), facts, got
+
+
+def every_method(buffer, place=lambda rows: rows):
+    return bits(results_of_every_method(buffer, place, through_arrays))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "shards"])
+def test_every_method_works_under_disable_jit(kind):
+    with jax.disable_jit():
+        op_by_op = every_method(KINDS[kind]())
+    assert op_by_op == every_method(KINDS[kind]())
+
+
+def test_saving_and_pickling_work_under_disable_jit(tmp_path):
+    replay = jxr.Stateful(jxr.prioritized(4), 0)
+    replay.add(7)
+    state = replay.state
+    with jax.disable_jit():
+        jxr.save(tmp_path, replay.buffer, state)
+        assert pickle.dumps(replay)
+    assert held(replay.buffer, jxr.load(tmp_path, replay.buffer, 0)) == [7]
+
+
+@pytest.mark.parametrize("kind", slow_but([kind for kind in KINDS if kind != "shards"], "groups"))
+def test_every_method_works_in_a_users_own_shard_map(kind):
+    def results(differs):
+        def place(rows):
+            return jax.tree.map(lambda field: jnp.where(differs[0], field, field), rows)
+
+        found = results_of_every_method(KINDS[kind](), place, lambda _, state: state)
+        return jax.tree.map(lambda field: field[None], found)
+
+    devices = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    mapped = jax.shard_map(results, mesh=devices, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    second = jax.tree.map(lambda field: field[1:], jax.jit(mapped)(np.array([False, True])))
+    assert bits(second) == bits(jax.jit(results)(np.array([True])))
 
 
 @pytest.mark.parametrize("kind", slow_but(KINDS, "prioritized"))

@@ -113,3 +113,9 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message]()
+
+
+def test_the_first_token_of_a_rollout_with_no_prompt_is_not_in_the_loss():
+    packed = jxr.pack(rollouts([2, 0, 0], [2, 3, 1]), 8)
+    assert packed.positions.tolist() == [[0, 1, 2, 3, 0, 1, 2, 0]]
+    assert packed.loss_mask.astype(int).tolist() == [[0, 0, 1, 1, 0, 1, 1, 0]]

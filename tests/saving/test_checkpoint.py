@@ -178,9 +178,9 @@ def test_damage_to_any_file_is_found_and_a_new_save_mends_it(path):
 
 def test_a_newer_format_is_neither_read_nor_replaced(path):
     manifest = json.loads((path / MANIFEST).read_text())
-    (path / MANIFEST).write_text(json.dumps(manifest | {"version": 2}))
+    (path / MANIFEST).write_text(json.dumps(manifest | {"version": 3}))
     for use in (loaded, saving.summary, lambda path: jxr.save(path, BUFFER, state_of(2))):
-        with pytest.raises(ValueError, match=r"format version 2.*newer jaxreplay"):
+        with pytest.raises(ValueError, match=r"format version 3.*newer jaxreplay"):
             use(path)
 
 
@@ -337,8 +337,11 @@ def test_rows_that_the_first_release_saved_untiled_open_and_are_saved_alike(name
     state, example = tiled_state(buffer, rows)
     then = dict(np.load(tmp_path / f"{name}.npz"))
     now = saving.to_arrays(buffer, state)
-    assert json.loads(now.pop("about")) == json.loads(str(then["about"]))
-    assert bits(now) == bits({name: then[name] for name in now})
+    assert json.loads(now.pop("about")) == json.loads(str(then["about"])) | {"version": 2}
+    expected = {name: then[name].copy() for name in now}
+    for array in (expected[name] for name in now if "store" in name):
+        array[:-1][~then["table0_serial"].any(axis=1)] = 0  # Steps that have left.
+    assert bits(now) == bits(expected)
 
     jxr.save(tmp_path / "again", buffer, state)
     loads = [jxr.load(tmp_path / folder, buffer, example) for folder in (name, "again")]

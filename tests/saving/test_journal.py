@@ -8,10 +8,11 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, bits, counts, filled, held
+from helpers import KEY, bits, counts, filled, held, slow_but
 
 import jaxreplay as jxr
 from jaxreplay import saving
@@ -82,19 +83,74 @@ def test_a_restored_state_is_the_live_one(path, buffer):
     assert saving.summary(path)["records"] == len(seen) > 5
 
 
-def test_removed_items_come_back_as_written_unless_stale_or_duplicate(path):
-    buffer = jxr.versioned(5, 1, unique=True)
-    state = filled(buffer, [1, 2, 3, 4], version=[1, 0, 1, 1], priority=2)
+def changed_at_random(buffer, state, rng):
+    numbers = np.array(rng.choices(range(40), k=3))
+    some = buffer.sample(state, jax.random.key(numbers[0]), 3, by=jxr.Uniform()).ids
+    match rng.choice(["add", "add", "pop", "take", "evict", "update", "rewrite", "version"]):
+        case "add":
+            return buffer.add(state, numbers, priority=numbers % 5, version=numbers % 4)
+        case "pop":
+            return buffer.pop(state, KEY, 1)[0]
+        case "take":
+            return buffer.take(state, KEY, 2)[0]
+        case "evict":
+            return buffer.evict(state, some, mask=numbers % 2 == 0)
+        case "update":
+            return buffer.update_priorities(state, some, numbers / 8)
+        case "rewrite" if not buffer.unique:
+            return buffer.update_items(state, some, numbers)
+    return buffer.set_version(state, numbers[0] % 5)
+
+
+def all_that_shows(buffer, state):
+    stored = buffer.contents(state)
+    uses = saving.to_arrays(buffer, state)["table0_uses"]
+    return bits((stored, uses, buffer.stats(state)))
+
+
+CHANGING = {
+    "queue": jxr.fifo(6, max_uses=3, max_staleness=2),
+    "unique": jxr.top_k(6, sampler=jxr.LeastUsed()),
+}
+
+
+@pytest.mark.parametrize("kind", slow_but(CHANGING, "queue"))
+def test_removals_updates_and_uses_are_restored(path, kind):
+    buffer, rng = CHANGING[kind], random.Random(0)
+    state = buffer.init(0)
+    for _ in range(60):
+        for _ in range(rng.randrange(4)):
+            state = changed_at_random(buffer, state, rng)
+        with jxr.Journal(path) as journal:
+            journal.append(buffer, state)
+        size = path.stat().st_size
+        with jxr.Journal(path) as journal:
+            back = journal.restore(buffer, 0)
+            assert journal.append(buffer, back) == (0, 0)
+        assert all_that_shows(buffer, back) == all_that_shows(buffer, state)
+        assert path.stat().st_size == size
+        state = rng.choice([state, back])
+    assert {"popped", "evicted"} <= counts(buffer.stats(state)).keys()
+
+
+def test_an_update_writes_only_the_items_that_it_changed(path):
+    state = filled(FIFO, [1, 2, 3])
+    ids = FIFO.contents(state).ids[:2]
     with jxr.Journal(path) as journal:
-        journal.append(buffer, state)
-        state = buffer.update_priorities(state, buffer.contents(state).ids, 9)
-        state = buffer.add(buffer.pop(state, None, 3)[0], 1, version=2, priority=5)
-        assert journal.append(buffer, buffer.set_version(state, 2)) == (1, 0)
-        back = journal.restore(buffer, 0)
-        assert journal.append(buffer, back) == (0, 0)
-    stored = buffer.contents(back).trim()
-    assert (stored.data.tolist(), stored.priority.tolist()) == ([3, 4, 1], [2, 2, 5])
-    assert counts(buffer.stats(back)) == {"added": 5, "evicted": 2}
+        journal.append(FIFO, state)
+        state = FIFO.update_items(FIFO.update_priorities(state, ids, 5), ids, np.array([1, 20]))
+        assert journal.append(FIFO, state) == (0, 0)
+    assert (restored(path), saving.summary(path)["records"]) == ([1, 20, 3], 4)
+
+
+def test_a_state_from_before_a_removal_is_refused(path):
+    state = filled(FIFO, [1, 2])
+    with jxr.Journal(path) as journal:
+        journal.append(FIFO, state)
+        journal.append(FIFO, FIFO.pop(state, None, 1)[0])
+        with pytest.raises(ValueError, match="Start from restore"):
+            journal.append(FIFO, state)
+    assert restored(path) == [2]
 
 
 def test_nested_records_keep_their_bits(path):
@@ -130,7 +186,7 @@ def test_a_last_write_torn_anywhere_is_dropped_with_a_warning(path):
 
 
 def test_finished_appends_that_were_zeroed_are_damage_and_stay_in_the_file(path):
-    starts = [len(b"jaxreplay-journal 2\n")]
+    starts = [len(b"jaxreplay-journal 3\n")]
     for item in range(4):
         write(path, [item])
         starts.append(path.stat().st_size)
@@ -260,7 +316,7 @@ def test_a_mismatch_or_a_newer_format_is_named(path, monkeypatch):
             with pytest.raises(ValueError, match=message):
                 journal.restore(buffer, example)
     with monkeypatch.context() as later:
-        later.setitem(saving._about.VERSIONS, "journal", 3)
+        later.setitem(saving._about.VERSIONS, "journal", 4)
         write(path.with_name("later"), [1])
     with pytest.raises(ValueError, match="newer jaxreplay"):
         jxr.Journal(path.with_name("later"))

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, bits
+from helpers import KEY, bits, compilations, held
 
 import jaxreplay as jxr
+from jaxreplay._storage import storage
 
 quickly = pytest.mark.usefixtures("quick_compile")
 
@@ -113,3 +114,16 @@ def test_a_predicate_sees_a_large_store_in_blocks(monkeypatch):
     state = buffer.add(buffer.init(rows[0]), rows, bucket=np.arange(254) % 2)
     kept = buffer.contents(buffer.evict(state, lambda row: row[0] % 3 > 0), bucket=1).trim().data
     assert kept.tolist() == [row for row in rows[1::2].tolist() if row[0] % 3 == 0]
+
+
+@pytest.mark.parametrize("buckets", [False, True])
+def test_a_predicate_that_runs_over_several_blocks_compiles_only_once(buckets, monkeypatch):
+    monkeypatch.setattr(storage, "_BLOCK", 40)
+    buffer = jxr.Bucketed(jxr.fifo(25), 2) if buckets else jxr.fifo(25)
+    where = {"bucket": 1} if buckets else {}
+    state = buffer.add(buffer.init(0), np.arange(25), **where)
+    buffer.evict(state, lambda item: item % 2 == 0)
+    with compilations() as seen:
+        state = buffer.evict(state, lambda item: item % 5 == 1)
+    assert seen == []
+    assert held(buffer, state, **where) == [item for item in range(25) if item % 5 != 1]

@@ -16,6 +16,7 @@ from laws import rows_of
 from model import Model
 
 import jaxreplay as jxr
+from jaxreplay.testing import compile_report
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -44,13 +45,33 @@ class Groups(RuleBasedStateMachine):
             return None
         model.largest = max(model.largest, priority)
         version = model.version if version is None else version
+        stale = [name for name in self.open if self.is_stale(self.open[name])]
+        row_is_stale = self.is_stale([(item, priority, version)])
+        if group in self.open:
+            in_the_way = [group] if (group in stale) != row_is_stale else []
+        else:
+            in_the_way = (stale or list(self.open)) * (len(self.open) == self.buffer.max_open)
+        if in_the_way and row_is_stale and in_the_way[0] not in stale:
+            self.rows["dropped_rows"] += 1
+            return None
+        self.drop(in_the_way[:1])
         self.open.setdefault(group, []).append((item, priority, version))
         if len(self.open[group]) == self.buffer.group_size:
             items, priorities, versions = zip(*self.open.pop(group), strict=True)
             return model.add(list(items), max(priorities), min(versions), lucky=False)
-        if len(self.open) > self.buffer.max_open:
-            self.rows["dropped_rows"] += len(self.open.pop(next(iter(self.open))))
         return None
+
+    def is_stale(self, rows):
+        limit = self.buffer.buffer.max_staleness
+        return limit is not None and min(row[2] for row in rows) < self.model.version - limit
+
+    def drop(self, groups):
+        self.rows["dropped_rows"] += sum(len(self.open.pop(group, ())) for group in groups)
+
+    @rule(groups=st.lists(st.integers(0, 4), max_size=3))
+    def drop_groups(self, groups):
+        self.real.drop_groups(groups)
+        self.drop(groups)
 
     @rule(rows=rows_of(row, 1) | rows_of(row, 11), defaults=st.booleans())
     def offer(self, rows, defaults):
@@ -163,9 +184,67 @@ def test_a_limit_counts_groups_and_holds_only_the_row_that_would_finish_one(tmp_
     assert held(loaded.buffer, loaded.state) == [[2, 3], [4, 5]]
 
 
+def test_stale_rows_never_cost_fresh_ones():
+    replay = jxr.Stateful(jxr.Grouped(jxr.fifo(8, max_staleness=1), 2, max_open=2), 0)
+    replay.add([1, 2], group=[7, 8], version=[9, 0])
+    replay.set_version(9)
+    replay.add(3, group=9)  # It takes the seat of the stale group 8, and not of the older 7.
+    replay.add([4, 5], group=[7, 5], version=0)  # Each would spoil or unseat a fresh group.
+    replay.add([6, 7], group=[7, 9])
+    replay.add(8, group=7, version=0)
+    replay.add([9, 10], group=7)
+    assert replay.contents().trim().data.tolist() == [[1, 6], [3, 7], [9, 10]]
+    assert counts(replay.stats()) == {"added": 3, "dropped_rows": 4}
+
+
+def test_a_row_that_only_replaces_a_stale_group_waits_for_no_room():
+    queue = jxr.fifo(1, overflow=jxr.Reject(), max_staleness=0)
+    replay = jxr.Stateful(jxr.Grouped(queue, 2, max_open=2), 0)
+    replay.set_version(1)
+    replay.add([1, 2, 3], group=[0, 0, 1], version=[1, 1, 0])
+    replay.add(4, group=1, timeout=0)
+    with pytest.raises(TimeoutError):
+        replay.add(5, group=1, timeout=0)
+
+
+def test_drop_groups_is_pure_and_takes_traced_ids():
+    buffer = jxr.Grouped(jxr.fifo(4), 3, max_open=3)
+    state = buffer.add(buffer.init(0), jnp.arange(3), group=[0, 0, 5])
+    dropped = jax.jit(jax.vmap(buffer.drop_groups, (None, 0)))(state, jnp.array([0, 5, 6]))
+    assert np.asarray(jax.vmap(buffer.stats)(dropped).dropped_rows).tolist() == [2, 1, 0]
+    assert buffer.stats(state).open_rows == 3
+
+
+@pytest.mark.optimized
+def test_an_add_takes_memory_for_its_own_rows_and_not_for_a_group_each():
+    buffer, rows = jxr.Grouped(jxr.fifo(16), 64, max_open=256), np.zeros((256, 1024), np.float32)
+
+    def add(state, rows, group):
+        return buffer.add(state, rows, group=group), None
+
+    state = jax.eval_shape(buffer.init, rows[0])
+    report = compile_report(add, state, rows, np.zeros(256, np.int32), target=None)
+    assert report.copies == {}
+    assert report.temporary_bytes < 4 * rows.nbytes
+
+
+def test_an_add_that_finishes_a_group_with_every_row_keeps_them_all_with_their_gradients():
+    buffer, groups = jxr.Grouped(jxr.fifo(8), 3, max_open=7), np.arange(7)
+
+    def stored(rows):
+        state = buffer.add(buffer.init(0.0), rows[:14], group=np.tile(groups, 2))
+        state, receipt = buffer.offer(state, rows[14:], group=groups)
+        return buffer.get(state, receipt.ids).data
+
+    rows = jnp.arange(21.0)
+    assert stored(rows).tolist() == rows.reshape(3, 7).T.tolist()
+    assert jax.grad(lambda rows: (stored(rows) ** 2).sum())(rows).tolist() == (2 * rows).tolist()
+
+
 BUFFER = jxr.Grouped(jxr.fifo(4), 2, max_open=3)
 MISTAKES = {
     "group has dtype float64": lambda state: BUFFER.add(state, 1, group=0.5),
+    "must be one id or a list of ids": lambda state: BUFFER.drop_groups(state, [[1]]),
     "group is 4294967296": lambda state: BUFFER.add(state, 1, group=2**32),
     r"group has shape \(3,\)": lambda state: BUFFER.add(state, [1, 2], group=[1, 2, 3]),
     "group_size=2 and max_open=3": jxr.Grouped(jxr.fifo(4), 3, max_open=3).size,
