@@ -72,7 +72,6 @@ def test_a_bad_rollout_is_named_by_its_row_in_the_file(changes, message):
 def write_demos(*, next_obs):
     """`demo_2` succeeds on its last two rows, and `demo_10` never."""
     with h5py.File("demos.hdf5", "w") as file:
-        file["mask/train"] = [b"demo_2"]
         for number, dones in [(10, [0, 0, 0]), (2, [0, 1, 1])]:
             demo, position = file.create_group(f"data/demo_{number}"), number + np.arange(4.0)
             demo.update(actions=np.full((3, 2), 0.5), rewards=dones, dones=dones, states=[7.0] * 3)

@@ -55,6 +55,20 @@ class Hdf5(Mapping[str, PyTree]):
         node = self._find(path)
         return [n for n in node if isinstance(n, str)] if isinstance(node, h5py.Group) else []
 
+    def count_rows(self, path: str) -> int:
+        """Returns the length of the first array at or below `path`, without reading it."""
+        lengths = self._tree(path, lambda path, node: (*_shape(path, node), 1)[0])
+        return next(iter(jax.tree.leaves(lengths)), 0)
+
+    def attribute(self, path: str, name: str) -> int | None:
+        """Returns an attribute that is one integer or flag, or None if there is no such one."""
+        attributes = self._find(path).attrs
+        if name not in attributes:
+            return None
+        stored = attributes.get_id(name)
+        is_whole_number = stored.shape == () and stored.dtype.kind in "biu"
+        return int(attributes[name]) if is_whole_number else None
+
     def _tree(self, path: str, leaf: Callable[[str, Any], Any]) -> PyTree:
         import h5py
 
@@ -97,16 +111,8 @@ class Hdf5(Mapping[str, PyTree]):
     def _checked(self, path: str, node: Any) -> Any:
         import h5py
 
-        if not isinstance(node, h5py.Dataset):
-            raise ValueError(f"{path} is a type's definition, and holds no values.")
-        # These come first, since even asking for a virtual data set's shape may open its sources.
+        shape = _shape(path, node)
         layout = node.id.get_create_plist()
-        if layout.get_layout() == h5py.h5d.VIRTUAL:
-            raise ValueError(f"{path} is a virtual data set, which points to others. {_COPY_IN}")
-        if layout.get_external_count():
-            raise ValueError(f"{path} is stored in another file, {node.external[0][0]}. {_COPY_IN}")
-        if (shape := node.shape) is None:
-            raise ValueError(f"{path} has no shape, and holds no values.")
         for code, *_ in map(layout.get_filter, range(layout.get_nfilters())):
             if not h5py.h5z.filter_avail(code):
                 raise ValueError(
@@ -123,6 +129,23 @@ class Hdf5(Mapping[str, PyTree]):
             which = f"{needed - written:,} of its {needed:,} chunks" if written else "its values"
             raise ValueError(f"{path} has shape {shape}, but {which} were never written.")
         return node
+
+
+def _shape(path: str, node: Any) -> tuple[int, ...]:
+    """Returns the shape of a data set whose values are in this file."""
+    import h5py
+
+    if not isinstance(node, h5py.Dataset):
+        raise ValueError(f"{path} is a type's definition, and holds no values.")
+    # These come first, since even asking for a virtual data set's shape may open its sources.
+    layout = node.id.get_create_plist()
+    if layout.get_layout() == h5py.h5d.VIRTUAL:
+        raise ValueError(f"{path} is a virtual data set, which points to others. {_COPY_IN}")
+    if layout.get_external_count():
+        raise ValueError(f"{path} is stored in another file, {node.external[0][0]}. {_COPY_IN}")
+    if node.shape is None:
+        raise ValueError(f"{path} has no shape, and holds no values.")
+    return node.shape
 
 
 def _forward(node: Any) -> Forward:

@@ -39,5 +39,7 @@ def frames(
     except av.FFmpegError as error:
         raise ValueError(f"{name} is a damaged video ({error.strerror}).") from error
     if not found.all():
-        raise ValueError(f"{name} has no frame at {times[found.argmin()]:.3f} s.")
+        raise ValueError(
+            f"{name} has no frame at {times[found.argmin()]:.3f} s. Pick fields without it."
+        )
     return result
