@@ -18,9 +18,11 @@ class Reading(NamedTuple):
 
     fields: Fields
     time_limit: int | None
+    env_limit: int | None  # A time limit that the log may not have been recorded under.
     done: str | None  # What a flag that only says "ended" means: "terminated" or "truncated".
     split: str | None
     in_memory: bool  # Whether all parts will be kept.
+    vector_columns: dict[str, list[str]]  # Each role's, in the first file that named them. Shared.
     warn: Callable[[str], None]
     warn_missing: Callable[[str], None]  # Warns of data that the file lists and does not hold.
     note: Callable[[str], None]  # Records what was concluded where the file is silent.

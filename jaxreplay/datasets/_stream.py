@@ -52,8 +52,7 @@ def load(
         ValueError: If a file cannot be read, holds a bad value, points to other files, or would
             unpack to more than 256 MiB plus 2,000 times its size. The message names the cause.
     """
-    stream = Stream(paths, time_limit=time_limit, fields=fields, done=done, split=split)
-    return join(stream._read(in_memory=True))
+    return Stream(paths, time_limit=time_limit, fields=fields, done=done, split=split).load()
 
 
 class Stream:
@@ -61,6 +60,10 @@ class Stream:
 
     The arguments and errors are those of `load`. Iterating gives `Episodes`, which together are
     what `load` gives. Each iteration, and each method, reads the files anew.
+
+    Args:
+        env_limit: The time limit of an environment that may differ from the log's own. It serves as
+            `time_limit` where the file agrees with it, unless `time_limit` or `done` is given.
 
     Attributes:
         notes: Sentences that say what was concluded where a file is silent, such as why its
@@ -75,6 +78,7 @@ class Stream:
         fields: Given = None,
         done: str | None = None,
         split: str | None = None,
+        env_limit: int | None = None,
     ) -> None:
         self._paths = list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
         if not self._paths:
@@ -86,11 +90,15 @@ class Stream:
             seen.add(path)
         if time_limit is not None:
             time_limit = checks.whole_number("time_limit", time_limit)
+        if env_limit is not None:
+            env_limit = checks.whole_number("env_limit", env_limit)
         if done not in (None, "terminated", "truncated"):
             raise ValueError(f"done is {done!r}, but must be 'terminated', 'truncated' or None.")
         if split is not None and not isinstance(split, str):
             raise ValueError(f"split is {split!r}, but must be a split's name, 'all' or None.")
         self._time_limit = time_limit
+        self._env_limit = None if time_limit or done else env_limit
+        self._vector_columns: dict[str, list[str]] = {}
         self._fields = Fields(fields)
         self._done = done
         self._split = split
@@ -99,6 +107,10 @@ class Stream:
 
     def __iter__(self) -> Iterator[Episodes]:
         return self._read(in_memory=False)
+
+    def load(self) -> Episodes:
+        """Reads all episodes into memory, as `datasets.load` does."""
+        return join(self._read(in_memory=True))
 
     @property
     def example(self) -> Step:
@@ -150,6 +162,8 @@ class Stream:
         reading = Reading(
             fields=self._fields,
             time_limit=self._time_limit,
+            env_limit=self._env_limit,
+            vector_columns=self._vector_columns,
             done=self._done,
             split=self._split,
             in_memory=in_memory,
