@@ -159,7 +159,7 @@ def split(logged: Step) -> Episodes:
             truncated=lacks_next[following],
         )
     else:
-        ends[:-1] |= _jumps(logged.obs, logged.next_obs)
+        ends[:-1] |= jumps(logged.obs, logged.next_obs)
         join_rows = functools.partial(_continued, np.flatnonzero(~ends))
         obs = jax.tree.map(join_rows, logged.obs, logged.next_obs)
         steps = logged._replace(obs=obs, truncated=ends & ~terminated)
@@ -169,13 +169,24 @@ def split(logged: Step) -> Episodes:
 
 
 def alike(parts: Iterable[tuple[str, Episodes]]) -> Generator[Episodes, None, None]:
-    """The parts, each checked to have the first one's fields. Their names serve in errors."""
+    """Yields the parts, and checks that each has the first one's fields, and rewards if it does.
+
+    Their names serve in errors.
+    """
     first = None
     for name, part in parts:
         types = _types(part.steps)
-        first_name, first_types = first = first or (name, types)
+        first = first or (name, types, part.has_rewards)
+        first_name, first_types, first_has_rewards = first
         if (difference := _difference(types, first_types)) is not None:
             raise ValueError(f"{name} has {difference[0]}, but {first_name} has {difference[1]}.")
+        if part.has_rewards != first_has_rewards:
+            having, lacking = (name, first_name) if part.has_rewards else (first_name, name)
+            raise ValueError(
+                f"{having} has rewards, but {lacking} has none. Give its column of rewards a usual "
+                'name. To read all without rewards, for imitation, pass fields={"reward": None} '
+                "(--fields reward=)."
+            )
         yield part
 
 
@@ -188,7 +199,7 @@ def join(source: Iterable[Episodes]) -> Episodes:
         lambda like: np.empty((count, *like.shape[1:]), like.dtype), parts[0].steps
     )
     returns = np.concatenate([part.returns for part in parts])
-    whole = Episodes(steps, returns, rows, all(part.has_rewards for part in parts))
+    whole = Episodes(steps, returns, rows, parts[0].has_rewards)
     while parts:  # Each is freed once it is copied, so that the steps are never held twice.
         part = parts.pop()
         for into, column in zip(*map(jax.tree.leaves, (steps, part.steps)), strict=True):
@@ -216,7 +227,7 @@ def summarize(parts: Iterable[Episodes]) -> dict[str, Any]:
     }
 
 
-def _jumps(obs: PyTree, next_obs: PyTree) -> np.ndarray:
+def jumps(obs: PyTree, next_obs: PyTree) -> np.ndarray:
     """bool[rows - 1]: where a row's `next_obs` is not the next row's `obs`."""
     if (difference := _difference(_types({"obs": next_obs}), _types({"obs": obs}))) is not None:
         raise ValueError(f"the next observations have {difference[0]}, but not {difference[1]}.")

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from jaxreplay._base.pytrees import PyTree
 
-Given = str | Iterable[str] | Mapping[str, str | Iterable[str]] | None
+Given = str | Iterable[str] | Mapping[str, str | Iterable[str] | None] | None
 
 # The names that a role's column goes by, in order of preference.
 SPELLINGS = {
@@ -17,23 +18,34 @@ SPELLINGS = {
     "truncated": ("timeouts", "timeout", "truncations", "truncated", "next.truncated"),
     "done": ("dones", "done", "next.done"),
     "episode": ("episode", "episode_id", "episode_index"),
+    "env": (),
+    "step": (),
     "extras": (),
 }
-_OF_SEVERAL_COLUMNS = ("obs", "action", "next_obs", "extras")
+_OF_SEVERAL_COLUMNS = ("obs", "action", "next_obs", "env", "extras")
 _GROUPS = {"obs": r"(observations?|obs)[./]", "action": r"actions?[./]"}
 
 
 class Fields:
-    """The user's choice. A list is the observation's columns, and a dict has each role's."""
+    """The user's choice. A list is the observation's columns, and a dict has each role's.
+
+    Attributes:
+        declined: The roles that the dict sets to None, for which no column is read.
+    """
 
     def __init__(self, given: Given) -> None:
         self._wanted: dict[str, list[str]] = {}
+        self.declined: set[str] = set()
         if isinstance(given, Mapping):
             if unknown := [role for role in given if role not in SPELLINGS]:
                 raise ValueError(
                     f"fields has the role {unknown[0]!r}, but the roles are {', '.join(SPELLINGS)}."
                 )
-            self._wanted = {role: _names(names) for role, names in given.items()}
+            for role, names in given.items():
+                if names is None and role not in ("obs", "action"):
+                    self.declined.add(role)
+                else:
+                    self._wanted[role] = _names(names)
         elif given is not None:
             # An action or a reward is read anyway, and must never become part of the observation.
             others = {name for role in SPELLINGS.keys() - {"obs"} for name in SPELLINGS[role]}
@@ -102,8 +114,10 @@ def _matches(role: str, wanted: str, present: Sequence[str]) -> list[str]:
     return []
 
 
-def _names(given: str | Iterable[str]) -> list[str]:
-    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+def _names(given: str | Iterable[str] | None) -> list[str]:
+    names: list[Any] = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
     if not names or not all(isinstance(name, str) and name for name in names):
         raise ValueError(f"fields must name one or more columns, but has {given!r}.")
     return names

@@ -141,7 +141,7 @@ def test_timeouts_that_are_never_set_leave_the_limit_to_the_argument(load):
     ("returns", "time_limit", "expected"),
     [
         ([3, 2], 3, "0 1| 3 4!"),
-        ([3, 2], None, "0 1| 3|"),
+        ([3, 2], None, "0 1 2! 3 4!"),
         ([3, 3], 3, "0 1| 3|"),  # The file was cut in its last episode.
         ([3, 2, 3], 3, "0 1| 3|"),
         (None, 3, "0 1| 3|"),

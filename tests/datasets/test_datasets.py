@@ -122,9 +122,11 @@ def test_logged_next_observations_keep_every_row_and_reveal_an_unflagged_reset(w
 @pytest.mark.parametrize(
     ("flags", "time_limit", "expected"),
     [
-        ({"episode_starts": [1, 0, 1, 0, 0, 1]}, None, "01| 23 34|"),
+        ({"episode_starts": [1, 0, 1, 0, 0, 1]}, None, "01 11! 23 34 44!"),
+        ({"episode_starts": [1, 0, 1, 0, 1, 0]}, None, "01| 23| 45|"),
         ({"episode_starts": [1, 0, 1, 0, 0, 1]}, 3, "01 11! 23 34|"),
-        ({"dones": [0, 1, 0, 0, 1, 0]}, None, "01| 23 34|"),
+        ({"dones": [0, 1, 0, 0, 1, 0]}, None, "01 11! 23 34 44!"),
+        ({"dones": [0, 1, 0, 1, 1, 0]}, None, "01| 23| 44!"),
         ({"dones": [0, 1, 0, 0, 1, 1]}, 3, "01 11! 23 34| 55!"),
         ({"terminals": [1, 0, 0, 0, 0, 0]}, 2, "00! 12| 34|"),
         ({"terminals": [0, 1, 0, 0, 1, 0]}, 3, "01 11! 23 34|"),
@@ -333,7 +335,7 @@ def test_importing_the_readers_needs_no_file_library(monkeypatch):
     [
         ("control/cartpole.h5", 1582, 99_866, 99_866 - (1582 - 1448), 63.1),
         ("control/pendulum.h5", 500, 99_500, 99_500 - 500, -180.5),
-        ("control/expert_cartpole.npz", 100, 49_527, 49_527 - 100, 495.27),
+        ("control/expert_cartpole.npz", 100, 49_527, 49_527 - 99, 495.27),
         ("control/imitation_pendulum.npz", 56, 11_200, 11_200, -189.4),
         ("lerobot/g1-bottle-first10-v2.1", 10, 4236, 4226, 0),
         ("lerobot/apple-storage-v3", 3, 899, 896, 0),
@@ -363,7 +365,11 @@ def test_the_real_minari_sets_agree_with_their_own_sums_and_with_each_other(publ
 
 @pytest.mark.parametrize(
     ("name", "time_limit", "falls"),
-    [("cartpole.h5", None, 1448), ("expert_cartpole.npz", 500, 1)],
+    [
+        ("cartpole.h5", None, 1448),
+        ("expert_cartpole.npz", 500, 1),
+        ("expert_cartpole.npz", None, 1),
+    ],
 )
 def test_real_cartpole_steps_obey_its_physics(public_data, name, time_limit, falls):
     steps = datasets.load(public_data / "control" / name, time_limit=time_limit).steps

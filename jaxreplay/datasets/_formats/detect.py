@@ -1,11 +1,14 @@
 """Tells a data set's format from its contents, and keeps its file open while it is read."""
 
 import contextlib
+import dataclasses
 import functools
 import zipfile
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxreplay.datasets._allowance import Allowance
 from jaxreplay.datasets._columns import BadValue
@@ -34,6 +37,33 @@ _UNKNOWN = "this is not an HDF5, NPZ, Parquet or TFRecord file, nor CSV in UTF-8
 
 
 def read(path: Path, reading: Reading) -> Generator[tuple[str, Episodes], None, None]:
+    """Yields the episodes of a file or folder of any format, a few at a time."""
+    has_return = has_rewarded_step = False
+    with contextlib.closing(_read(path, reading)) as parts:
+        for name, part in parts:
+            if "reward" in reading.fields.declined:
+                part = _without_rewards(part)
+            has_return |= bool(part.returns.any())
+            has_rewarded_step |= bool(part.steps.reward.any())
+            yield name, part
+    if has_return and not has_rewarded_step:
+        reading.note("its rewards all lie on rows that give no step, so each step's reward is 0.")
+
+
+def _without_rewards(part: Episodes) -> Episodes:
+    steps = part.steps._replace(reward=np.zeros_like(part.steps.reward))
+    returns = np.zeros_like(part.returns)
+    return dataclasses.replace(part, steps=steps, returns=returns, has_rewards=False)
+
+
+def _refuse_split(reading: Reading) -> None:
+    if reading.split not in (None, "all"):
+        raise ValueError(
+            f"split is {reading.split!r}, but only RLDS and robomimic have splits. Leave it out."
+        )
+
+
+def _read(path: Path, reading: Reading) -> Generator[tuple[str, Episodes], None, None]:
     import h5py
 
     if path.is_dir():
@@ -45,12 +75,14 @@ def read(path: Path, reading: Reading) -> Generator[tuple[str, Episodes], None, 
     with path.open("rb") as stream:
         start = stream.read(64)
     if start.startswith((b"PK\3\4", b"PK\5\6")):
+        _refuse_split(reading)
         # An archive would keep a file of its own open for as long as any column is half read.
         with path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
             file = Npz(archive, allowance)
             rollouts = all(name in file for name in imitation.NAMES)
             yield from imitation.read(file, reading) if rollouts else _table(file, reading)
     elif start.startswith(b"PAR1"):
+        _refuse_split(reading)
         with arrow.open_parquet(path, "it") as opened:
             yield from _table(Parquet(opened, allowance), reading, flat=True)
     elif h5py.is_hdf5(path):
@@ -61,18 +93,21 @@ def read(path: Path, reading: Reading) -> Generator[tuple[str, Episodes], None, 
     elif tfrecord.is_tfrecord(start):
         yield from rlds.read_shards(path.parent, {path.name: 0}, reading)
     else:
+        _refuse_split(reading)
         yield from _csv(path, allowance, reading)
 
 
 def _folder(path: Path, reading: Reading) -> Parts:
     if (path / lerobot_meta.INFO).is_file():
+        _refuse_split(reading)
         return lerobot.read(path, reading)
     data = path / "data" if (path / "data").is_dir() else path
     if (data / MAIN_FILE).is_file():
-        return read(data / MAIN_FILE, reading)
+        return _read(data / MAIN_FILE, reading)
     if (path / tfds.INFO).is_file():
         return rlds.read_folder(path, reading)
     if (data / METADATA).is_file():
+        _refuse_split(reading)
         reading.fields.allow("obs")
         return minari.read_arrow(data, reading)
     versions = sorted(info.parent for info in path.glob(f"*/{tfds.INFO}"))
@@ -87,14 +122,15 @@ def _folder(path: Path, reading: Reading) -> Parts:
 
 
 def _hdf5(file: Hdf5, path: Path, allowance: Allowance, reading: Reading) -> Parts:
+    if "actions" not in file and (demos := minari.episode_names(file.children("data"), "demo_")):
+        return robomimic.read(file, demos, reading)
+    _refuse_split(reading)
     if minari.episode_names(file, "episode_"):
         reading.fields.allow("obs")
         return minari.read_hdf5(file, path, allowance, reading)
     if "num_episodes" in file and "columns" in file:
         reading.fields.allow()
         return d3rlpy.read(file)
-    if "actions" not in file and (demos := minari.episode_names(file.children("data"), "demo_")):
-        return robomimic.read(file, demos, reading)
     return _table(file, reading)
 
 

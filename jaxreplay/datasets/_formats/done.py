@@ -4,6 +4,9 @@ import numpy as np
 
 from jaxreplay.datasets._reading import Reading
 
+_MOST_FRAME_SKIP = 8
+_MOST_TIED_BY_CHANCE = 4  # Even where half of all episodes end at each step, 1 log in 70 has more.
+
 
 def terminations(lengths: np.ndarray, only_last_pays: np.ndarray, reading: Reading) -> np.ndarray:
     """Returns bool[episodes]: which terminated. It notes why, for `inspect`.
@@ -34,6 +37,12 @@ def only_last_pays(reward: np.ndarray | None) -> bool:
     return reward is not None and bool(reward[-1]) and not reward[:-1].any()
 
 
+def shared_greatest(lengths: np.ndarray) -> tuple[int, int]:
+    """Returns the greatest length, and how many episodes have it."""
+    longest = int(lengths.max())
+    return longest, int((lengths == longest).sum())
+
+
 def _time_limit(lengths: np.ndarray, reading: Reading) -> tuple[int | None, str]:
     """Returns the length at which an episode is truncated, if any, and the reason in words."""
     if reading.done == "truncated":
@@ -42,8 +51,21 @@ def _time_limit(lengths: np.ndarray, reading: Reading) -> tuple[int | None, str]
         return reading.time_limit, f"the time limit is {reading.time_limit:,}"
     if reading.done == "terminated":
         return None, "done is 'terminated'"
-    longest = int(lengths.max())
-    sharing = int((lengths == longest).sum())
+
+    longest, sharing = shared_greatest(lengths)
+    if longest == 1:
+        return None, "each has one step"
+    if reading.env_limit is not None and _agrees(reading.env_limit, longest, sharing):
+        return reading.env_limit, f"the environment's time limit is {reading.env_limit:,}"
     if sharing < 2:
         return None, "no two share the greatest length, as they would at a time limit"
     return longest, f"{sharing:,} share the greatest length, so the time limit is {longest:,}"
+
+
+def _agrees(env_limit: int, longest: int, sharing: int) -> bool:
+    """Returns whether a log's greatest length suits an environment's limit, and not another."""
+    if longest >= env_limit or sharing < 2:
+        return longest <= env_limit
+    # A recorder may repeat each action, or leave out an episode's last step.
+    recorded = [-(-env_limit // skip) for skip in range(2, _MOST_FRAME_SKIP + 1)]
+    return longest not in (*recorded, env_limit - 1) and sharing <= _MOST_TIED_BY_CHANCE

@@ -8,7 +8,7 @@ from jaxreplay._base.records import Step
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._episodes import Episodes, split
 from jaxreplay.datasets._files.npz import Npz
-from jaxreplay.datasets._formats import ends
+from jaxreplay.datasets._formats import done
 from jaxreplay.datasets._reading import Parts, Reading, each
 
 NAMES = ("obs", "acts", "indices", "terminal")
@@ -29,7 +29,12 @@ def read(file: Npz, reading: Reading) -> Parts:
         raise ValueError("acts has no rows.")
     for name, column in columns.items():
         _columns.require_rows(name, column.shape, rows + (len(cuts) + 1) * (name == "obs"))
-    done = _columns.flags("terminal", file["terminal"], len(cuts) + 1)
+
+    # `terminal` is true at a time limit too. No row is dropped, since each has a next observation.
+    ended = _columns.flags("terminal", file["terminal"], len(cuts) + 1)
+    lengths = np.diff(bounds)[ended]
+    terminated = np.zeros(len(ended), bool)
+    terminated[ended] = done.terminations(lengths, np.zeros(len(lengths), bool), reading)
 
     def block(name: str, check: Callable[..., np.ndarray], start: int, stop: int) -> np.ndarray:
         with _columns.counting_from(start):
@@ -45,10 +50,9 @@ def read(file: Npz, reading: Reading) -> Parts:
                 action=_columns.squeeze_discrete(block("acts", _columns.fields, start, stop)),
                 reward=block("rews", _columns.rewards, start, stop) if "rews" in file else None,
                 next_obs=obs[1:],
-                # `terminal` is true at a time limit too.
-                terminated=last & ends.terminates({"done": done[i]}, len(last), reading.time_limit),
+                terminated=last & terminated[i],
                 truncated=last,
             )
         )
 
-    return each(episode, range(len(done)))
+    return each(episode, range(len(ended)))
