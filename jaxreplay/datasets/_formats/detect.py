@@ -150,7 +150,7 @@ def _csv(path: Path, allowance: Allowance, reading: Reading) -> Parts:
             raise ValueError(_UNKNOWN)
         names = roles.find(list(file), reading, file.leaves, flat=True)
         used = list(dict.fromkeys(name for columns in names.values() for name in columns))
-        file.parse(used, names.get("episode", []))
+        file.parse(used, [name for role in roles.LABELS for name in names.get(role, [])])
         # Text has no types. One column of whole numbers holds discrete states, or discrete actions.
         for role, also in (("obs", names.get("next_obs", [])), ("action", [])):
             if len(names[role]) == 1:
