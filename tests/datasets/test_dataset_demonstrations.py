@@ -38,7 +38,8 @@ def test_imitation_has_one_more_observation_an_episode_and_is_never_unpickled():
     episodes = datasets.load(write_rollouts())
     assert episodes.steps.obs.tolist() == [10, 11, 20, 21, 22, 30]
     assert episodes.steps.next_obs.tolist() == [11, 12, 21, 22, 23, 31]
-    assert episodes.steps.truncated.tolist() == [0, 1, 0, 0, 1, 1]
+    assert episodes.steps.terminated.tolist() == [0, 1, 0, 0, 1, 0]
+    assert episodes.steps.truncated.tolist() == [0, 0, 0, 0, 0, 1]
     assert episodes.returns.tolist() == [3, 12, 6]
     with pytest.raises(ValueError, match="acts cannot be read: it holds pickled objects"):
         datasets.load(write_rollouts(acts=np.array([Trap()] * 6)))

@@ -126,7 +126,10 @@ def test_episodes_may_be_told_by_a_name_or_by_their_length_alone():
         (CLEAN.replace("1234.5", '"1,234"'), "line 3: obs_1 is '1,234', where the comma could"),
         (EUROPEAN.replace("1234,5", "1.234"), "line 2: obs_0 is '0,5', where the comma could"),
         (CLEAN.replace("b,1", "b,-1"), "line 5: step is -1.0, but it must rise within an episode"),
-        (CLEAN.replace("True", "0").replace("b,1", "a,2"), "line 5: episode goes back to an"),
+        (
+            "episode,obs,action,reward\n" + "a,0,0,0\na,1,0,0\nb,2,0,0\nb,3,0,0\n" * 2,
+            "line 6: episode goes back to an",
+        ),
         (CLEAN.replace("step", "reward"), "it has both reward and reward"),
         (with_lists(lambda row: row * (1 + (row[0] > 2))), "line 4: state has shape (4,), but"),
         (CLEAN.encode("utf-16"), "nor CSV in UTF-8"),
