@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxreplay import saving
+from jaxreplay import datasets, saving
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._cli import sources
 from jaxreplay_agents._cli.resume import CHECKPOINT
@@ -27,7 +27,11 @@ def _facts(paths: list[Path], args: argparse.Namespace) -> dict[str, Any]:
         for path in (paths[0], paths[0] / CHECKPOINT):
             if _is_saved_buffer(path):
                 return saving.summary(path)
-    return sources.stream(paths, args).summary()
+    log = sources.stream(paths, args)
+    facts = log.summary()
+    if isinstance(log, datasets.Stream) and log.notes:
+        facts["notes"] = log.notes
+    return facts
 
 
 def _is_saved_buffer(path: Path) -> bool:
@@ -43,6 +47,8 @@ def _lines(facts: dict[str, Any], indent: str = "") -> Iterator[str]:
             for buffer in value:
                 yield "buffer"
                 yield from _lines(buffer, "  ")
+        elif name == "notes":
+            yield from (f"{'note':23} {note}" for note in value)
         elif isinstance(value, dict) and name != "settings":
             yield indent + name
             yield from _lines(value, indent + "  ")

@@ -1,10 +1,12 @@
 """Reading a log, and matching it to the agent and the environment."""
 
 import argparse
+import contextlib
 import dataclasses
+import itertools
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,15 +23,32 @@ _ADVICE = "Pass the --env that the log was recorded in."
 _MOST_CHOICES = 100_000  # Past this the actions are ids, and an output for each would not fit.
 
 
+class _Reading(NamedTuple):
+    log: Episodes  # As agents take it.
+    actions: Actions
+    agent: str
+    remarks: list[str]  # For the user.
+
+
 def read(
-    files: list[Path], args: argparse.Namespace, env: Evaluator | None, agent: str | None
+    files: list[Path],
+    args: argparse.Namespace,
+    env: Evaluator | None,
+    agent: str | None,
+    begun_with: str | None,
 ) -> tuple[Episodes, Actions, str, dict[str, Any]]:
-    """The log as agents take it, the policy's action space, the agent's name, and its counts."""
+    """Returns the log as agents take it, the policy's actions, the agent's name, and the counts.
+
+    Args:
+        begun_with: The checksum of the log with which a resumed run began.
+    """
     with sources.reporting():
-        log = sources.load(files, args)
-    if not log.has_rewards:
-        agent = _without_rewards(files, agent)
-    log, actions, name = _match(log, env, agent)
+        reading = _read(files, args, env, agent, env_limit=env.time_limit if env else None)
+        if begun_with is not None and checksum(reading.log) != begun_with:
+            reading = _read_as_begun(files, args, env, agent, begun_with) or reading
+    log, actions, name, remarks = reading
+    if AGENTS[name].needs_rewards:
+        _refuse_dropped_rewards(log, name)
     if env is None and sources.is_robot_log(files):
         actions = Bounds.of([-1, -1], [1, 1])  # Its commands are scaled to the robot's limits.
     returns = f"mean return {log.mean_return:.1f}" if log.has_rewards else "no rewards"
@@ -37,6 +56,8 @@ def read(
         f"Read {log.rows:,} rows, {len(log):,} episodes, {returns}, "
         f"{log.transitions:,} transitions."
     )
+    for remark in remarks:
+        print(remark)
     if unusable := log.rows - log.transitions:
         print(f"Rows that end a truncated episode, and so give no transition: {unusable:,}.")
     if env is None:
@@ -57,8 +78,61 @@ def checksum(log: Episodes) -> str:
     return f"{crc:08x}"
 
 
+def _read(
+    files: list[Path],
+    args: argparse.Namespace,
+    env: Evaluator | None,
+    agent: str | None,
+    **changes: Any,
+) -> _Reading:
+    log, remarks = sources.load(files, args, **changes)
+    if not log.has_rewards:
+        agent = _without_rewards(files, agent)
+    if not isinstance(log.steps.action, np.ndarray):
+        log, order = _with_flat_action(log)
+        remarks.append(f"The policy's action is these fields, flattened and side by side: {order}.")
+    return _Reading(*_match(log, env, agent), remarks)
+
+
+def _read_as_begun(
+    files: list[Path],
+    args: argparse.Namespace,
+    env: Evaluator | None,
+    agent: str | None,
+    begun_with: str,
+) -> _Reading | None:
+    """Returns the reading that has a run's checksum, if some `--done` and `--split` give it.
+
+    This is the migration of checkpoints whose runs took no time limit from `--env`, read every
+    split of robomimic, or did not tell by the lengths why an episode ended.
+    """
+    dones = [args.done] if args.done else ["truncated", None, "terminated"]
+    splits = [args.split] if args.split else [None, "all"]
+    for split, done in itertools.product(splits, dones):
+        with contextlib.suppress(ValueError):
+            reading = _read(files, args, env, agent, done=done, split=split)
+            if checksum(reading.log) == begun_with:
+                remark = "This run goes on reading its log as it began to. A new one would not."
+                return reading._replace(remarks=[*reading.remarks, remark])
+    return None
+
+
+def _imitators() -> list[str]:
+    return [name for name, spec in AGENTS.items() if not spec.needs_rewards]
+
+
+def _refuse_dropped_rewards(log: Episodes, agent: str) -> None:
+    if log.returns.any() and not log.steps.reward.any():
+        raise InputError(
+            "the log's rewards all lie on the last rows of truncated episodes, which give no step, "
+            f"so {agent} would learn from zeros. If those episodes terminated, start a run with "
+            "--done terminated, or name their flag with --fields terminated=NAME. If not, log the "
+            f"next observations, or use offline --agent {' or '.join(_imitators())}."
+        )
+
+
 def _without_rewards(files: list[Path], agent: str | None) -> str:
-    suited = [name for name, spec in AGENTS.items() if not spec.needs_rewards]
+    suited = _imitators()
     if agent not in (None, *suited):
         raise InputError(
             f"{files[0] if len(files) == 1 else 'a log'} has no rewards, which {agent} needs. "
@@ -67,17 +141,18 @@ def _without_rewards(files: list[Path], agent: str | None) -> str:
     return agent or suited[0]
 
 
+def _with_flat_action(log: Episodes) -> tuple[Episodes, str]:
+    """Returns the log with its action's fields side by side, and their names in that order."""
+    named = jax.tree.leaves_with_path(log.steps.action)
+    order = ", ".join(jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in named)
+    action = np.hstack([part.reshape(len(part), -1) for _, part in named])
+    return dataclasses.replace(log, steps=log.steps._replace(action=action)), order
+
+
 def _match(
     log: Episodes, env: Evaluator | None, agent: str | None
 ) -> tuple[Episodes, Actions, str]:
     obs, action = log.steps.obs, log.steps.action
-    if not isinstance(action, np.ndarray):
-        named = jax.tree.leaves_with_path(action)
-        order = ", ".join(
-            jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in named
-        )
-        print(f"The policy's action is these fields, flattened and side by side: {order}.")
-        action = np.hstack([part.reshape(len(part), -1) for _, part in named])
     fields = jax.tree.leaves(obs, is_leaf=lambda part: not isinstance(part, dict))
     if not all(isinstance(field, np.ndarray) for field in fields):
         raise InputError(

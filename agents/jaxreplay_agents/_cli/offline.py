@@ -25,7 +25,8 @@ def offline(args: argparse.Namespace) -> int:
     subject = args.env or args.files[0].absolute().stem
     folder = args.out or default_folder(f"{subject}-offline", latest=args.resume)
     flags, stored = resume.begun_with(folder) if args.resume else ({}, {})
-    log, actions, name, source = logs.read(args.files, args, evaluator, args.agent)
+    begun_with = flags.get(resume.LOG)
+    log, actions, name, source = logs.read(args.files, args, evaluator, args.agent, begun_with)
     example = jax.tree.map(lambda column: column[0], log.steps)
 
     recipe = AGENTS[name].recipes["offline"](shape_of(example.obs), actions)

@@ -19,6 +19,10 @@ from jaxreplay_agents._training.run import Run
 
 CHECKPOINT, _OTHER_SEEDS = "checkpoint", "checkpoint-seeds"
 LOG, HOSTED = "a log with checksum", "its environments in Gymnasium:"
+_OTHER_READING = (
+    " If they are the same, the release that began it read the log differently: finish the run "
+    "with that release, or start anew."
+)
 
 
 class Checkpoints:
@@ -68,9 +72,11 @@ class Checkpoints:
                     f"so it cannot go on. Delete {self._path} to start anew."
                 )
             if began[name] != value:
+                other_log = name == LOG and began[name] and value
                 raise InputError(
                     f"the run in {self._path.parent} had {name} {began[name]}, and this one has "
                     f"{value}. Resume it with the same flags and files."
+                    + (_OTHER_READING if other_log else "")
                 )
 
     def load(self, fresh: Progress, example: Any) -> Progress | None:

@@ -26,17 +26,25 @@ def is_robot_log(paths: list[Path]) -> bool:
     return all(path.suffix.lower() in (".yml", ".yaml") for path in paths)
 
 
-def load(paths: list[Path], args: argparse.Namespace) -> datasets.Episodes:
+def stream(
+    paths: list[Path], args: argparse.Namespace, **changes: Any
+) -> datasets.Episodes | datasets.Stream:
+    """Returns the log, not yet read if it need not fit in memory. `changes` are for `Stream`."""
     if not is_robot_log(paths):
-        return datasets.load(paths, **_options(args))
+        return datasets.Stream(paths, **_options(args) | changes)
     if args.fields:
         raise InputError(f"{paths[0]} is a robot's log, which takes no --fields.")
+    if args.split not in (None, "all"):
+        raise InputError(f"{paths[0]} is a robot's log, which has no splits. Leave out --split.")
     return robot.load(paths)
 
 
-def stream(paths: list[Path], args: argparse.Namespace) -> datasets.Episodes | datasets.Stream:
-    """The same, not yet read if it need not fit in memory."""
-    return load(paths, args) if is_robot_log(paths) else datasets.Stream(paths, **_options(args))
+def load(
+    paths: list[Path], args: argparse.Namespace, **changes: Any
+) -> tuple[datasets.Episodes, list[str]]:
+    """Returns the whole log, and the notes on what was concluded."""
+    log = stream(paths, args, **changes)
+    return (log.load(), log.notes) if isinstance(log, datasets.Stream) else (log, [])
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
@@ -48,8 +56,8 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _fields(args: argparse.Namespace) -> list[str] | dict[str, list[str]] | None:
-    """A word of `--fields` is `NAME,NAME`, for the observation, or `ROLE=NAME,NAME`."""
+def _fields(args: argparse.Namespace) -> list[str] | dict[str, list[str] | None] | None:
+    """A word of `--fields` is `NAME,NAME` for the observation, `ROLE=NAME,NAME`, or `ROLE=`."""
     roles: dict[str, list[str]] = {}
     for word in args.fields or ():
         role, _, names = word.rpartition("=")
@@ -58,7 +66,7 @@ def _fields(args: argparse.Namespace) -> list[str] | dict[str, list[str]] | None
         if not roles:
             return plain
         roles["obs"] = plain + roles.get("obs", [])
-    return roles or None
+    return {role: None if names == [""] else names for role, names in roles.items()} or None
 
 
 def _show(message: Warning | str, *where: Any, **more: Any) -> None:

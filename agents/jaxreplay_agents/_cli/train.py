@@ -31,6 +31,7 @@ def train(args: argparse.Namespace) -> int:
     mesh = trainers.mesh_of(args.devices)
     folder = args.out or default_folder(re.sub("[/:]", "-", args.env), latest=args.resume)
     flags, stored = resume.begun_with(folder) if args.resume else ({}, {})
+    begun_with = flags.get(resume.LOG)
     # A run stays where it began, though gymnax has been installed since.
     needs_host = args.storage != "device" or not is_in_jax(args.env)
     hosted = flags.get(resume.HOSTED, False) if flags else needs_host
@@ -53,7 +54,7 @@ def train(args: argparse.Namespace) -> int:
     if args.offline_data:
         if isinstance(recipe.agent, Recurrent) or atari:
             raise InputError("--offline-data cannot be used with r2d2 or with Atari.")
-        log, _, _, facts["log"] = logs.read(args.offline_data, args, evaluator, name)
+        log, _, _, facts["log"] = logs.read(args.offline_data, args, evaluator, name, begun_with)
         flags[resume.LOG] = logs.checksum(log)
         log = trainers.typed_like(log, evaluator.obs)
         logged = trainers.logged_buffer(log, buffer)

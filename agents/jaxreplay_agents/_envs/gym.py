@@ -83,6 +83,14 @@ def open_vector(name: str, count: int, *, frames: int) -> Any:
     )
 
 
+def time_limit(name: str) -> int | None:
+    """Returns the most steps of an episode, if Gymnasium sets a limit."""
+    import gymnasium
+
+    spec = gymnasium.registry.get(name.rpartition(":")[2])
+    return None if spec is None else spec.max_episode_steps
+
+
 def is_atari(name: str) -> bool:
     import gymnasium
 

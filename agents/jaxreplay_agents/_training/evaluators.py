@@ -33,6 +33,7 @@ class Evaluator(NamedTuple):
     actions: Actions
     play: Callable[[Agent, Any, int, bool], Any]  # (agent, params, episodes, final) to returns
     curve_episodes: int = EPISODES
+    time_limit: int | None = None
 
     @property
     def obs_shape(self) -> Shape:
@@ -53,7 +54,7 @@ def of_seed(params: Any, seed: int) -> Any:
 def in_jax(name: str) -> Evaluator:
     env = make_env(name)
     play = functools.partial(_play_compiled, env)
-    return Evaluator(name, example_step(env).obs, actions_of(env), play)
+    return Evaluator(name, example_step(env).obs, actions_of(env), play, time_limit=env.max_steps)
 
 
 @compiled("env", "episodes")
@@ -77,7 +78,8 @@ def for_logs(name: str) -> Evaluator:
 def in_gymnasium(name: str, *, frames: int | None) -> Evaluator:
     open_env = functools.partial(gym.open_env, name, frames=frames, to_evaluate=True)
     play = functools.partial(_play_gymnasium, open_env)
-    return Evaluator(name, *gym.describe(name, frames=frames), play)
+    obs, actions = gym.describe(name, frames=frames)
+    return Evaluator(name, obs, actions, play, time_limit=gym.time_limit(name))
 
 
 def _play_gymnasium(
