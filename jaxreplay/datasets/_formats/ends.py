@@ -221,13 +221,6 @@ def _only_last_pays(rows: Rows, ends: np.ndarray) -> np.ndarray:
     return only_last
 
 
-def terminates(last: Mapping[str, bool], steps: int, time_limit: int | None) -> bool:
-    """The same rule, for an episode that is stored apart, from its last step's flags."""
-    early = "truncated" in last or (time_limit is not None and steps < time_limit)
-    ended_itself = last.get("done", False) and early and not last.get("truncated", False)
-    return last.get("terminated", False) or ended_itself
-
-
 def has_last_return(starts: np.ndarray, reward: np.ndarray, returns: np.ndarray) -> bool:
     """Returns whether Stable-Baselines logged the last episode's return, as it does at its end."""
     first_rows = np.flatnonzero(starts)
