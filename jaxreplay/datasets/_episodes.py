@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jaxreplay._base.matching import observations_match
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
 from jaxreplay.datasets import _collect, _columns, _fill, _save
+from jaxreplay.datasets._origins import Origin, join_origins
 
 NO_TRANSITION = "there is no transition: every episode is cut short after one row."
 
@@ -33,12 +34,17 @@ class Episodes:
         rows: How many rows were logged. `rows - transitions` of them start no step, since the log
             does not say what followed them, or their episode had already ended.
         has_rewards: False if a log had none, so that its steps' rewards are 0.
+        missing: Sentences that name what the source should have held and did not, such as the
+            rest of a partial download. `save` records them.
     """
 
     steps: Step
     returns: np.ndarray
     rows: int
     has_rewards: bool = True
+    _: KW_ONLY
+    missing: tuple[str, ...] = ()
+    _origins: tuple[Origin | None, ...] = ()  # For `save`: one an episode, if any is Minari's.
 
     @classmethod
     def from_arrays(
@@ -77,16 +83,34 @@ class Episodes:
         return episodes
 
     @classmethod
-    def from_buffer(cls, buffer: Any, state: Any = None, *, num_envs: int = 1) -> "Episodes":
+    def from_buffer(
+        cls,
+        buffer: Any,
+        state: Any = None,
+        *,
+        num_envs: int | None = None,
+        source: int | None = None,
+        unrelated: bool = False,
+    ) -> "Episodes":
         """The `Step`s that a `Buffer`, `TrajectoryBuffer` or `SequenceBuffer` holds.
 
-        They come environment by environment, oldest first, whatever the buffer's view. An episode
-        that is still open, or whose next step has left, is truncated. A `Stateful` takes no state.
+        They come episode by episode, whatever the buffer's view. An episode that is still open, or
+        whose next step has left, is truncated, and its return is that of the steps that are held.
+        A `Stateful` takes no state.
 
         Args:
-            num_envs: For a `Buffer`, how many environments gave a row to each of its adds.
+            num_envs: For a `Buffer`, how many environments filled it. By default the observations
+                tell which step continues which.
+            source: Which buffer of a `Mixed` to read.
+            unrelated: If true, each step is an episode of its own.
+
+        Raises:
+            ValueError: If the steps contradict `num_envs`, or their episodes cannot be known.
         """
-        return cls.from_arrays(**_collect.collect(buffer, state, num_envs)._asdict())
+        buffer, state = _collect.unwrap(buffer, state, source)
+        steps = _collect.collect(buffer, state, num_envs, unrelated)
+        episodes = cls.from_arrays(**steps._asdict())
+        return replace(episodes, missing=_collect.describe_removed(buffer, state))
 
     def __len__(self) -> int:
         return len(self.returns)
@@ -136,10 +160,15 @@ class Episodes:
     def save(self, path: PathLike) -> None:
         """Writes a Minari data set to a new folder, from which `load` gives the same episodes.
 
-        The folder appears whole or not at all. If `path` holds anything, this raises
-        `FileExistsError`.
+        Episodes that were read from Minari keep its metadata, as far as their steps are unchanged.
+        Their `infos`, seeds and 64-bit values are copied from its files. A `RuntimeWarning` names
+        any that cannot be. The folder appears whole or not at all.
+
+        Raises:
+            FileExistsError: If `path` holds anything.
+            ValueError: If `path` is among Minari's data sets, and is no name that Minari can list.
         """
-        _save.save(path, [self])
+        _save.save(path, [self], self.missing, allow_partial=True)
 
 
 def split(logged: Step) -> Episodes:
@@ -200,6 +229,8 @@ def join(source: Iterable[Episodes]) -> Episodes:
     )
     returns = np.concatenate([part.returns for part in parts])
     whole = Episodes(steps, returns, rows, parts[0].has_rewards)
+    missing = tuple(dict.fromkeys(text for part in parts for text in part.missing))
+    whole = replace(whole, missing=missing, _origins=join_origins(parts))
     while parts:  # Each is freed once it is copied, so that the steps are never held twice.
         part = parts.pop()
         for into, column in zip(*map(jax.tree.leaves, (steps, part.steps)), strict=True):
