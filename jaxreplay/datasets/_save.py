@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import itertools
 import json
 import operator
@@ -10,7 +9,8 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,10 @@ from jaxreplay._base.disk import PathLike, make_folder, sync
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
 from jaxreplay._base.signals import SignalsHeld
+from jaxreplay.datasets import _minari_root
+from jaxreplay.datasets._origins import SPACES, Copier, Origin, Original
 from jaxreplay.datasets._progress import progress
+from jaxreplay.datasets._saved_spaces import Bounds
 
 if TYPE_CHECKING:
     from jaxreplay.datasets._episodes import Episodes
@@ -31,65 +34,137 @@ OWN, VERSION = "jaxreplay", 1  # The metadata's entry for what Minari has no pla
 EXTRAS = "infos/extras"
 _MINARI_VERSION = "0.5.4"  # The first that can keep images without loss.
 _SPARE_BYTES = 2**18
+_MOST_COMPACT_BYTES = 2**15  # An attribute of 64 KiB needs a group that tracks their order.
+
+# The entries of a source's metadata that are about its files, and so are untrue of a copy.
+ABOUT_FILES = {
+    "total_episodes",
+    "total_steps",
+    "data_format",
+    "jpeg_encoding",
+    "minari_version",
+    "dataset_size",
+    "dataset_id",
+    OWN,
+}
 
 
-def save(path: PathLike, parts: Iterable["Episodes"]) -> None:
+def partial_error(missing: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"{' '.join(missing)} To write what is there, pass allow_partial=True, or --allow-partial "
+        "to convert."
+    )
+
+
+def save(
+    path: PathLike, parts: Iterable["Episodes"], missing: Sequence[str], *, allow_partial: bool
+) -> None:
+    """Writes the parts. Without `allow_partial`, it raises if a source cannot be copied whole.
+
+    `missing` adds to what the parts say they lack, and may grow until they have all been read.
+    """
     if "://" in os.fspath(path):
         raise ValueError(f"{path} is not a local path.")
     folder = Path(path).expanduser().resolve()
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise FileExistsError(errno.EEXIST, "A data set needs a new or empty folder", str(path))
-    make_folder(folder.parent)
-    draft = folder.with_name(f".{folder.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    location = _minari_root.locate(Path(path).expanduser())
+
+    # New parents are made last, so that a failure leaves none.
+    nearest = next(parent for parent in folder.parents if parent.exists())
+    draft = nearest / f".{folder.name[:100]}.{uuid.uuid4().hex[:8]}.partial"
+    data = draft / "data"
     try:
-        (data := draft / "data").mkdir(parents=True)
-        metadata = _write(data / MAIN_FILE, parts) | {"dataset_id": _dataset_id(folder.name)}
+        data.mkdir(parents=True)
+        metadata = _write(data / MAIN_FILE, parts, missing, allow_partial)
+        metadata["dataset_id"] = location.dataset_id
         (data / METADATA).write_text(json.dumps(metadata))
         for written in (data / MAIN_FILE, data / METADATA, data, draft):
             sync(written)
+        make_folder(folder.parent)
+        _minari_root.mark_namespaces(location)
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     sync(folder.parent)
 
 
-def _write(path: Path, parts: Iterable["Episodes"]) -> dict[str, Any]:
+def _write(
+    path: Path, parts: Iterable["Episodes"], missing: Sequence[str], allow_partial: bool
+) -> dict[str, Any]:
     """Writes the HDF5 file, and gives its metadata."""
-    stored: list[int] = []  # Each episode's steps.
-    rows, returns, has_rewards, low, high = 0, [], True, None, None
+    own: dict[str, Any] = {
+        "version": VERSION,
+        "steps": 0,
+        "rows": 0,
+        "returns": [],
+        "has_rewards": True,
+    }
+    lacking: dict[str, None] = {}  # A set that keeps its order.
+
+    def on_loss(text: str) -> None:
+        if not allow_partial:
+            raise partial_error([text])
+        warnings.warn(text, RuntimeWarning, stacklevel=1)
+        lacking[text] = None
+
+    copier = Copier(on_loss)
+    bounds = {"observations": Bounds(logged=False), "actions": Bounds(logged=True)}
+    count = 0
     with _creating(path) as (file, reserve), progress(None, "episodes written") as bar:
         for part in parts:
-            rows, has_rewards = rows + part.rows, has_rewards and part.has_rewards
-            returns += part.returns.tolist()
-            stops = np.flatnonzero(part.steps.terminated | part.steps.truncated) + 1
-            for start, stop in itertools.pairwise([0, *stops.tolist()]):
-                episode = jax.tree.map(operator.itemgetter(slice(start, stop)), part.steps)
-                reserve(episode)
+            own["rows"] += part.rows
+            own["returns"] += part.returns.tolist()
+            own["has_rewards"] &= part.has_rewards
+            lacking |= dict.fromkeys(part.missing)
+            if part.transitions:
+                copier.add_sources(part._origins)
+            for steps, origin in _each_episode(part):
                 with SignalsHeld():  # Ctrl-C is lost if it comes while h5py frees an object.
-                    _write_episode(file, len(stored), episode)
-                stored.append(stop - start)
+                    columns = _columns_of(steps, count)
+                    original = copier.original(origin, steps)
+                    columns |= original.columns
+                    reserve((columns, original.infos, original.attributes))
+                    _write_episode(file, count, columns, original)
+                for column, so_far in bounds.items():
+                    so_far.add(columns[column])
+                own["steps"] += len(steps.reward)
+                own["extras"] = steps.extras is not None
+                count += 1
                 bar.update()
-            if len(stops):
-                action = part.steps.action
-                low, high = _extreme(np.min, action, low), _extreme(np.max, action, high)
-    if not stored:
+    if not count:
         raise ValueError("there is no step to save.")
-    own = {"version": VERSION, "steps": sum(stored), "rows": rows, "returns": returns}
+    lacking |= dict.fromkeys(missing)
+    if lacking:
+        own["missing"] = list(lacking)
+    spaces = {SPACES[name]: bounds[name].space(copier.declared_spaces(name)) for name in bounds}
     return {
-        "total_episodes": len(stored),
-        "total_steps": sum(stored),
+        **copier.metadata(),
+        **spaces,
+        "total_episodes": count,
+        "total_steps": own["steps"],
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "observation_space": json.dumps(_space(*_limits(episode.obs), discrete=False)),
-        "action_space": json.dumps(_space(low, high, discrete=True)),
         "minari_version": _MINARI_VERSION,
         "dataset_size": round(path.stat().st_size / 1e6, 1),
-        OWN: own | {"has_rewards": has_rewards, "extras": episode.extras is not None},
+        OWN: own,
     }
 
 
+def _each_episode(part: "Episodes") -> Iterator[tuple[Step, Origin | None]]:
+    """Yields each episode's steps, and where it was read if it is still in that place."""
+    steps = part.steps
+    if part.transitions and not (steps.terminated[-1] or steps.truncated[-1]):
+        steps = steps._replace(truncated=np.append(steps.truncated[:-1], True))
+    stops = np.flatnonzero(steps.terminated | steps.truncated) + 1
+    origins = part._origins if len(part._origins) == len(stops) else [None] * len(stops)
+    spans = itertools.pairwise([0, *stops.tolist()])
+    for span, origin in zip(spans, origins, strict=True):
+        yield jax.tree.map(operator.itemgetter(slice(*span)), steps), origin
+
+
 @contextlib.contextmanager
-def _creating(path: Path) -> Iterator[tuple[Any, Callable[[Step], None]]]:
+def _creating(path: Path) -> Iterator[tuple[Any, Callable[[PyTree], None]]]:
     """A new HDF5 file, and a function that reserves the disk's room for one more episode.
 
     If one of its own writes fails, HDF5 crashes the process.
@@ -101,9 +176,9 @@ def _creating(path: Path) -> Iterator[tuple[Any, Callable[[Step], None]]]:
         if size > held and hasattr(os, "posix_fallocate"):  # macOS has none.
             os.posix_fallocate(raw.fileno(), held, size - held)
 
-    def reserve(episode: Step) -> None:
+    def reserve(episode: PyTree) -> None:
         used = file.id.get_filesize()
-        values = sum(column.nbytes + 2**12 for column in jax.tree.leaves(episode))
+        values = sum(_stored_bytes(column) + 2**12 for column in jax.tree.leaves(episode))
         extend(used + values + used // 100 + _SPARE_BYTES)  # The list of groups grows by doubling.
 
     with path.open("wb") as raw:
@@ -116,14 +191,21 @@ def _creating(path: Path) -> Iterator[tuple[Any, Callable[[Step], None]]]:
         raw.truncate(size)
 
 
-def _write_episode(file: Any, number: int, steps: Step) -> None:
+def _stored_bytes(column: np.ndarray) -> int:
+    """Returns at least what the column's values take in the file. Text lies in a heap."""
+    if column.dtype == object:
+        return sum(4 * len(text) + 64 for text in column.flat)
+    return column.nbytes
+
+
+def _columns_of(steps: Step, number: int) -> dict[str, PyTree]:
+    """Returns one episode's steps as Minari's columns."""
+
     def observations(obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
         if not np.array_equal(obs[1:], next_obs[:-1]):
             raise ValueError(f"in episode {number}, a step's next_obs is not the next step's obs.")
         return np.concatenate([obs, next_obs[-1:]])
 
-    group = file.create_group(f"episode_{number}")
-    group.attrs.update(id=number, total_steps=len(steps.reward))
     columns = {
         "observations": jax.tree.map(observations, steps.obs, steps.next_obs),
         "actions": steps.action,
@@ -133,6 +215,15 @@ def _write_episode(file: Any, number: int, steps: Step) -> None:
     }
     if steps.extras is not None:  # Minari's infos start with the reset's.
         columns[EXTRAS] = jax.tree.map(lambda column: np.insert(column, 0, 0, 0), steps.extras)
+    return columns
+
+
+def _write_episode(file: Any, number: int, columns: dict[str, PyTree], original: Original) -> None:
+    largest = max(map(_stored_bytes, original.attributes.values()), default=0)
+    group = file.create_group(f"episode_{number}", track_order=largest > _MOST_COMPACT_BYTES)
+    group.attrs.update(original.attributes, id=number, total_steps=len(columns["rewards"]))
+    if original.infos is not None:
+        group.create_group("infos").update(original.infos)
     for name, tree in columns.items():
         _write_tree(group, name, tree)
 
@@ -153,43 +244,3 @@ def _write_tree(group: Any, name: str, tree: PyTree) -> None:
             f"{name} is of type {type(tree).__name__}, but Minari keeps only arrays, and dicts and "
             "plain tuples of them that are not empty."
         )
-
-
-def _extreme(pick: Callable[..., Any], columns: PyTree, so_far: PyTree) -> PyTree:
-    new = jax.tree.map(lambda column: pick(column, axis=0), columns)
-    return new if so_far is None else jax.tree.map(lambda *both: pick(both, axis=0), new, so_far)
-
-
-def _limits(columns: PyTree) -> tuple[PyTree, PyTree]:
-    """The least and the greatest row that the columns' types can hold."""
-
-    def limit(side: int, column: np.ndarray) -> np.ndarray:
-        if column.dtype.kind in "iu":
-            ends: Any = np.iinfo(column.dtype).min, np.iinfo(column.dtype).max
-        else:
-            ends = (0, 1) if column.dtype == bool else (-np.inf, np.inf)
-        return np.full(column.shape[1:], ends[side], column.dtype)
-
-    low, high = (jax.tree.map(functools.partial(limit, side), columns) for side in (0, 1))
-    return low, high
-
-
-def _space(low: PyTree, high: PyTree, *, discrete: bool) -> dict[str, Any]:
-    """A Gymnasium space, as Minari spells it."""
-    if isinstance(low, dict):
-        named = {key: _space(low[key], high[key], discrete=discrete) for key in low}
-        return {"type": "Dict", "subspaces": named}
-    if isinstance(low, tuple):
-        parts = [_space(*ends, discrete=discrete) for ends in zip(low, high, strict=True)]
-        return {"type": "Tuple", "subspaces": parts}
-    if discrete and low.dtype.kind in "iu" and not low.shape:
-        start = min(int(low), 0)
-        return {"type": "Discrete", "dtype": "int64", "start": start, "n": int(high) + 1 - start}
-    bounds = {"low": low.tolist(), "high": high.tolist()}
-    return {"type": "Box", "dtype": str(low.dtype), "shape": low.shape, **bounds}
-
-
-def _dataset_id(name: str) -> str:
-    """Minari's ids end in a version."""
-    name = re.sub(r"[^-\w]", "_", name)
-    return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"

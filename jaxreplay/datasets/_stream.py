@@ -1,6 +1,7 @@
 """`Stream` and `load`: the episodes of several files, with the file named in every error."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator
@@ -67,7 +68,8 @@ class Stream:
 
     Attributes:
         notes: Sentences that say what was concluded where a file is silent, such as why its
-            episodes ended. They are gathered as the files are read.
+            episodes ended, and what a saved data set lacked when it was written. They are gathered
+            as the files are read.
     """
 
     def __init__(
@@ -103,6 +105,7 @@ class Stream:
         self._done = done
         self._split = split
         self._warned: set[str] = set()
+        self._missing: list[str] = []  # What the latest pass over the files has found missing.
         self.notes: list[str] = []
 
     def __iter__(self) -> Iterator[Episodes]:
@@ -110,7 +113,10 @@ class Stream:
 
     def load(self) -> Episodes:
         """Reads all episodes into memory, as `datasets.load` does."""
-        return join(self._read(in_memory=True))
+        episodes = join(self._read(in_memory=True))
+        # A reader may find something missing after it has given its last part.
+        missing = dict.fromkeys([*episodes.missing, *self._missing])
+        return dataclasses.replace(episodes, missing=tuple(missing))
 
     @property
     def example(self) -> Step:
@@ -135,25 +141,64 @@ class Stream:
         with self._opened() as parts:
             return _fill.pour(replay, (part.steps for part in parts), allow_loss, source)
 
-    def save(self, path: PathLike) -> None:
-        """As `Episodes.save`."""
-        with self._opened() as parts:
-            _save.save(path, parts)
+    def save(self, path: PathLike, *, allow_partial: bool = False) -> None:
+        """As `Episodes.save`.
+
+        Args:
+            allow_partial: If true, what is there is written, with a record of what was missing.
+
+        Raises:
+            ValueError: Without `allow_partial`, if a data set lacks data that it lists, or has a
+                part that cannot be copied. Nothing is written.
+        """
+        with contextlib.closing(self._read_to_save(allow_partial)) as parts:
+            _save.save(path, parts, self._missing, allow_partial=allow_partial)
+
+    def _read_to_save(self, allow_partial: bool) -> Generator[Episodes, None, None]:
+        if not allow_partial:
+            # A folder lists its contents, so a late one need not wait for the others to be written.
+            for path in self._paths[1:]:
+                if path.expanduser().is_dir():
+                    with contextlib.closing(self._file(path, False, allow_partial)) as parts:
+                        next(parts)
+        yield from self._read(in_memory=False, allow_partial=allow_partial)
 
     def _opened(self) -> contextlib.closing[Generator[Episodes, None, None]]:
         """A traceback keeps generators alive, and a notebook keeps it: their files must close."""
         return contextlib.closing(self._read(in_memory=False))
 
-    def _read(self, *, in_memory: bool) -> Generator[Episodes, None, None]:
-        files = ((str(path), part) for path in self._paths for part in self._file(path, in_memory))
+    def _read(
+        self, *, in_memory: bool, allow_partial: bool = True
+    ) -> Generator[Episodes, None, None]:
+        self._missing.clear()
+        files = (
+            (str(path), part)
+            for path in self._paths
+            for part in self._file(path, in_memory, allow_partial)
+        )
         with contextlib.closing(files):
             yield from alike(files)
 
-    def _file(self, path: Path, in_memory: bool) -> Iterator[Episodes]:
+    def _file(
+        self, path: Path, in_memory: bool, allow_partial: bool
+    ) -> Generator[Episodes, None, None]:
+        missing: list[str] = []
+
         def warn(text: str) -> None:
             if (message := f"{path}: {text}") not in self._warned:
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
                 self._warned.add(message)
+
+        def warn_missing(text: str) -> None:
+            missing.append(text)
+            if allow_partial:
+                warn(text)
+                # A saved data set may be published, so it gets no more of the path than this.
+                self._missing.append(f"{Path(os.path.abspath(path)).name}: {text}")
+
+        def refuse_if_partial() -> None:
+            if missing and not allow_partial:
+                raise _save.partial_error(missing)
 
         def note(text: str) -> None:
             if (message := f"{path}: {text}") not in self.notes:
@@ -168,16 +213,18 @@ class Stream:
             split=self._split,
             in_memory=in_memory,
             warn=warn,
-            warn_missing=warn,
+            warn_missing=warn_missing,
             note=note,
         )
         episodes = transitions = 0
         with _naming(path), contextlib.closing(detect.read(path.expanduser(), reading)) as parts:
             for part in alike(parts):
+                refuse_if_partial()
                 if not part.has_rewards:
                     warn("it has no rewards, so each is 0.")
                 episodes, transitions = episodes + len(part), transitions + part.transitions
-                yield part
+                yield dataclasses.replace(part, missing=(*part.missing, *self._missing))
+            refuse_if_partial()
             if not transitions:
                 raise ValueError(NO_TRANSITION if episodes else "it holds no episode.")
 

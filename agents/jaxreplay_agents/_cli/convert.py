@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 
+from jaxreplay import datasets
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._cli import sources
 
@@ -12,7 +13,10 @@ def convert(args: argparse.Namespace) -> int:
     with sources.reporting():
         log = sources.stream(args.files, args)
         try:
-            log.save(args.out)
+            if isinstance(log, datasets.Stream):
+                log.save(args.out, allow_partial=args.allow_partial)
+            else:
+                log.save(args.out)
         except FileExistsError as error:
             raise InputError(f"{args.out} exists. Give a new or empty folder as OUT.") from error
         except OSError as error:

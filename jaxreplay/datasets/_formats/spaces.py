@@ -9,6 +9,7 @@ import numpy as np
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay.datasets._allowance import Allowance
 from jaxreplay.datasets._files import images
+from jaxreplay.datasets._saved_spaces import leaf_shape
 
 # The shape of one value, or a dict or list of spaces. None where the data set does not say.
 Space = tuple[int, ...] | dict[str, "Space"] | list["Space"] | None
@@ -23,13 +24,9 @@ def parse(name: str, text: Any) -> Space:
                 return {key: space(part) for key, part in entry["subspaces"].items()}
             case "Tuple":
                 return [space(part) for part in entry["subspaces"]]
-            case "Box":
-                return tuple(map(int, entry["shape"]))
-            case "MultiBinary":
-                return tuple(map(int, np.ravel(entry["n"])))
-            case "MultiDiscrete":
-                return np.shape(entry["nvec"])
-        return None
+            case "Discrete":
+                return None
+        return leaf_shape(entry)
 
     try:
         return space(json.loads(text)) if text else None
