@@ -44,6 +44,12 @@ class Shards(Engine):
     def members(self, state: ShardedState) -> State:
         return state.shards
 
+    def each(self, fn: Callable[[Any], Array], state: ShardedState) -> Array:
+        # Not by `vmap`, under which a tiled store cannot be reshaped on a mesh with explicit axes.
+        split = P(self.axis)
+        run = mapped(jax.vmap(fn), self.mesh, (split,), split, check_vma=False)
+        return jax.jit(run)(state.shards)
+
     def check(self, state: ShardedState, stack: tuple[int, ...] = ()) -> None:
         checks.kind_of_state(state, ShardedState)
         if (shards := state.deal.shape[-1]) != self.num_shards:

@@ -4,8 +4,10 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._backend.indexing import take
 from jaxreplay._base import checks
 from jaxreplay._base.records import Step
 from jaxreplay._buffers.buffer import Buffer
@@ -117,7 +119,10 @@ def _read_rings(state: Any, obs_apart: bool) -> tuple[Step, jax.Array]:
     rings = state.index.ring
     slot = rings.at(rings.turns(rings.length))
     if not obs_apart:
-        return state.store.read(slot), slot
+        steps = state.store.read(slot)
+        is_cut = take(rings.cuts(), slot)
+        is_cut = jnp.expand_dims(is_cut, range(slot.ndim, steps.truncated.ndim))
+        return steps._replace(truncated=jnp.logical_or(steps.truncated, is_cut)), slot
     info = rings.read(slot)
     reads = Reads(slot, (rings.slot(info.row), rings.slot(info.row + 1)), info)
     return reads.from_storage(state.store, state.obs).steps(), slot

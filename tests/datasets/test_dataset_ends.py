@@ -226,6 +226,7 @@ def test_a_counter_tells_a_reused_id_from_an_episode_that_goes_on():
     [
         ({"done": "001 01"}, 3, "0 1| 3 4!"),
         ({"done": "01 01"}, 50, "0 1! 2 3!"),
+        ({"done": "01 01 01 01 01"}, 50, "0 1! 2 3! 4 5! 6 7! 8 9!"),
         ({"terminals": "000 01"}, 3, "0 1| 3 4!"),
         ({"terminals": "001 01"}, 3, "0 1| 3 4!"),
         ({"terminals": "000 001"}, 3, "0 1| 3 4 5!"),
@@ -240,9 +241,6 @@ def test_an_environments_limit_serves_a_file_that_agrees_with_it(columns, limit,
 @pytest.mark.parametrize(
     ("columns", "limit"),
     [
-        ({"done": ended(3, 3, 2)}, 12),  # Each action was repeated four times.
-        ({"done": ended(3, 3, 2)}, 4),  # The last step is left out.
-        ({"done": ended(3, 3, 3, 3, 3, 2)}, 50),
         ({"done": ended(5, 3)}, 3),
         ({"episode_starts": "10000 100 10000"}, 3),
         ({"terminals": ended(5, 5, 3)}, 3),

@@ -182,3 +182,10 @@ def test_a_mix_gives_the_source_that_is_named():
         Episodes.from_buffer(replay)
     with pytest.raises(ValueError, match="only a Mixed has sources"):
         Episodes.from_buffer(*holding(steps), source=1)
+
+
+def test_a_cut_of_a_sequence_buffer_ends_the_episode_though_the_observations_match():
+    buffer, step = jxr.SequenceBuffer(4, length=1), jxr.Step(0, 0, 1.0, 0, False, False)
+    state = buffer.end_episodes(buffer.add(buffer.init(step), step))
+    state = buffer.add(buffer.add(state, step), step)
+    assert Episodes.from_buffer(buffer, state).returns.tolist() == [1, 2]

@@ -83,6 +83,14 @@ def test_gradients_flow_back_to_the_shard_that_gave_a_row():
     assert jax.jit(jax.grad(loss))(jnp.array([3.0, 5.0])).tolist() == [0, 20]
 
 
+@pytest.mark.slow
+def test_a_predicate_reads_a_tiled_store_on_a_mesh_with_explicit_axes():
+    buffer = jxr.Sharded(jxr.uniform(4096), jax.make_mesh((4,), ("data",)), "data")
+    rows = {"obs": np.arange(256.0).reshape(4, 64), "reward": np.ones(4)}
+    state = buffer.add(buffer.init({"obs": np.zeros(64), "reward": 0.0}), rows)
+    assert buffer.size(buffer.evict(state, lambda item: item["obs"][0] > 70)) == 2
+
+
 def test_an_empty_buffer_gives_invalid_rows_of_zeros():
     empty = WEIGHTED.init(0)
     assert not any(leaf.any() for leaf in jax.tree.leaves(WEIGHTED.sample(empty, KEY, 8)))

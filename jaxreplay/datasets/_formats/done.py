@@ -4,9 +4,6 @@ import numpy as np
 
 from jaxreplay.datasets._reading import Reading
 
-_MOST_FRAME_SKIP = 8
-_MOST_TIED_BY_CHANCE = 4  # Even where half of all episodes end at each step, 1 log in 70 has more.
-
 
 def terminations(lengths: np.ndarray, only_last_pays: np.ndarray, reading: Reading) -> np.ndarray:
     """Returns bool[episodes]: which terminated. It notes why, for `inspect`.
@@ -55,17 +52,11 @@ def _time_limit(lengths: np.ndarray, reading: Reading) -> tuple[int | None, str]
     longest, sharing = shared_greatest(lengths)
     if longest == 1:
         return None, "each has one step"
-    if reading.env_limit is not None and _agrees(reading.env_limit, longest, sharing):
-        return reading.env_limit, f"the environment's time limit is {reading.env_limit:,}"
+    if reading.env_limit is not None and longest <= reading.env_limit:
+        reason = f"the environment's time limit is {reading.env_limit:,}"
+        if sharing > 1 and longest < reading.env_limit:
+            reason += f". If the log's was {longest:,}, which {sharing:,} reach, give that instead"
+        return reading.env_limit, reason
     if sharing < 2:
         return None, "no two share the greatest length, as they would at a time limit"
     return longest, f"{sharing:,} share the greatest length, so the time limit is {longest:,}"
-
-
-def _agrees(env_limit: int, longest: int, sharing: int) -> bool:
-    """Returns whether a log's greatest length suits an environment's limit, and not another."""
-    if longest >= env_limit or sharing < 2:
-        return longest <= env_limit
-    # A recorder may repeat each action, or leave out an episode's last step.
-    recorded = [-(-env_limit // skip) for skip in range(2, _MOST_FRAME_SKIP + 1)]
-    return longest not in (*recorded, env_limit - 1) and sharing <= _MOST_TIED_BY_CHANCE

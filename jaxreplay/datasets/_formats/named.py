@@ -29,7 +29,8 @@ def choose(present: Sequence[str], usual: Mapping[str, Sequence[str]], fields: F
             or [name for name in present if name.startswith((f"{stem}.", f"{stem}/"))]
             for stem in usual.get(role, ())
         )
-        roles[role] = fields.pick(role, present) or next(filter(None, groups), [])
+        found = [] if role in fields.declined else next(filter(None, groups), [])
+        roles[role] = fields.pick(role, present) or found
         if role in ("obs", "action") and not roles[role]:
             raise ValueError(
                 f"it lacks {usual[role][0]}. It has {listed(present)}. Pick some with fields."
