@@ -1,6 +1,6 @@
 """Experience replay for JAX: buffers as immutable pytrees, with pure, compiled methods."""
 
-from jaxreplay import datasets, plots, saving, testing
+from jaxreplay import datasets, plots, saving, tables, testing
 from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.records import Step, Transition, Window
 from jaxreplay._base.stats import Stats
@@ -110,6 +110,7 @@ __all__ = [
     "saving",
     "shuffle",
     "stack_pad",
+    "tables",
     "testing",
     "top_k",
     "uniform",

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAYERS = {
     "jaxreplay": "_backend _base _rollouts _storage _index _parts _buffers _wrappers saving _host "
-    "datasets plots testing __init__",
+    "tables datasets plots testing __init__",
     "jaxreplay_agents": "_base _learners _envs _training robot recommend _cli cli "
     "__init__ __main__",
 }

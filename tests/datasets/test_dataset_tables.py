@@ -53,6 +53,7 @@ def with_lists(spell):
 FORMS = {
     "clean": CLEAN,
     "excel": "\ufeffsep=,\r\n" + CLEAN.replace("\n", ",\r\n").replace("True", "TRUE") + ",,,\r\n",
+    "utf-16": CLEAN.encode("utf-16"),
     "tabs": CLEAN.replace(",", "\t"),
     "spaces": CLEAN.replace(",", ", "),
     "decimal commas": EUROPEAN.replace("1234", "1\xa0234"),
@@ -117,22 +118,31 @@ def test_episodes_may_be_told_by_a_name_or_by_their_length_alone():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("2.5", "n/a"), "line 4: obs_0 is 'n/a', which is not a number"),
-        (CLEAN.replace("2.5", "(2.5)"), "line 4: obs_0 is '(2.5)', which is not a number"),
-        (CLEAN.replace("2.5", ""), "line 4: obs_0 is empty"),
+        (CLEAN.replace("2.5", "n/a"), "line 4: 'obs_0' is 'n/a', but it must be a number"),
+        (CLEAN.replace("2.5", "(2.5)"), "line 4: 'obs_0' is '(2.5)', but it must be a number"),
+        (CLEAN.replace("2.5", ""), "line 4: 'obs_0' is missing"),
         ("\n" + CLEAN.replace("3.0,F", "nan,F"), "line 5: reward is nan"),
-        (CLEAN.replace("2.5", "2,5"), "line 4: it has 8 cells, but the header has 7"),
-        (CLEAN[:-12], "line 5: it has 5 cells"),
-        (CLEAN.replace("1234.5", '"1,234"'), "line 3: obs_1 is '1,234', where the comma could"),
-        (EUROPEAN.replace("1234,5", "1.234"), "line 2: obs_0 is '0,5', where the comma could"),
+        (CLEAN.replace("2.5", "2,5"), "line 4: it has 8 fields, but the header has 7"),
+        (CLEAN[:-12], "line 5: it has 5 fields"),
+        (
+            CLEAN.replace("2.0,", '"2,000",').replace(".0,", ","),
+            "line 3: 'reward' is '2,000', where",
+        ),
+        (
+            EUROPEAN.replace("2,0;", "2.000;").replace(",0;", ";"),
+            "line 3: 'reward' is '2.000', where",
+        ),
         (CLEAN.replace("b,1", "b,-1"), "line 5: step is -1.0, but it must rise within an episode"),
         (
             "episode,obs,action,reward\n" + "a,0,0,0\na,1,0,0\nb,2,0,0\nb,3,0,0\n" * 2,
             "line 6: episode goes back to an",
         ),
         (CLEAN.replace("step", "reward"), "it has both reward and reward"),
-        (with_lists(lambda row: row * (1 + (row[0] > 2))), "line 4: state has shape (4,), but"),
-        (CLEAN.encode("utf-16"), "nor CSV in UTF-8"),
+        (
+            with_lists(lambda row: row * (1 + (row[0] > 2))),
+            "line 4: 'state' is '[2.5, -3, 2.5, -3]', which has shape (4,), but",
+        ),
+        (CLEAN.encode("utf-16-le"), "nor CSV in UTF-8"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Fetch it with git lfs pull"),
         (REST | {"obs": [*OBS[:3], [1.0, None]]}, "obs[3, 1] is missing"),
         (REST | {"obs": [*OBS[:3], [1.0]]}, "obs[3] has shape (1,), but obs[0] has (2,)"),

@@ -11,6 +11,7 @@ MODULES = [
     "jaxreplay",
     "jaxreplay.saving",
     "jaxreplay.datasets",
+    "jaxreplay.tables",
     "jaxreplay.plots",
     "jaxreplay.testing",
     "jaxreplay_agents",

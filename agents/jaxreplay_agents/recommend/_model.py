@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreplay import tables
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.files import as_damaged, read_archive, write_archive
 from jaxreplay_agents.recommend._agent import shapes
 from jaxreplay_agents.recommend._columns import Columns
-from jaxreplay_agents.recommend._compact_times import corrected
 from jaxreplay_agents.recommend._vocabulary import Vocabulary
 
 MODEL_FORMAT = "jaxreplay-recommender"
@@ -70,7 +70,21 @@ def load_model(path: Path) -> tuple[dict[str, Any], list[float], Model]:
         if any(each[name].shape != wanted[name] for each in (params, trial) for name in wanted):
             raise ValueError(f"Expected the shapes {wanted}.")
         scale, until = float(header["scale"]), int(header["trained_until"])
-        until = until if header.get("compact_times") else corrected(until)
+        until = until if header.get("compact_times") else _corrected(until)
         columns = Columns(**header["columns"])
         model = Model(columns, vocabulary, scale, until, params, trial, popularity)
         return settings, list(header["losses"]), model
+
+
+def _corrected(micros: int) -> int:
+    """Returns the time meant, if a date such as 2024013114 was stored as an epoch time."""
+    import pyarrow
+
+    for unit, least, limit in [(10**6, 0, 10**11), (1000, 10**11, 10**14), (1, 10**14, 10**17)]:
+        number, rest = divmod(micros, unit)
+        if not rest and least <= number < limit:
+            column = tables.Column("trained_until", pyarrow.array([number]), str)
+            [time] = tables.read_times(column, tables.NumberReader()).tolist()
+            if time != micros:
+                return time
+    return micros

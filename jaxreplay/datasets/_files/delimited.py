@@ -1,25 +1,21 @@
-"""A CSV file as named arrays. It is parsed once, into a spool from which the columns are read."""
+"""A CSV file as named arrays. It is parsed into a spool, from which the columns are read."""
 
 import contextlib
-import csv
 import functools
-import io
-import itertools
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from jaxreplay import tables
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._allowance import Allowance
-from jaxreplay.datasets._files.cells import Cells
 from jaxreplay.datasets._files.forward import Forward
 from jaxreplay.datasets._progress import progress
 
-_HEADER_LINES, _DELIMITERS, _LONGEST_LINE = 100, ",;\t|", 2**24
-_BLOCK_CHARACTERS, _SPOOL_BYTES = 2**20, 2**24
-_rows = functools.partial(csv.reader, skipinitialspace=True)
+_BLOCK_CHARACTERS = 2**21
+_SPOOL_BYTES = 2**24
 
 
 class Csv(Mapping[str, np.ndarray]):
@@ -29,18 +25,8 @@ class Csv(Mapping[str, np.ndarray]):
     """
 
     def __init__(self, path: Path, allowance: Allowance, score: Callable[[list[str]], int]) -> None:
-        self._path, self._allowance = path, allowance
-        with contextlib.closing(self._text()) as text:
-            start = list(itertools.islice(text, _HEADER_LINES))
-        headers = (
-            (number, delimiter, [name.strip() for name in row])
-            for number, line in enumerate(start or [""], 1)
-            for delimiter in _DELIMITERS
-            for row in _rows([line.lstrip("# ")[: csv.field_size_limit()]], delimiter=delimiter)
-        )
-        self._header_line, self._delimiter, self._names = max(
-            headers, key=lambda header: (score(header[2]), len(header[2]) > 1)
-        )
+        self._file = tables.CsvFile.with_header(path, score)
+        self._allowance = allowance
         self._spool = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115
         self._blocks: dict[str, list[tuple[int, tuple[int, ...]]]] = {}  # Offsets and shapes.
         self._lines: list[np.ndarray] = []
@@ -48,10 +34,10 @@ class Csv(Mapping[str, np.ndarray]):
         self._integers: set[str] = set()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self._file.names)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._file.names)
 
     def __contains__(self, name: object) -> bool:
         return name in self._blocks
@@ -64,25 +50,11 @@ class Csv(Mapping[str, np.ndarray]):
 
     def parse(self, names: Sequence[str], labels: Sequence[str]) -> None:
         """Reads columns of numbers. Those among `labels` hold any text, which gets a number."""
-        cells, numbered = Cells(self._delimiter), dict[str, int]()
-        places = {name: self._names.index(name) for name in names}
-        self._blocks = {name: [] for name in names}
-        with progress(None, "rows") as bar:
-            for lines, rows in self._row_blocks(max(places.values())):
-                for name, place in places.items():
-                    texts = [row[place] for row in rows]
-                    if name in labels:
-                        ids = [numbered.setdefault(text.strip(), len(numbered)) for text in texts]
-                        column = np.array(ids, np.float64)
-                    else:
-                        column = cells.numbers(name, texts, lines)
-                    if not _columns.could_be_discrete(column):
-                        self._fractional.add(name)
-                    self._blocks[name].append((self._spool.tell(), column.shape))
-                    self._spool.write(column.tobytes())
-                self._lines.append(np.array(lines))
-                bar.update(len(rows))
-        cells.finish()
+        numbers = tables.NumberReader(self._file.usual_decimal)
+        self._fill_spool(names, labels, numbers)
+        must_read_again = numbers.finish()
+        if must_read_again:
+            self._fill_spool(names, labels, numbers)
 
     def as_integers(self, names: Sequence[str]) -> None:
         """Has these columns read as integers, if all could number discrete values."""
@@ -92,8 +64,9 @@ class Csv(Mapping[str, np.ndarray]):
     def forward(self, name: str) -> Forward:
         def blocks() -> Iterator[np.ndarray]:
             for offset, shape in self._blocks[name]:
+                block = np.empty(shape)
                 self._spool.seek(offset)
-                self._spool.readinto((block := np.empty(shape)).data)
+                self._spool.readinto(block.data)
                 yield block
 
         shapes = [shape for _, shape in self._blocks[name]] or [(0,)]
@@ -108,43 +81,46 @@ class Csv(Mapping[str, np.ndarray]):
     def line_of(self, row: int) -> int:
         return int(np.concatenate(self._lines)[row])
 
-    def _text(self) -> Generator[str, None, None]:
-        import pyarrow
+    def _fill_spool(
+        self, names: Sequence[str], labels: Sequence[str], numbers: "tables.NumberReader"
+    ) -> None:
+        self._spool.seek(0)
+        self._blocks = {name: [] for name in names}
+        self._lines = []
+        self._fractional = set()
+        label_numbers: dict[str, dict[str, int]] = {name: {} for name in labels}
+        characters = 0
+        places = {name: self._file.names.index(name) for name in names}
+        blocks = self._file.blocks(places, _BLOCK_CHARACTERS)
+        with progress(None, "rows") as bar, contextlib.closing(blocks):
+            for block in blocks:
+                characters += block.characters
+                self._allowance.check("its text", characters)
+                if not len(block.lines):
+                    continue
+                locate = functools.partial(_locate, block.lines)
+                for name in names:
+                    column = tables.Column.of(name, block.cells[name], locate).filled()
+                    if name in labels:
+                        self._append(name, _number_labels(column, label_numbers[name]))
+                    else:
+                        self._append(name, numbers.read(column))
+                self._lines.append(block.lines)
+                bar.update(len(block.lines))
 
-        # PyArrow unpacks by the name's ending, such as `.gz`. No number has a byte beyond ASCII.
-        with io.TextIOWrapper(pyarrow.input_stream(self._path), "utf-8-sig", "replace") as file:
-            for number in itertools.count(1):
-                if not (line := file.readline(_LONGEST_LINE)):
-                    return
-                if len(line) == _LONGEST_LINE:
-                    raise ValueError(f"line {number} has over {_LONGEST_LINE:,} characters.")
-                yield line
+    def _append(self, name: str, values: np.ndarray) -> None:
+        if name not in self._fractional and not _columns.could_be_discrete(values):
+            self._fractional.add(name)
+        self._blocks[name].append((self._spool.tell(), values.shape))
+        self._spool.write(values.tobytes())
 
-    def _row_blocks(self, last_needed: int) -> Iterator[tuple[list[int], list[list[str]]]]:
-        """The rows below the header, less blank ones and comments, and the lines they start on."""
-        width, size, lines, rows = len(self._names), 0, [], []
-        with contextlib.closing(self._text()) as text:
-            body = itertools.islice(text, self._header_line, None)
-            reader = _rows(body, delimiter=self._delimiter, strict=True)
-            line = self._header_line + 1
-            try:
-                for row in reader:
-                    joined = "".join(row)
-                    size += len(joined) + len(row) + 1
-                    if joined.strip() and not joined.startswith("#") and row != self._names:
-                        if len(row) <= last_needed or "".join(row[width:]).strip():
-                            raise csv.Error(f"it has {len(row)} cells, but the header has {width}")
-                        lines.append(line)
-                        rows.append(row)
-                    line = self._header_line + reader.line_num + 1
-                    if size >= _BLOCK_CHARACTERS:
-                        self._allowance.spend(f"line {line}", [size])
-                        if rows:
-                            yield lines, rows
-                        size, lines, rows = 0, [], []
-            except csv.Error as error:
-                raise ValueError(
-                    f"line {line}: {error}. Check its quotes and separators."
-                ) from error
-        if rows:
-            yield lines, rows
+
+def _locate(lines: np.ndarray, row: int) -> str:
+    return f"line {lines[row]}"
+
+
+def _number_labels(column: "tables.Column", known: dict[str, int]) -> np.ndarray:
+    """Returns float64[rows], a number for each label. New labels are added to `known`."""
+    labels = column.labels()
+    numbers = [known.setdefault(label, len(known)) for label in labels.dictionary.to_pylist()]
+    return np.array(numbers, np.float64)[labels.indices.to_numpy()]

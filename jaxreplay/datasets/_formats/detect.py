@@ -33,7 +33,10 @@ from jaxreplay.datasets._formats import (
 from jaxreplay.datasets._reading import Parts, Reading
 from jaxreplay.datasets._save import MAIN_FILE, METADATA
 
-_UNKNOWN = "this is not an HDF5, NPZ, Parquet or TFRecord file, nor CSV in UTF-8 with a header."
+_UNKNOWN = (
+    "this is not an HDF5, NPZ, Parquet or TFRecord file, nor CSV in UTF-8 with a header. "
+    "If it is a table, save it so."
+)
 
 
 def read(path: Path, reading: Reading) -> Generator[tuple[str, Episodes], None, None]:

@@ -1,0 +1,44 @@
+"""From a file's bytes to its text."""
+
+import io
+from collections.abc import Generator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import webencodings
+
+UNDECODED = "\N{REPLACEMENT CHARACTER}"
+
+
+def read_text(
+    path: Path, block_bytes: int = 2**21, longest_line: int | None = None
+) -> Generator[str, None, None]:
+    """Yields a file's text in blocks of whole lines, with a line feed for any line ending.
+
+    The file is UTF-8, or UTF-16 with a BOM. It is unpacked by its name's ending, such as `.gz`.
+    Other bytes become U+FFFD, which is harmless in a title, and which `Column` refuses in a cell.
+
+    Args:
+        path: The file.
+        block_bytes: How much to read at a time.
+        longest_line: The most characters that a line may have, if that exceeds `block_bytes`.
+    """
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    unfinished = ""
+    line = 1
+    with pa.input_stream(path) as stream:
+        chunks = iter(lambda: stream.read(block_bytes), b"")
+        texts, _ = webencodings.iter_decode(chunks, "utf-8")
+        for text in map(newlines.decode, texts):
+            if longest_line and len(unfinished) + len(text.partition("\n")[0]) > longest_line:
+                raise ValueError(f"line {line}: it has over {longest_line:,} characters.")
+            # NumPy counts several times as fast as `str.count`.
+            line += int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord("\n")))
+            end = text.rfind("\n") + 1
+            if end:
+                yield unfinished + text[:end]
+                unfinished = ""
+            unfinished += text[end:]
+    if unfinished:
+        yield unfinished
