@@ -11,7 +11,7 @@ from jaxreplay._backend.indexing import iota, put, take
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
 from jaxreplay._base.pytrees import PyTree
-from jaxreplay._base.stats import tally
+from jaxreplay._base.stats import Stats, tally
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.core import Core
@@ -22,6 +22,7 @@ from jaxreplay._buffers.sequence_core import SequenceCore
 from jaxreplay._buffers.snapshot import snapshot_of, state_of
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
 from jaxreplay._parts.cursor import Cursor, Reads
+from jaxreplay._parts.overflow import Reservoir
 from jaxreplay._storage.device import DeviceStorage
 from jaxreplay._wrappers.buckets import BucketedState, Buckets
 from jaxreplay._wrappers.episodes import deal
@@ -35,7 +36,8 @@ def resize(buffer: Any, state: PyTree, new_buffer: Any, *, key: Array | None = N
 
     Items are added oldest first, with their priorities and versions. The counters continue: an item
     that finds no room counts as `displaced`, and a duplicate, stale or used-up one as `evicted`.
-    Old ids may stop matching, but never match another item. `Reservoir` needs a `key`.
+    Old ids may stop matching, but never match another item. `Reservoir` needs a `key`, and
+    cannot grow once it has dropped a row.
 
     The sampler and overflow rule may differ too, but not the mesh, a view's sizes, or the number of
     buckets or size of groups. With another `num_envs`, open episodes are truncated, and each
@@ -54,6 +56,8 @@ def resize(buffer: Any, state: PyTree, new_buffer: Any, *, key: Array | None = N
         )
     old.check(state)
     key = new.core.add_key(key)
+    if _enlarges_reservoir(old.core, new.core):
+        _refuse_lost_rows(buffer.stats(state))
     if isinstance(old, Shards):
         state, bad = _resize_shards(old, state, new.core)
     elif isinstance(old, Buckets):
@@ -71,6 +75,24 @@ def resize(buffer: Any, state: PyTree, new_buffer: Any, *, key: Array | None = N
     if not isinstance(bad, jax.core.Tracer) and bad.any():
         raise ValueError(f"{bad.sum()} items have priorities that {new.core.sampler} cannot take.")
     return state
+
+
+def _enlarges_reservoir(old: Core, new: Core) -> bool:
+    are_reservoirs = all(
+        isinstance(core, BufferCore) and isinstance(core.overflow, Reservoir) for core in (old, new)
+    )
+    return are_reservoirs and new.capacity > old.capacity
+
+
+def _refuse_lost_rows(stats: Stats) -> None:
+    """Raises if a reservoir has dropped rows, to which the new slots would owe an equal chance."""
+    has_dropped = stats.displaced + stats.refused_full > 0
+    if not isinstance(has_dropped, jax.core.Tracer) and has_dropped:
+        raise ValueError(
+            "A reservoir that has dropped rows cannot grow: the next rows would fill the new "
+            "slots, and its sample would no longer be uniform. To start a new stream with its "
+            "items, add contents(state).trim().data to an empty state of the larger one."
+        )
 
 
 def _shape(engine: Engine) -> Any:

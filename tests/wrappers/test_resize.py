@@ -54,6 +54,17 @@ def test_a_reservoir_keeps_a_fair_sample(state):
     assert_distributed(kept, [0, 0, 1, 1, 0, 1, 1])
 
 
+def test_a_reservoir_grows_only_while_it_holds_its_whole_stream():
+    small, large = jxr.reservoir(4), jxr.reservoir(8)
+    state = small.add(small.init(0), np.arange(4), key=KEY)
+    assert held(large, jxr.resize(small, state, large, key=KEY)) == [0, 1, 2, 3]
+
+    state = small.add(state, 4, key=KEY)
+    with pytest.raises(ValueError, match="would no longer be uniform"):
+        jxr.resize(small, state, large, key=KEY)
+    assert jxr.uniform(8).size(jxr.resize(small, state, jxr.uniform(8))) == 4
+
+
 def test_each_bucket_is_resized():
     old, new = jxr.Bucketed(OLD, 2), jxr.Bucketed(jxr.fifo(2), 2)
     state = jxr.resize(old, filled(old, range(5), bucket=[0, 1, 1, 1, 7]), new)
