@@ -120,7 +120,8 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("--allow-partial", action="store_true", help=partial)
 
     for add in (each.add_argument for each in (train, offline, look, copy)):
-        add("--time-limit", **count, help="for files that do not flag theirs (default: --env's)")
+        limit = "for files that do not flag theirs (default: that of --env, if there is one)"
+        add("--time-limit", **count, help=limit)
         meaning = "what a flag that only says 'ended' means (default: the lengths tell)"
         add("--done", choices=["terminated", "truncated"], help=meaning)
         add("--split", metavar="NAME", help="of RLDS or robomimic, or all (default: train)")

@@ -231,6 +231,8 @@ class Groups(Engine):
 def drop_groups(group: Any) -> Change:
     """Checks the argument of `drop_groups`, and returns the change."""
     ids = checks.typed(group, np.dtype(np.int32), "group")
+    if any(jnp.result_type(leaf) == jnp.bool_ for leaf in jax.tree.leaves(group)):
+        raise ValueError("group is a mask, but must be one id or a list of ids.")
     if ids.ndim > 1:
         raise ValueError(f"group has shape {ids.shape}, but must be one id or a list of ids.")
     ids = ids.reshape(-1)

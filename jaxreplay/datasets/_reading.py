@@ -23,6 +23,8 @@ class Reading(NamedTuple):
     split: str | None
     in_memory: bool  # Whether all parts will be kept.
     vector_columns: dict[str, list[str]]  # Each role's, in the first file that named them. Shared.
+    # From the length of this file's only episode, to those of all the files that have only one.
+    lone_lengths: Callable[[int], list[int]]
     warn: Callable[[str], None]
     warn_missing: Callable[[str], None]  # Warns of data that the file lists and does not hold.
     note: Callable[[str], None]  # Records what was concluded where the file is silent.

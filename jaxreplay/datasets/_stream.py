@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +104,7 @@ class Stream:
         self._fields = Fields(fields)
         self._done = done
         self._split = split
+        self._lone_lengths: list[int] | None = None
         self._warned: set[str] = set()
         self._missing: list[str] = []  # What the latest pass over the files has found missing.
         self.notes: list[str] = []
@@ -171,6 +172,7 @@ class Stream:
         self, *, in_memory: bool, allow_partial: bool = True
     ) -> Generator[Episodes, None, None]:
         self._missing.clear()
+        self._lone_lengths = None
         files = (
             (str(path), part)
             for path in self._paths
@@ -204,17 +206,8 @@ class Stream:
             if (message := f"{path}: {text}") not in self.notes:
                 self.notes.append(message)
 
-        reading = Reading(
-            fields=self._fields,
-            time_limit=self._time_limit,
-            env_limit=self._env_limit,
-            vector_columns=self._vector_columns,
-            done=self._done,
-            split=self._split,
-            in_memory=in_memory,
-            warn=warn,
-            warn_missing=warn_missing,
-            note=note,
+        reading = self._quiet_reading(self._pool_lone_lengths)._replace(
+            in_memory=in_memory, warn=warn, warn_missing=warn_missing, note=note
         )
         episodes = transitions = 0
         with _naming(path), contextlib.closing(detect.read(path.expanduser(), reading)) as parts:
@@ -227,6 +220,44 @@ class Stream:
             refuse_if_partial()
             if not transitions:
                 raise ValueError(NO_TRANSITION if episodes else "it holds no episode.")
+
+    def _quiet_reading(self, lone_lengths: Callable[[int], list[int]]) -> Reading:
+        """Returns the user's options, with no warnings or notes."""
+        return Reading(
+            fields=self._fields,
+            time_limit=self._time_limit,
+            env_limit=self._env_limit,
+            vector_columns=self._vector_columns,
+            done=self._done,
+            split=self._split,
+            in_memory=False,
+            lone_lengths=lone_lengths,
+            warn=lambda text: None,
+            warn_missing=lambda text: None,
+            note=lambda text: None,
+        )
+
+    def _pool_lone_lengths(self, length: int) -> list[int]:
+        """Returns the lengths of the files whose only episode just "ended", of which one asks."""
+        if len(self._paths) == 1:
+            return [length]
+        if self._lone_lengths is None:
+            self._lone_lengths = self._find_lone_lengths()
+        return self._lone_lengths
+
+    def _find_lone_lengths(self) -> list[int]:
+        found = []
+
+        def record(length: int) -> list[int]:
+            found.append(length)
+            return [length]
+
+        for path in self._paths:
+            parts = detect.read(path.expanduser(), self._quiet_reading(record))
+            # A file's ends are decided before its first part. Its faults are raised in its turn.
+            with contextlib.suppress(ValueError), _naming(path), contextlib.closing(parts):
+                next(parts, None)
+        return found
 
 
 @contextlib.contextmanager

@@ -42,6 +42,7 @@ class Journal:
     def __init__(self, path: disk.PathLike) -> None:
         self._lock = threading.Lock()
         self._file = JournalFile(disk.local_path(path))
+        self._has_been_used = False  # Whether this object has restored or appended a state.
 
     def __enter__(self) -> Self:
         return self
@@ -68,13 +69,14 @@ class Journal:
             if self._history.about is None:
                 self._file.append(lambda: [_about.encode(about)])
             slots = _slots_of(state.index)
-            self._check_lineage(state, slots["serial"])
+            self._check_lineage(state, slots)
+            rewritten = self._rewritten(state, slots["serial"])
 
             history = self._history
             new = np.flatnonzero(slots["serial"] > history.added)
             new = new[np.argsort(slots["serial"][new])]
             missed = int(state.index.table.added) - history.added - len(new)
-            recorded = np.concatenate([self._rewritten(state, slots["serial"]), new])
+            recorded = np.concatenate([rewritten, new])
             changes = _changes(history.slots, slots, recorded)
             tally = _tally(state.index, len(changes))
 
@@ -86,6 +88,7 @@ class Journal:
 
             if len(changes) or tally[_COUNTERS] != history.tally[_COUNTERS]:
                 self._file.append(payload)
+            self._has_been_used = True
             return Appended(len(new), missed)
 
     def restore(self, buffer: Buffer, example: PyTree) -> BufferState:
@@ -93,6 +96,7 @@ class Journal:
         with self._lock:
             self._check_buffer(buffer)
             self._describe(buffer, jax.eval_shape(lambda: buffer.init(example)))
+            self._has_been_used = True
             state = buffer.init(example)
             history = self._history
             if not history.appends:
@@ -153,12 +157,17 @@ class Journal:
             _about.check_fields(saved, state, self._file.path)
         return about
 
-    def _check_lineage(self, state: BufferState, serial: np.ndarray) -> None:
+    def _check_lineage(self, state: BufferState, slots: np.ndarray) -> None:
         """Items are told apart by their serial numbers, which another run would use again."""
         history = self._history
         added = int(state.index.table.added)
-        old = self._old_slots(serial)
-        continues = added >= history.added and (serial[old] == history.slots["serial"][old]).all()
+        old = self._old_slots(slots["serial"])
+        continues = (
+            added >= history.added
+            and _rewrites(state) >= history.tally["rewrites"]
+            and (slots["serial"][old] == history.slots["serial"][old]).all()
+            and (slots["uses"][old] >= history.slots["uses"][old]).all()
+        )
         if continues and not self._has_new_rewrites(state):
             spacing = max(1, -(-len(old) // min(_SPOT_CHECKS, history.block)))
             continues = not self._differs(state, old[::spacing]).any()
@@ -171,12 +180,21 @@ class Journal:
 
     def _rewritten(self, state: BufferState, serial: np.ndarray) -> np.ndarray:
         """Returns the slots of the journal's items whose fields `update_items` has changed."""
-        old = self._old_slots(serial) if self._has_new_rewrites(state) else np.zeros(0, int)
+        old = self._old_slots(serial)
+        if not len(old) or not self._has_new_rewrites(state):
+            return old[:0]
         blocks = _in_blocks(old, self._history.block)
-        return np.concatenate([old[:0], *(block[self._differs(state, block)] for block in blocks)])
+        rewritten = np.concatenate([block[self._differs(state, block)] for block in blocks])
+        if len(rewritten) == len(old) and not self._has_been_used:
+            raise ValueError(
+                f"state shares no item with {self._file.path}, so it may be from another run. "
+                "Start from restore(), or use a new journal. If update_items has changed them "
+                "all, call restore() on this Journal once, and then append."
+            )
+        return rewritten
 
     def _has_new_rewrites(self, state: BufferState) -> bool:
-        return int(state.index.table.counts[-1]) != self._history.tally["rewrites"]
+        return _rewrites(state) != self._history.tally["rewrites"]
 
     def _old_slots(self, serial: np.ndarray) -> np.ndarray:
         """Returns the slots of the items that were added before the last append."""
@@ -202,6 +220,11 @@ class Journal:
             for i, (_, rows) in enumerate(_about.named(store)):
                 records[f"{role}_{i}"] = rows.reshape(len(rows), rows[0].size).view(np.uint8)
         return records[: len(slots)]
+
+
+def _rewrites(state: BufferState) -> int:
+    """Returns how often `update_items` has been called."""
+    return int(state.index.table.counts[-1])
 
 
 def _slots_of(index: Index) -> np.ndarray:

@@ -15,6 +15,7 @@ _UNSIGNED = {
 _RESPELLINGS = {
     "\N{MINUS SIGN}": "-",
     r"np\.\w+\(([^()]*)\)": r"\1",  # As NumPy 2 prints a scalar: np.float32(0.5).
+    r"(?s)array\((\[.*?\])(,\s*dtype=\w+)?\)": r"\1",  # As `repr` spells an array.
     r"(?i)\b(np\.)?(true_?|yes)\b": "1",
     r"(?i)\b(np\.)?(false_?|no)\b": "0",
 }

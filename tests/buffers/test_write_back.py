@@ -125,7 +125,7 @@ def test_a_journal_goes_on_after_a_write_back_and_a_checkpoint(tmp_path):
         state = buffer.update_items(state, receipt.ids, [10, 20])
         state = jxr.saving.from_arrays(jxr.saving.to_arrays(buffer, state), buffer, 0)
         assert journal.append(buffer, buffer.add(state, 3)).written == 1
-        assert held(buffer, journal.restore(buffer, 0)) == [1, 2, 3]
+        assert held(buffer, journal.restore(buffer, 0)) == [10, 20, 3]
 
 
 WINDOWS = jxr.TrajectoryBuffer(16, view=jxr.Sequences(3, burn_in=1))
@@ -161,3 +161,32 @@ def test_a_mistake_is_named_and_changes_nothing(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message](replay, replay.contents().ids[:2])
     assert bits(replay.state) == bits(state)
+
+
+def test_a_journal_refuses_another_run_that_has_written_back(tmp_path):
+    buffer = jxr.fifo(4)
+    with jxr.Journal(tmp_path / "journal") as journal:
+        journal.append(buffer, buffer.add(buffer.init(0), [1, 2]))
+    other, receipt = buffer.offer(buffer.init(0), [7, 8, 9])
+    other = buffer.update_items(other, receipt.ids[2:], [10])
+    with jxr.Journal(tmp_path / "journal") as journal:
+        with pytest.raises(ValueError, match="may be from another run"):
+            journal.append(buffer, other)
+        state = journal.restore(buffer, 0)
+        assert held(buffer, state) == [1, 2]
+        journal.append(buffer, buffer.update_items(state, receipt.ids[:2], [3, 4]))
+        assert held(buffer, journal.restore(buffer, 0)) == [3, 4]
+
+
+def test_a_journal_refuses_a_state_from_before_a_write_back_or_a_use(tmp_path):
+    buffer = jxr.fifo(4, max_uses=3)
+    before, receipt = buffer.offer(buffer.init(0), [1, 2])
+    later = {
+        "written": buffer.update_items(before, receipt.ids[:1], [10]),
+        "used": buffer.take(before, None, 1)[0],
+    }
+    for name, state in later.items():
+        with jxr.Journal(tmp_path / name) as journal:
+            journal.append(buffer, state)
+            with pytest.raises(ValueError, match="it is behind it"):
+                journal.append(buffer, before)

@@ -85,6 +85,24 @@ def test_a_sparse_reward_at_the_time_limit_is_kept(flag):
     assert read(log | {"next_obs": following}, time_limit=3) == "0 1 2| 3 4 5| 6 7 8|"
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_of_one_episode_each_tell_their_time_limit_together(kind):
+    def load(*flags):
+        paths = [write(numbered(done=flag), f"{i}.{kind}") for i, flag in enumerate(flags)]
+        return story(datasets.load(paths))
+
+    assert load("01", "001", "001") == "0 1! 0 1| 0 1|"
+    assert load("01", "001") == "0 1! 0 1 2!"
+    # A file of several episodes speaks for itself.
+    assert load("001", "01 0001", "001") == "0 1| 0 1! 2 3 4 5! 0 1|"
+
+
+def test_a_fault_among_files_of_one_episode_is_named_by_its_own_file():
+    paths = [write(numbered(done="01"), "a.npz"), "b.npz"]
+    with pytest.raises(ValueError, match=r"^b\.npz: no such file"):
+        datasets.load(paths)
+
+
 def test_shuffled_transitions_have_no_lengths_to_tell_a_limit_by():
     log = {"done": "01 01 01", "next_obs": [9] * 6}
     assert read(log) == read(log, time_limit=2) == "0| 1! 2| 3! 4| 5!"
@@ -192,10 +210,19 @@ def test_the_time_limit_counts_from_a_reset_that_only_next_observations_show():
     assert read(log, time_limit=4) == "0 1| 2 3 4!"
 
 
-def test_done_may_call_terminals_time_limits_but_does_not_overrule_timeouts():
-    assert read({"terminals": "01 01"}) == "0 1! 2 3!"
-    assert read({"terminals": "01 01"}, done="truncated") == "0| 2|"
+def test_done_leaves_a_flag_of_terminations_alone_until_fields_renames_it():
+    log = {"terminals": "01 01"}
+    assert read(log) == read(log, done="truncated") == "0 1! 2 3!"
+    renamed = {"terminated": None, "done": "terminals"}
+    assert read(log, done="truncated", fields=renamed) == "0| 2|"
     assert read({"terminals": "01 00", "timeouts": "00 01"}, done="truncated") == "0 1! 2|"
+
+
+def test_the_notes_say_that_terminals_alone_may_hide_resets():
+    for options, expected in [({}, True), ({"time_limit": 3}, False)]:
+        stream = datasets.Stream(write(numbered(terminals="000 01 01")), **options)
+        stream.summary()
+        assert any("run on into the next" in note for note in stream.notes) == expected
 
 
 @pytest.mark.parametrize(
@@ -232,6 +259,10 @@ def test_a_counter_tells_a_reused_id_from_an_episode_that_goes_on():
         ({"terminals": "000 001"}, 3, "0 1| 3 4 5!"),
         ({"terminals": "01 000 01", "next_obs": np.arange(1, 8)}, 3, "0 1! 2 3 4| 5 6!"),
         ({"reward": "111 111"}, 3, "0 1| 3 4|"),
+        # This `done` holds terminations alone, and two runs tie by chance.
+        ({"done": "000 01 01"}, 3, "0 1| 3 4! 5 6!"),
+        ({"done": "000 01 000 01"}, 3, "0 1| 3 4! 5 6| 8 9!"),
+        ({"terminals": "000 01 000 01"}, 3, "0 1| 3 4! 5 6| 8 9!"),
     ],
 )
 def test_an_environments_limit_serves_a_file_that_agrees_with_it(columns, limit, expected):
@@ -241,9 +272,10 @@ def test_an_environments_limit_serves_a_file_that_agrees_with_it(columns, limit,
 @pytest.mark.parametrize(
     ("columns", "limit"),
     [
-        ({"done": ended(5, 3)}, 3),
+        ({"done": ended(5, 5, 5, 3)}, 3),
+        ({"done": ended(5, 3), "episode": "00000 111"}, 3),
         ({"episode_starts": "10000 100 10000"}, 3),
-        ({"terminals": ended(5, 5, 3)}, 3),
+        ({"terminals": ended(5, 5, 5, 3)}, 3),
         ({"terminals": ended(5, 3), "episode": "00000 111"}, 3),
         ({"terminals": ended(5, 3), "step": "01234 012"}, 3),
         ({"terminals": ended(5, 3), "next_obs": [1, 2, 3, 4, 9, 6, 7, 9]}, 3),

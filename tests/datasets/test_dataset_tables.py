@@ -1,7 +1,9 @@
 """Transitions in CSV and Parquet, under the names and in the forms that people save them."""
 
 import gzip
+import io
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +52,13 @@ def with_lists(spell):
     return "state,action,reward,terminal\n" + "".join('"{}",{},{},{}\n'.format(*r) for r in rows)
 
 
+def zipped(name, text):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(name), text)
+    return content.getvalue()
+
+
 FORMS = {
     "clean": CLEAN,
     "excel": "\ufeffsep=,\r\n" + CLEAN.replace("\n", ",\r\n").replace("True", "TRUE") + ",,,\r\n",
@@ -65,6 +74,7 @@ FORMS = {
     "lists": with_lists(str),
     "tuples": with_lists(tuple),
     "arrays": with_lists(np.array),
+    "reprs of arrays": with_lists(lambda row: repr(np.float32(row))),
     "numpy scalars": with_lists(lambda row: list(np.float32(row))),
     "parquet lists": REST | {"observations": OBS},
     "parquet columns": REST
@@ -143,12 +153,13 @@ def test_episodes_may_be_told_by_a_name_or_by_their_length_alone():
             "line 4: 'state' is '[2.5, -3, 2.5, -3]', which has shape (4,), but",
         ),
         (CLEAN.encode("utf-16-le"), "nor CSV in UTF-8"),
+        (zipped("log.csv", CLEAN), "a ZIP archive with no NumPy arrays. Unpack it"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Fetch it with git lfs pull"),
         (REST | {"obs": [*OBS[:3], [1.0, None]]}, "obs[3, 1] is missing"),
         (REST | {"obs": [*OBS[:3], [1.0]]}, "obs[3] has shape (1,), but obs[0] has (2,)"),
         (REST | {"obs": list("wxyz")}, "obs must hold numbers"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_fault_or_a_doubt_gets_one_line_with_its_place(content, message):
     with pytest.raises(ValueError, match=rf"^log: .*{re.escape(message)}.*$"):

@@ -258,3 +258,10 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message](BUFFER.init(0))
+
+
+@pytest.mark.parametrize("mask", [[True, False], np.array([True, False]), True])
+def test_a_mask_is_not_taken_for_the_ids_of_groups_to_drop(mask):
+    grouped = jxr.Grouped(jxr.fifo(4), group_size=2, max_open=2)
+    with pytest.raises(ValueError, match="group is a mask"):
+        grouped.drop_groups(grouped.init(0), mask)

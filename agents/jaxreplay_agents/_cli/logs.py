@@ -59,7 +59,7 @@ def read(
     for remark in remarks:
         print(remark)
     if unusable := log.rows - log.transitions:
-        print(f"Rows that end a truncated episode, and so give no transition: {unusable:,}.")
+        print(f"Rows that give no transition, such as a truncated episode's last: {unusable:,}.")
     if env is None:
         print(f"Without --env nothing is evaluated, and the policy takes the log's {actions}.")
     elif isinstance(actions, Bounds) and (beyond := actions.count_beyond(log.steps.action)):

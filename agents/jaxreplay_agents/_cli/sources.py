@@ -12,6 +12,8 @@ from jaxreplay import datasets
 from jaxreplay_agents import robot
 from jaxreplay_agents._base.errors import InputError, as_input_error
 
+_MOST_NOTES = 10
+
 
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
@@ -44,7 +46,15 @@ def load(
 ) -> tuple[datasets.Episodes, list[str]]:
     """Returns the whole log, and the notes on what was concluded."""
     log = stream(paths, args, **changes)
-    return (log.load(), log.notes) if isinstance(log, datasets.Stream) else (log, [])
+    return (log.load(), shortened(log.notes)) if isinstance(log, datasets.Stream) else (log, [])
+
+
+def shortened(notes: list[str]) -> list[str]:
+    """Returns the notes to print. A log of a thousand files may have one for each."""
+    if len(notes) <= _MOST_NOTES:
+        return list(notes)
+    rest = f"There are {len(notes):,} notes in all. Inspect a file to see its own."
+    return [*notes[:_MOST_NOTES], rest]
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:

@@ -81,6 +81,12 @@ def _read(path: Path, reading: Reading) -> Generator[tuple[str, Episodes], None,
         _refuse_split(reading)
         # An archive would keep a file of its own open for as long as any column is half read.
         with path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
+            names = archive.namelist()
+            if names and not any(name.endswith(".npy") for name in names):
+                raise ValueError(
+                    "this is a ZIP archive with no NumPy arrays. Unpack it, or if it is a "
+                    "spreadsheet, save it as CSV."
+                )
             file = Npz(archive, allowance)
             rollouts = all(name in file for name in imitation.NAMES)
             yield from imitation.read(file, reading) if rollouts else _table(file, reading)

@@ -25,7 +25,10 @@ def terminations(lengths: np.ndarray, only_last_pays: np.ndarray, reading: Readi
         reason += f", and {rescued.sum():,} that reach it have their only reward on their last row"
 
     counts = f"{terminated.sum():,} as terminated and {(~terminated).sum():,} as truncated"
-    reading.note(f"its flag only says that an episode ended. It counts {counts}, since {reason}.")
+    reading.note(
+        f"its flag only says that an episode ended. Of all that have it, it counts {counts}, "
+        f"since {reason}."
+    )
     return terminated
 
 
@@ -49,6 +52,10 @@ def _time_limit(lengths: np.ndarray, reading: Reading) -> tuple[int | None, str]
     if reading.done == "terminated":
         return None, "done is 'terminated'"
 
+    where = ""
+    if len(lengths) == 1:  # Files of one episode each count as one folder.
+        lengths = np.array(reading.lone_lengths(int(lengths[0])))
+        where = " among the files of one episode" if len(lengths) > 1 else ""
     longest, sharing = shared_greatest(lengths)
     if longest == 1:
         return None, "each has one step"
@@ -58,5 +65,6 @@ def _time_limit(lengths: np.ndarray, reading: Reading) -> tuple[int | None, str]
             reason += f". If the log's was {longest:,}, which {sharing:,} reach, give that instead"
         return reading.env_limit, reason
     if sharing < 2:
-        return None, "no two share the greatest length, as they would at a time limit"
-    return longest, f"{sharing:,} share the greatest length, so the time limit is {longest:,}"
+        return None, f"no two share the greatest length{where}, as they would at a time limit"
+    evidence = f"{sharing:,} share the greatest length{where}"
+    return longest, f"{evidence}, which suggests that the time limit is {longest:,}"

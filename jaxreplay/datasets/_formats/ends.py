@@ -18,6 +18,7 @@ from jaxreplay.datasets._reading import Reading
 Flags = dict[str, np.ndarray]
 
 FLAGS = ("terminated", "truncated", "done", "start", "d3rlpy_end")
+_LEAST_TIED = 3  # Fewer runs may share a length by chance, so they do not overrule an environment.
 
 
 class Rows(NamedTuple):
@@ -124,17 +125,17 @@ def _env_limit_to_cut_at(
 ) -> int | None:
     """Returns the environment's limit, unless the file shows that it was recorded under another."""
     limit = reading.env_limit
-    if limit is None or limit == 1 or rows.flags.keys() & {"truncated", "done", "d3rlpy_end"}:
+    if limit is None or limit == 1 or rows.flags.keys() & {"truncated", "d3rlpy_end"}:
         return None
     longest, sharing = done.shared_greatest(lengths)
     if longest <= limit:
-        return limit
+        return None if "done" in rows.flags else limit  # `done.terminations` takes it from here.
 
     # Next observations show no reset if the logger took them from the next row.
     inner_ends = stated & ~rows.flag("open")
     shows_resets = "jump" in rows.flags and (rows.flag("jump").any() or not inner_ends.any())
     shows_all_ends = shows_resets or rows.flags.keys() & {"start", "changes"}
-    if shows_all_ends or (sharing > 1 and stated.any()):
+    if shows_all_ends or (sharing >= _LEAST_TIED and stated.any()):
         return None
     reading.note(
         f"it has {longest:,} rows with no flag, so episodes are cut at the environment's time "
@@ -152,10 +153,18 @@ def _flagged_terminations(
     if "truncated" in rows.flags or _flags_own_limits(rows, stated):
         return terminated
     if reading.done == "truncated":
-        return np.zeros_like(terminated)
+        reading.note(
+            "done does not apply to its flag, which names terminations. If the flag only says that "
+            'an episode ended, pass fields={"terminated": None, "done": NAME} too.'
+        )
 
     # If the flag is ever missing at the limit, then it is set there only by a termination.
     skips_limits = (at_limit & ~terminated).any()
+    if not (reading.time_limit or reading.env_limit or reading.done or _may_show_resets(rows)):
+        reading.note(
+            "it flags no time limit, and nothing else shows a reset. If episodes met a limit, give "
+            "it as time_limit, or they run on into the next."
+        )
     if reading.time_limit is None and (skips_limits or not rows.may_flag_limits):
         return terminated
     timed_out = terminated & at_limit
@@ -171,6 +180,10 @@ def _flagged_terminations(
             f"share the greatest length. If that is the limit, pass time_limit={longest}."
         )
     return terminated & ~timed_out
+
+
+def _may_show_resets(rows: Rows) -> bool:
+    return rows.has_next or bool(rows.flags.keys() & {"start", "changes", "done", "d3rlpy_end"})
 
 
 def _other_than_truncations(rows: Rows, stated: np.ndarray, reading: Reading) -> np.ndarray:

@@ -17,7 +17,7 @@ def wrote(logged: Step, flags: ends.Flags, reading: Reading) -> bool:
         return True
     if "masked" in flags:
         return bool((flags["masked"] != flags["terminated"]).any())
-    return logged.reward is None and "changes" not in flags and reading.done is None
+    return logged.reward is None and "changes" not in flags and reading.done != "terminated"
 
 
 def realign(

@@ -26,7 +26,7 @@ _OTHER_NAMES = {
     "done": _FLAG.format("dones?|dones?_float|episode_(done|over)") + "|is_last",
     "start": "episode_start|is_first",
     "episode": rf"episodes|(episode|eps?|traj|trajectory){_NUMBER}",
-    "env": rf"(env|environment|worker)({_NUMBER})?|(actor|agent|run){_NUMBER}",
+    "env": rf"(env|environment|worker|actor)({_NUMBER})?|(agent|run){_NUMBER}",
     "step": r"(episode_|time_?)?step|timesteps|(step|frame)_?(idx|index|num|number)",
     "clock": "t|time|timestamps?|frame|steps",  # These may also mean something else.
     "continues": "masks|not_?dones?|non_?terminals?|discounts?",  # These are 0 where a flag is 1.

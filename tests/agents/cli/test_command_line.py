@@ -74,7 +74,7 @@ def test_offline_far_outdoes_the_real_log(capsys, control_data):
     jax.config.update("jax_disable_most_optimizations", False)  # This one runs long.
     log = str(control_data / "cartpole.h5")
     assert main(["offline", log, "--env", "CartPole-v0", "--out", "out"]) == 0
-    assert "give no transition: 134." in capsys.readouterr().out
+    assert "such as a truncated episode's last: 134." in capsys.readouterr().out
     assert summary_of("out")["final_return"][0] >= 195
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from step_tables import digits, write
+from step_tables import digits, numbered, write
 
 from jaxreplay_agents.cli import main
 
@@ -42,6 +42,14 @@ def test_inspect_says_what_was_concluded(capsys):
     assert facts["terminated"] == 1
     assert "1 as terminated and 2 as truncated" in note
     assert note in said(capsys, "inspect log.npz")
+    assert note in said(capsys, "convert log.npz copy-v0")
+
+
+def test_a_log_of_many_files_prints_only_its_first_notes(capsys):
+    files = " ".join(str(write(numbered(done="001"), f"{i}.npz")) for i in range(12))
+    output = said(capsys, f"convert {files} copy-v0")
+    assert output.count("12 share the greatest length") == 10
+    assert "There are 12 notes" in output
 
 
 @pytest.mark.parametrize(
@@ -87,3 +95,13 @@ def test_a_run_resumes_with_the_reading_that_it_began_with(capsys):
     assert "Resume it with the same flags" in said(capsys, f"{command} --done terminated", 2)
     cartpole_log(done="01 001")
     assert "Resume it with the same flags" in said(capsys, command, 2)
+
+
+def test_a_run_resumes_whose_ends_were_truncations_in_one_file_and_terminal_in_another(capsys):
+    cartpole_log(terminals="001 01")
+    Path("log.npz").rename("other.npz")
+    cartpole_log(done="001 01")
+    command = f"offline log.npz other.npz {SMALL}"
+    said(capsys, f"{command} --done truncated")
+    assert "goes on reading its log as it began to" in said(capsys, f"{command} --resume")
+    assert transitions() == 3 + 5
