@@ -24,6 +24,7 @@ from jaxreplay.saving._history import CHANGE, TALLY, History
 from jaxreplay.saving._journal_file import JournalFile
 
 _SPOT_CHECKS = 16
+_FEW_ITEMS = 8  # An ordinary write-back may well change all of so few, so that proves nothing.
 _COUNTERS = ["counts", "current_version", "default_priority", "rewrites"]  # Of a tally.
 
 
@@ -185,7 +186,7 @@ class Journal:
             return old[:0]
         blocks = _in_blocks(old, self._history.block)
         rewritten = np.concatenate([block[self._differs(state, block)] for block in blocks])
-        if len(rewritten) == len(old) and not self._has_been_used:
+        if _FEW_ITEMS < len(rewritten) == len(old) and not self._has_been_used:
             raise ValueError(
                 f"state shares no item with {self._file.path}, so it may be from another run. "
                 "Start from restore(), or use a new journal. If update_items has changed them "

@@ -164,18 +164,19 @@ def test_a_mistake_is_named_and_changes_nothing(message):
 
 
 def test_a_journal_refuses_another_run_that_has_written_back(tmp_path):
-    buffer = jxr.fifo(4)
+    buffer = jxr.fifo(10)
+    items = np.arange(9)
     with jxr.Journal(tmp_path / "journal") as journal:
-        journal.append(buffer, buffer.add(buffer.init(0), [1, 2]))
-    other, receipt = buffer.offer(buffer.init(0), [7, 8, 9])
-    other = buffer.update_items(other, receipt.ids[2:], [10])
+        journal.append(buffer, buffer.add(buffer.init(0), items))
+    other, receipt = buffer.offer(buffer.init(0), 100 + np.arange(10))
+    other = buffer.update_items(other, receipt.ids[9:], [-1])
     with jxr.Journal(tmp_path / "journal") as journal:
         with pytest.raises(ValueError, match="may be from another run"):
             journal.append(buffer, other)
         state = journal.restore(buffer, 0)
-        assert held(buffer, state) == [1, 2]
-        journal.append(buffer, buffer.update_items(state, receipt.ids[:2], [3, 4]))
-        assert held(buffer, journal.restore(buffer, 0)) == [3, 4]
+        assert held(buffer, state) == items.tolist()
+        journal.append(buffer, buffer.update_items(state, receipt.ids[:9], items + 10))
+        assert held(buffer, journal.restore(buffer, 0)) == (items + 10).tolist()
 
 
 def test_a_journal_refuses_a_state_from_before_a_write_back_or_a_use(tmp_path):
