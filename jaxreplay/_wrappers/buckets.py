@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._backend.indexing import iota, take
-from jaxreplay._backend.jit import compiled
+from jaxreplay._backend.jit import compiled, vary
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, shifted
@@ -191,7 +191,8 @@ class Buckets(Engine):
         counts = state.buckets.index.table.counts
         if self.bucket is not None:
             return as_stats(jax.tree.map(lambda half: take(half, self.bucket), counts))
-        total, _ = jax.lax.scan(lambda total, one: (total + one, None), zero_counts(), counts)
+        zero = vary(zero_counts(), like=counts)
+        total, _ = jax.lax.scan(lambda total, one: (total + one, None), zero, counts)
         stats = as_stats(total)
         return dataclasses.replace(stats, refused_invalid=stats.refused_invalid + state.strays)
 
