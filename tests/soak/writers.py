@@ -69,6 +69,7 @@ class StatefulSave(Save):
         for names in adds:
             items, per_row = rows_of(names)
             replay.add(items, **per_row)
+            len(replay)  # Or the save would compile the deferred add, and every kill land there.
             count += len(names)
             yield lambda count=count: replay.save(path, extras=count)
 
