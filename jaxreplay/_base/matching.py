@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay._base.pytrees import PyTree
 
@@ -22,7 +23,8 @@ _NARROW_EPSILONS = 2
 
 def observations_match(first: PyTree, second: PyTree, xp: ModuleType) -> Any:
     """Returns bool[rows]: whether every field of a row matches. `xp` is `numpy` or `jax.numpy`."""
-    by_field = jax.tree.map(functools.partial(_field_matches, xp), first, second)
+    with np.errstate(over="ignore"):  # A difference that overflows is simply no match.
+        by_field = jax.tree.map(functools.partial(_field_matches, xp), first, second)
     return functools.reduce(operator.and_, jax.tree.leaves(by_field))
 
 

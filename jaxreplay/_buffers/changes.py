@@ -166,9 +166,7 @@ def _set_version(core: Core, index: Index, _: None, version: Array) -> Index:
 
 
 def end_episodes(engine: Engine, mask: Any) -> Change:
-    core = engine.core
-    if not isinstance(core, EnvCore):
-        raise TypeError(f"A {core.kind} has no end_episodes.")
+    core = engine.core_as(EnvCore, "end_episodes")  # type: ignore[type-abstract]
     shape = (*engine.member_axis.values(), core.num_envs)
     flags: Any = checks.mask(mask, (math.prod(shape),))
     flags = flags.reshape(shape) if flags.ndim else flags | np.zeros(shape, bool)

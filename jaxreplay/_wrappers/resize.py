@@ -10,7 +10,7 @@ from jax import Array, P
 from jaxreplay._backend.indexing import iota, put, take
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.pytrees import PyTree, is_traced
 from jaxreplay._base.stats import Stats, tally
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.changes import engine_of
@@ -87,7 +87,7 @@ def _enlarges_reservoir(old: Core, new: Core) -> bool:
 def _refuse_lost_rows(stats: Stats) -> None:
     """Raises if a reservoir has dropped rows, to which the new slots would owe an equal chance."""
     has_dropped = stats.displaced + stats.refused_full > 0
-    if not isinstance(has_dropped, jax.core.Tracer) and has_dropped:
+    if not is_traced(has_dropped) and has_dropped:
         raise ValueError(
             "A reservoir that has dropped rows cannot grow: the next rows would fill the new "
             "slots, and its sample would no longer be uniform. To start a new stream with its "

@@ -215,8 +215,7 @@ class _Rows:
     def _match(self, earlier: slice | np.ndarray, later: slice | np.ndarray) -> np.ndarray:
         reached = jax.tree.map(lambda column: column[earlier], self._next_obs)
         following = jax.tree.map(lambda column: column[later], self._obs)
-        with np.errstate(over="ignore"):
-            return np.asarray(observations_match(reached, following, np))
+        return np.asarray(observations_match(reached, following, np))
 
     def _matching(
         self, step: int, key: float, near: list[tuple[float, int]]

@@ -264,8 +264,7 @@ def jumps(obs: PyTree, next_obs: PyTree) -> np.ndarray:
         raise ValueError(f"the next observations have {difference[0]}, but not {difference[1]}.")
     reached = jax.tree.map(lambda column: column[:-1], next_obs)
     following = jax.tree.map(lambda column: column[1:], obs)
-    with np.errstate(over="ignore"):
-        return ~observations_match(reached, following, np)
+    return ~observations_match(reached, following, np)
 
 
 def _continued(rows: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:

@@ -238,7 +238,7 @@ class Stream:
         )
 
     def _pool_lone_lengths(self, length: int) -> list[int]:
-        """Returns the lengths of the files whose only episode just "ended", of which one asks."""
+        """Returns the episodes' lengths in all files of one episode. The caller's has `length`."""
         if len(self._paths) == 1:
             return [length]
         if self._lone_lengths is None:

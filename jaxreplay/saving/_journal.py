@@ -70,10 +70,12 @@ class Journal:
             if self._history.about is None:
                 self._file.append(lambda: [_about.encode(about)])
             slots = _slots_of(state.index)
-            self._check_lineage(state, slots)
-            rewritten = self._rewritten(state, slots["serial"])
-
             history = self._history
+            old = np.flatnonzero((slots["serial"] > 0) & (slots["serial"] <= history.added))
+            self._check_lineage(state, slots, old)
+            rewritten = self._rewritten(state, old)
+            self._check_shares_an_item(old, rewritten)
+
             new = np.flatnonzero(slots["serial"] > history.added)
             new = new[np.argsort(slots["serial"][new])]
             missed = int(state.index.table.added) - history.added - len(new)
@@ -158,11 +160,14 @@ class Journal:
             _about.check_fields(saved, state, self._file.path)
         return about
 
-    def _check_lineage(self, state: BufferState, slots: np.ndarray) -> None:
-        """Items are told apart by their serial numbers, which another run would use again."""
+    def _check_lineage(self, state: BufferState, slots: np.ndarray, old: np.ndarray) -> None:
+        """Raises if the state is behind the journal, or from another run.
+
+        Items are told apart by their serial numbers, which another run would use again. `old` are
+        the slots of the items that were added before the last append.
+        """
         history = self._history
         added = int(state.index.table.added)
-        old = self._old_slots(slots["serial"])
         continues = (
             added >= history.added
             and _rewrites(state) >= history.tally["rewrites"]
@@ -179,27 +184,25 @@ class Journal:
                 f"{history.added:,}. Start from restore(), or use a new journal."
             )
 
-    def _rewritten(self, state: BufferState, serial: np.ndarray) -> np.ndarray:
-        """Returns the slots of the journal's items whose fields `update_items` has changed."""
-        old = self._old_slots(serial)
+    def _rewritten(self, state: BufferState, old: np.ndarray) -> np.ndarray:
+        """Returns those of the `old` slots whose fields `update_items` has changed."""
         if not len(old) or not self._has_new_rewrites(state):
             return old[:0]
         blocks = _in_blocks(old, self._history.block)
-        rewritten = np.concatenate([block[self._differs(state, block)] for block in blocks])
-        if _FEW_ITEMS < len(rewritten) == len(old) and not self._has_been_used:
+        return np.concatenate([block[self._differs(state, block)] for block in blocks])
+
+    def _check_shares_an_item(self, old: np.ndarray, rewritten: np.ndarray) -> None:
+        """Raises if the first state that this object meets differs in every older item."""
+        all_differ = len(rewritten) == len(old)
+        if all_differ and len(old) > _FEW_ITEMS and not self._has_been_used:
             raise ValueError(
                 f"state shares no item with {self._file.path}, so it may be from another run. "
                 "Start from restore(), or use a new journal. If update_items has changed them "
                 "all, call restore() on this Journal once, and then append."
             )
-        return rewritten
 
     def _has_new_rewrites(self, state: BufferState) -> bool:
         return _rewrites(state) != self._history.tally["rewrites"]
-
-    def _old_slots(self, serial: np.ndarray) -> np.ndarray:
-        """Returns the slots of the items that were added before the last append."""
-        return np.flatnonzero((serial > 0) & (serial <= self._history.added))
 
     def _differs(self, state: BufferState, slots: np.ndarray) -> np.ndarray:
         """Returns whether each slot's item differs from its record, priorities aside."""

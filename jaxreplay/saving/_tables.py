@@ -69,11 +69,15 @@ class Table:
 
     def copy_to_host(self, state: PyTree, into: PyTree) -> None:
         """Copies a state's items to those storages of the state `into` that are on the host."""
+        stores = self.engine.stores(into).items()
+        on_host = {role: store for role, store in stores if store and not store.traceable}
+        if not on_host:
+            return
         given = self.engine.stores(state)
-        for role, store in self.engine.stores(into).items():
-            if store is not None and not store.traceable:
-                used = self._used(self.pack(state, streamed=False)[1])
-                store.overwritten(given[role].read_block, used(role, ()))
+        _, arrays = self.pack(state, streamed=False)
+        used = self._used(arrays)
+        for role, store in on_host.items():
+            store.overwritten(given[role].read_block, used(role, ()))
 
     def check(self, about: About, example: PyTree, source: Any) -> None:
         saved = about["buffer"]

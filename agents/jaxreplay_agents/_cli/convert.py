@@ -24,8 +24,7 @@ def convert(args: argparse.Namespace) -> int:
             raise InputError(f"cannot write to {args.out}: {cause}.") from error
     about = json.loads((args.out.expanduser() / "data" / "metadata.json").read_text())
     counts = f"{about['total_episodes']:,} episodes, {about['total_steps']:,} transitions"
-    if isinstance(log, datasets.Stream):
-        for note in sources.shortened(log.notes):
-            print(note)
+    for note in sources.shortened(sources.notes_of(log)):
+        print(note)
     print(f"Wrote {counts} to {args.out}")
     return 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxreplay import datasets, saving
+from jaxreplay import saving
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._cli import sources
 from jaxreplay_agents._cli.resume import CHECKPOINT
@@ -29,8 +29,9 @@ def _facts(paths: list[Path], args: argparse.Namespace) -> dict[str, Any]:
                 return saving.summary(path)
     log = sources.stream(paths, args)
     facts = log.summary()
-    if isinstance(log, datasets.Stream) and log.notes:
-        facts["notes"] = log.notes
+    notes = sources.notes_of(log)
+    if notes:
+        facts["notes"] = notes
     return facts
 
 

@@ -46,7 +46,13 @@ def load(
 ) -> tuple[datasets.Episodes, list[str]]:
     """Returns the whole log, and the notes on what was concluded."""
     log = stream(paths, args, **changes)
-    return (log.load(), shortened(log.notes)) if isinstance(log, datasets.Stream) else (log, [])
+    episodes = log.load() if isinstance(log, datasets.Stream) else log
+    return episodes, shortened(notes_of(log))
+
+
+def notes_of(log: datasets.Episodes | datasets.Stream) -> list[str]:
+    """Returns what was concluded as a log was read. A robot's log leaves nothing open."""
+    return log.notes if isinstance(log, datasets.Stream) else []
 
 
 def shortened(notes: list[str]) -> list[str]:

@@ -220,13 +220,7 @@ def _warn_of_missing(numbers: list[str], about: dict[str, Any], reading: Reading
 
 def _pruned(observations: PyTree, fields: Fields) -> PyTree:
     """Returns only the picked parts of a `Dict` observation."""
-
-    def flat(name: str, tree: PyTree) -> dict[str, PyTree]:
-        if not isinstance(tree, dict):
-            return {name: tree}
-        return {k: v for key in tree for k, v in flat(f"{name}/{key}", tree[key]).items()}
-
-    present = flat("observations", observations)
+    present = dict(minari_details.by_path({"observations": observations}))
     return nest("obs", {name: present[name] for name in fields.pick("obs", list(present))})
 
 

@@ -51,7 +51,7 @@ def add_from_arrow(original: Original, folder: Path, kind: str, allowance: Allow
     """Adds the details of the episode in `folder`."""
     with noting_failure(original, "episodes' metadata"):
         described = metadata.read(folder, METADATA) if (folder / METADATA).is_file() else {}
-        for key, value in _flatten(described):
+        for key, value in by_path(described):
             with noting_failure(original, f"episodes' {key}"):
                 original.attributes[key] = _storable(key, value)
     with noting_failure(original, "infos"):
@@ -78,11 +78,11 @@ def read_root_attributes(path: Path) -> dict[str, Any]:
     return described
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields a dict's values by their paths, which is how Minari keeps options in HDF5."""
+def by_path(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the values of nested dicts by their paths, as HDF5 would name them."""
     for key, value in tree.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}/")
+            yield from by_path(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value
 

@@ -134,22 +134,16 @@ def _outcome(file: Hdf5, demo: str, roles: named.Roles) -> Outcome:
 def _terminations(found: list[Outcome], has_next: bool, reading: Reading) -> np.ndarray:
     """Returns bool[demonstrations]: which terminated."""
     # Only `done_mode` 0 leaves a last row unflagged, and there each flag is a success.
-    if any(outcome.reason is Reason.OPEN for outcome in found) and not outcomes.is_directed(
-        reading
-    ):
-        found = [
-            outcome._replace(reason=Reason.TERMINATED)
-            if outcome.reason is Reason.ENDED
-            else outcome
-            for outcome in found
-        ]
-    if has_next:
-        # Truncation drops no row, so a last reward matters only as the sign of a success.
-        by_reward = reading.time_limit is None
-        found = [
-            outcome
-            if by_reward and outcome.reason is Reason.ENDED
-            else outcome._replace(only_last_pays=False)
-            for outcome in found
-        ]
-    return outcomes.terminations(found, reading)
+    has_unflagged_ends = any(outcome.reason is Reason.OPEN for outcome in found)
+    flags_mean_success = has_unflagged_ends and not outcomes.is_directed(reading)
+
+    def revised(outcome: Outcome) -> Outcome:
+        if flags_mean_success and outcome.reason is Reason.ENDED:
+            outcome = outcome._replace(reason=Reason.TERMINATED)
+        # With next observations no row is dropped, so a last reward can only signal a success.
+        may_signal_success = outcome.reason is Reason.ENDED and reading.time_limit is None
+        if has_next and not may_signal_success:
+            outcome = outcome._replace(only_last_pays=False)
+        return outcome
+
+    return outcomes.terminations(list(map(revised, found)), reading)
