@@ -3,10 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # PINS adds to every install, as in PINS=jax==0.10.2 or PINS='jax[cuda12]'.
 INSTALL := $(BIN)/pip install -q $(PINS) -e
-# JAX 0.12 needs this Python.
-NEW_PYTHON ?= python3.12
+OLD_PYTHON ?= python3.10
+# The newest JAX needs Python 3.12, and the newest PyArrow is allowed from 3.13 on.
+NEW_PYTHON ?= python3.13
+# Each dependency at the lowest version that pyproject.toml allows.
+FLOORS := $(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 
-.PHONY: demo test test-slow soak lint docs bench accelerators compilers gpu notebooks refresh-notebooks
+.PHONY: demo test test-slow test-oldest test-newest soak lint docs bench accelerators compilers gpu notebooks refresh-notebooks
 
 demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
@@ -16,6 +19,12 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10 -m slow
+
+test-oldest:
+	$(MAKE) test VENV=$(VENV)-oldest PYTHON=$(OLD_PYTHON) PINS='$(FLOORS)'
+
+test-newest:
+	$(MAKE) test VENV=$(VENV)-newest PYTHON=$(NEW_PYTHON) PINS=
 
 # The figures of docs/reliability.md. SOAK takes options, as in SOAK='--seed 1 --kills 0'.
 soak: $(VENV)/.dev
@@ -65,16 +74,16 @@ refresh-notebooks: $(VENV)/.notebooks
 	$(BIN)/python notebooks/execute.py --write
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxreplay needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("jaxreplay needs Python 3.10 or later. Name one with: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.plain: pyproject.toml | $(BIN)/python
 	$(INSTALL) .
 	@touch $@
 
-# gymnax holds JAX below 0.12. So it is tested on Python 3.11, and later Pythons test the newest JAX.
+# gymnax holds JAX below 0.12. So it is tested on Python 3.11 alone.
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(INSTALL) ".[dev$$($(BIN)/python -c 'import sys; print(",gymnax" * (sys.version_info < (3, 12)))')]"
+	$(INSTALL) ".[dev$$($(BIN)/python -c 'import sys; print(",gymnax" * (sys.version_info[:2] == (3, 11)))')]"
 	@touch $@
 
 # The peers must not change the JAX that is measured.

@@ -10,6 +10,7 @@ import jax
 from jaxreplay._backend import targets
 from jaxreplay._backend.copies import find_copies
 from jaxreplay._backend.hlo import Program
+from jaxreplay._backend.versions import require
 from jaxreplay._base import checks
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._index.table import SlotTable
@@ -48,7 +49,8 @@ def compile_report(
 
     Args:
         target: "tpu-v5e" or "h100" for one such chip, which this machine need not have. They need
-            the `accelerators` extra. None for the devices that the arguments are on.
+            the `accelerators` extra, and JAX 0.10.2 or later. None for the devices that the
+            arguments are on.
 
     Raises:
         jax.errors.JaxRuntimeError: The TPU's compiler finds that the program does not fit.
@@ -62,6 +64,7 @@ def compile_report(
     watched = _watched(state)
     if target is not None:
         checks.choice("target", target, *targets.TARGETS)
+        require(jax, "0.10.2", f'target="{target}"')
         state, args = _placed((state, args), target)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")

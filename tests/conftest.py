@@ -1,16 +1,17 @@
 import contextlib
+import errno
 import gc
 import os
 from pathlib import Path
 
 import jax
 import pytest
+from any_jax import use_cpu_devices
 from quick import quick
 
 ROOT = Path(__file__).resolve().parents[1]
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000)  # Tracing makes many objects that live long.
 
 # In the environment, so that child processes have them too.
@@ -22,6 +23,7 @@ for name, value in {
     "jax_persistent_cache_min_compile_time_secs": 0.05,
 }.items():
     jax.config.update(name, type(value)(os.environ.setdefault(name.upper(), str(value))))
+use_cpu_devices(4)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -36,6 +38,19 @@ def _forget_programs():
 def quick_compile(request):
     with contextlib.nullcontext() if request.node.get_closest_marker("optimized") else quick():
         yield
+
+
+@pytest.fixture(params=["usual", "missing", "EINVAL", "EOPNOTSUPP"])
+def any_fallocate(request, monkeypatch):
+    """`posix_fallocate` as on Linux, as on macOS, and as on file systems that refuse it."""
+
+    def refuse(*_):
+        raise OSError(getattr(errno, request.param), "Not on this file system")
+
+    if request.param == "missing":
+        monkeypatch.delattr(os, "posix_fallocate", raising=False)
+    elif request.param != "usual":
+        monkeypatch.setattr(os, "posix_fallocate", refuse, raising=False)
 
 
 @pytest.fixture

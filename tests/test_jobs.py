@@ -72,7 +72,7 @@ def test_a_duplicate_is_ignored_whatever_its_score_but_an_item_pushed_out_may_co
 
 def test_uniqueness_is_bitwise():
     buffer = jxr.uniform(8, unique=True)
-    values = np.array([0.0, -0.0, np.nan, np.nan, 1.0, np.nextafter(np.float32(1), 2), 1.0])
+    values = np.array([0.0, -0.0, np.nan, np.nan, 1.0, 1 + 2.0**-23, 1.0])
     for dtype, close in ((np.float32, True), (np.complex64, True), (jnp.bfloat16, False)):
         _, receipt = buffer.offer(buffer.init(np.zeros((), dtype)), values)
         assert receipt.accepted.tolist() == [True, True, True, False, True, close, False]

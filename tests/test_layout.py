@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAYERS = {
     "jaxreplay": "_backend _base _rollouts _storage _index _parts _buffers _wrappers saving _host "
-    "tables datasets plots testing __init__",
+    "tables datasets plots testing __init__ interop",
     "jaxreplay_agents": "_base _learners _envs _training robot recommend _cli cli "
     "__init__ __main__",
 }
@@ -54,9 +54,12 @@ def wrong_imports(texts):
     graphlib.TopologicalSorter(graph).prepare()  # Raises at a cycle.
 
     def allowed(module, used):
+        is_public = layer(used)[0] == "jaxreplay" and "._" not in used.removesuffix(".__init__")
+        if module.startswith("jaxreplay.interop"):
+            return is_public or layer(used) == layer(module) or used.endswith(".versions")
         if layer(module)[0] == layer(used)[0]:
             return layer(used) <= layer(module)
-        return layer(used)[0] == "jaxreplay" and "._" not in used.removesuffix(".__init__")
+        return is_public
 
     return [
         (module, used) for module in graph for used in graph[module] if not allowed(module, used)
@@ -95,12 +98,17 @@ def trespasses(texts):
     ]
 
 
-def test_each_folder_imports_only_from_earlier_ones_and_the_agents_only_public_names():
+def test_each_folder_imports_only_from_earlier_ones_and_agents_and_adapters_only_public_names():
     assert wrong_imports(sources()) == []
 
 
 def test_no_module_touches_the_private_members_of_another_folder():
     assert trespasses(sources()) == []
+
+
+def test_one_module_asks_for_the_version_of_jax():
+    asking = [name for name, text in sources().items() if "jax.__version" in text]
+    assert asking == ["jaxreplay._backend.versions"]
 
 
 @pytest.mark.parametrize(
@@ -109,6 +117,7 @@ def test_no_module_touches_the_private_members_of_another_folder():
         ("jaxreplay._index.ring", "from jaxreplay._host import signals", wrong_imports),
         ("jaxreplay.plots", "import jaxreplay_agents._base.errors", wrong_imports),
         ("jaxreplay_agents.cli", "from jaxreplay._base import checks", wrong_imports),
+        ("jaxreplay.interop.gymnasium", "from jaxreplay._base import checks", wrong_imports),
         ("jaxreplay._wrappers.mixed", "buffer.sampler._traits", trespasses),
         ("jaxreplay.saving._tables", "getattr(view, '_reach')", trespasses),
         ("jaxreplay._host.stateful", "hasattr(self._monitor, 'pop')", trespasses),

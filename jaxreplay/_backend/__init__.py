@@ -1,1 +1,1 @@
-"""All that depends on the compiler: barriers, array layouts, and reading compiled programs."""
+"""All that depends on the compiler or on JAX's version, and the reading of compiled programs."""

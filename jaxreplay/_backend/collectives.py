@@ -8,7 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from jaxreplay._backend.numbers import bit_width
 
 PyTree = Any
 
@@ -28,7 +31,7 @@ def _move_tangents(move: Callable[[Array], Array], primals: Any, tangents: Any) 
     def moved(result: Array, tangent: Array) -> Any:
         if jnp.issubdtype(result.dtype, jnp.inexact):
             return move(tangent)
-        return jax.custom_derivatives.zero_from_primal(result)
+        return np.zeros(result.shape, tangent.dtype)
 
     results = at_once(move, *primals)
     return results, jax.tree.map(moved, results, *tangents)
@@ -41,7 +44,7 @@ def _to_bytes(field: Array) -> Array:
         return jnp.concatenate([_to_bytes(field.real), _to_bytes(field.imag)], axis=1)
     if field.dtype == bool:
         return field.astype(jnp.uint8)
-    bits = lax.bitcast_convert_type(field, f"uint{jax.dtypes.itemsize_bits(field.dtype)}")
+    bits = lax.bitcast_convert_type(field, f"uint{bit_width(field.dtype)}")
     planes = [bits >> 8 * i if i else bits for i in range(field.dtype.itemsize)]
     return jnp.concatenate([plane.astype(jnp.uint8) for plane in planes], axis=1)
 
@@ -52,7 +55,7 @@ def _from_bytes(packed: Array, like: Array) -> Array:
     shape = (len(packed), *like.shape[1:])
     if like.dtype == bool:
         return packed.astype(bool).reshape(shape)
-    unsigned = f"uint{jax.dtypes.itemsize_bits(like.dtype)}"
+    unsigned = f"uint{bit_width(like.dtype)}"
     bits, *higher = (plane.astype(unsigned) for plane in jnp.split(packed, like.dtype.itemsize, 1))
     for i, plane in enumerate(higher, 1):
         bits |= plane << 8 * i

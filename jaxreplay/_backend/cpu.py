@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay._backend.indexing import iota, peek
+from jaxreplay._backend.versions import CPU_KEEPS_BARRIERS, barrier
 
 T = TypeVar("T")
 PyTree = Any
@@ -19,16 +20,6 @@ PyTree = Any
 BLOCK = 512  # Rows. The work on a block grows with the square of this.
 _CACHE_LINE, _CACHED = 64, 2**22  # Bytes, as is the next.
 _SHORT_ROW = 512  # The processor prefetches the rest of a longer one by itself.
-
-# Compiler options for a short program that is called from Python. XLA would hand its kernels to
-# other threads: side by side, and in parts if they touch a large array at all. Waking those threads
-# takes longer than the whole program does on one.
-ONE_THREAD: dict[str, Any] = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-}
-if jax.__version_info__[:2] == (0, 10):  # Its older code generator makes fewer kernels of them.
-    ONE_THREAD["xla_cpu_use_fusion_emitters"] = False
 
 
 def on_cpu(tuned: Callable[[], T], plain: Callable[[], T]) -> T:
@@ -45,12 +36,12 @@ def settle(values: Array) -> Array:
     """
 
     def windowed_sum() -> Array:
-        # JAX 0.10 drops barriers, but fuses nothing through this sum of a value and a zero.
+        # An older XLA drops barriers, but fuses nothing through this sum of a value and a zero.
         flat, zero = values.reshape(-1, 1), np.zeros((), values.dtype)
         sums = lax.reduce_window(flat, zero, lax.add, (1, 2), (1, 1), ((0, 0), (0, 1)))
         return sums.reshape(values.shape)
 
-    if jax.__version_info__ >= (0, 12):
+    if CPU_KEEPS_BARRIERS:
         return fence(values)
     return on_cpu(windowed_sum, lambda: values)
 
@@ -60,7 +51,7 @@ def pin(values: Array) -> Array:
 
     Otherwise XLA may repeat the read after the write, and have to copy the array.
     """
-    return on_cpu(lambda: settle(values), lambda: lax.optimization_barrier(values))
+    return on_cpu(lambda: settle(values), lambda: barrier(values))
 
 
 def pin_together(tree: T) -> T:
@@ -81,13 +72,13 @@ def pin_together(tree: T) -> T:
 
 def pin_off_cpu(tree: T) -> T:
     """For reads that a CPU has settled already."""
-    return on_cpu(lambda: tree, lambda: lax.optimization_barrier(tree))
+    return on_cpu(lambda: tree, lambda: barrier(tree))
 
 
 @jax.jit
 def fence(values: Array) -> Array:
     """An optimization barrier, which also keeps XLA from splitting a gather among its users."""
-    return on_cpu(lambda: lax.optimization_barrier(values), lambda: values)
+    return on_cpu(lambda: barrier(values), lambda: values)
 
 
 def prefetched(array: Array, stride: int, index: Array) -> Array:

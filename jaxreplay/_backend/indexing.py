@@ -7,15 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxreplay._backend.versions import at
+
 
 def take(array: Array, index: Any) -> Array:
     """`array[index]`, with zeros where the index is negative or past the end."""
-    return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return at(array, index, "get", mode="fill", fill_value=0)
 
 
 def peek(array: Array, index: Any) -> Array:
     """A cheaper `take`, for when it does not matter which row an index out of range reads."""
-    return array.at[index].get(mode="clip", wrap_negative_indices=False)
+    return at(array, index, "get", mode="clip")
 
 
 def put(array: Array, index: Any, values: ArrayLike, *, unique: bool = False) -> Array:
@@ -30,13 +32,12 @@ def put(array: Array, index: Any, values: ArrayLike, *, unique: bool = False) ->
         first, *rest = jnp.broadcast_arrays(*(index if isinstance(index, tuple) else (index,)))
         spare = -1 - iota(first.size).reshape(first.shape)
         index = jnp.where((first >= 0) & (first < len(array)), first, spare), *rest
-    at = array.at[index]
-    return at.set(values, mode="drop", unique_indices=unique, wrap_negative_indices=False)
+    return at(array, index, "set", values, mode="drop", unique_indices=unique)
 
 
 def put_largest(array: Array, index: Any, values: Array) -> Array:
     """`put`, where the largest value wins among rows with the same index."""
-    return put(array, index, values).at[index].max(values, mode="drop", wrap_negative_indices=False)
+    return at(put(array, index, values), index, "max", values, mode="drop")
 
 
 def is_last(index: Array) -> Array:

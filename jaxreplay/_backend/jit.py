@@ -7,6 +7,9 @@ from typing import Any, TypeVar, cast
 
 import jax
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxreplay._backend import versions
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
@@ -36,8 +39,10 @@ def replicated(tree: Any) -> Any:
     """Gathers the arrays that are split over a mesh's explicit axes."""
 
     def gather(leaf: Any) -> Any:
-        sharding = jax.typeof(leaf).sharding
-        return jax.reshard(leaf, sharding.update(spec=jax.P())) if any(sharding.spec) else leaf
+        sharding = versions.explicit_sharding(leaf)
+        if sharding is None:
+            return leaf
+        return versions.reshard(leaf, NamedSharding(sharding.mesh, PartitionSpec()))
 
     return jax.tree.map(gather, tree)
 
@@ -47,17 +52,17 @@ def vary(tree: Any, *, like: Any) -> Any:
 
     `shard_map` wants that of a loop's carry from the start. Outside it, this does nothing.
     """
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+    if not versions.in_typed_shard_map():
         return tree
 
     def axes(leaf: Any) -> frozenset[Any]:
-        return jax.typeof(leaf).mat.varying if isinstance(leaf, Array) else frozenset()
+        return versions.varying_axes(leaf) if isinstance(leaf, Array) else frozenset()
 
     def mark(leaf: Any) -> Any:
         missing = tuple(wanted - axes(leaf))
-        return (
-            lax.pcast(leaf, missing, to="varying") if isinstance(leaf, Array) and missing else leaf
-        )
+        if isinstance(leaf, Array) and missing:
+            return versions.mark_varying(leaf, missing)
+        return leaf
 
     wanted = frozenset().union(*map(axes, jax.tree.leaves(like)))
     return jax.tree.map(mark, tree)
@@ -94,7 +99,7 @@ def _repeat_all_rounds(step: Callable[..., Any], most: int, primals: Any, tangen
         numbers = lax.iota("int32", most)
         return lax.scan(lambda old, i: (step(i, old, inputs), None), carry, numbers)[0]
 
-    return jax.jvp(all_rounds, primals, tangents)
+    return versions.jvp_in_rule(all_rounds, primals, tangents)
 
 
 def named_scopes(cls: C) -> C:

@@ -3,8 +3,15 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxreplay._backend.cpu import BLOCK, on_cpu
+
+
+def bit_width(dtype: DTypeLike) -> int:
+    """Returns the bits of a real number, which for an int4 are fewer than its `itemsize` tells."""
+    limits = jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo
+    return limits(dtype).bits
 
 
 def flush(values: Array) -> Array:

@@ -17,14 +17,15 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxreplay._backend.indexing import iota, peek, put
+from jaxreplay._backend.versions import NO_NEGATIVE_STARTS
 
 LINE = 128
 _TILE = 8 * LINE
 _MOST_GROWTH = 1.1
 _FEW = 4  # A row of so few elements is quicker to move one by one than as part of a line.
 
-_slice = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
-_update_slice = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
+_slice = functools.partial(lax.dynamic_slice, **NO_NEGATIVE_STARTS)
+_update_slice = functools.partial(lax.dynamic_update_slice, **NO_NEGATIVE_STARTS)
 
 
 class Tiling(NamedTuple):

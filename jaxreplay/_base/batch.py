@@ -10,12 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike
 from typing_extensions import TypeVar
 
+from jaxreplay._base.pytrees import register_dataclass
 from jaxreplay._base.stats import Count
 
 Data = TypeVar("Data", default=Any, covariant=True)
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class Ids:
     """Opaque item ids, one per row or per step of a window. Index, slice or concatenate them.
@@ -36,7 +37,7 @@ class Ids:
         return map(Ids, self.slot, self.serial)
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class Batch(Generic[Data]):
     """`n` rows from a buffer. For a type checker, `Batch[Transition]` has `Transition` data.
@@ -80,7 +81,7 @@ class Batch(Generic[Data]):
         return jax.tree.map(lambda field: np.asarray(field)[valid], self)
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class Receipt:
     """The outcome of each row passed to `offer`. One item counts as a batch of one.

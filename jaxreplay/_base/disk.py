@@ -3,11 +3,15 @@
 import errno
 import io
 import os
+import shutil
 import weakref
 from pathlib import Path
 from typing import Any
 
 PathLike = str | os.PathLike[str]
+
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_ZEROS_AT_ONCE = 2**20
 
 
 def local_path(path: PathLike) -> Path:
@@ -17,6 +21,12 @@ def local_path(path: PathLike) -> Path:
             "into an Orbax checkpoint of your own."
         )
     return Path(path).expanduser().absolute()
+
+
+def require_posix(feature: str) -> None:
+    """Raises where files cannot be read by offset, or replaced while they are open."""
+    if not hasattr(os, "pread"):
+        raise OSError(errno.ENOTSUP, f"{feature} needs a POSIX system, such as Linux or macOS")
 
 
 def make_folder(path: Path) -> None:
@@ -29,7 +39,10 @@ def make_folder(path: Path) -> None:
 
 def sync(path: Path) -> None:
     """Waits until a file's bytes, or a folder's names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    is_windows = _fcntl() is None  # It syncs only files, and only those that are open for writing.
+    if is_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
     try:
         flush(descriptor)
     finally:
@@ -45,9 +58,38 @@ def write_at(descriptor: int, at: int, data: Any) -> int:
     return at
 
 
-def flush(descriptor: int) -> None:
-    import fcntl  # Here, since Windows has none, and can use the rest of the library.
+def preallocate(descriptor: int, start: int, size: int) -> bool:
+    """Reserves the disk's room for part of a file. Returns False if this system cannot."""
+    if not hasattr(os, "posix_fallocate"):  # macOS and Windows have none.
+        return False
+    try:
+        os.posix_fallocate(descriptor, start, size)
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:  # As on ZFS, and some network file systems.
+            return False
+        raise
+    return True
 
+
+def require_room(path: Path, size: int) -> None:
+    """Raises unless the disk that holds `path` now has so many bytes free."""
+    if shutil.disk_usage(path).free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+
+
+def grow(file: io.FileIO, size: int) -> None:
+    """Makes a file at least this long, on room that is really there. Raises if there is none."""
+    start = file.seek(0, os.SEEK_END)
+    missing = size - start
+    if missing <= 0 or preallocate(file.fileno(), start, missing):
+        return
+    require_room(Path(file.name).parent, missing)  # A disk that compresses keeps no room for zeros.
+    while missing:
+        missing -= file.write(bytes(min(missing, _ZEROS_AT_ONCE)))
+
+
+def flush(descriptor: int) -> None:
+    fcntl = _fcntl()
     # On macOS, `fsync` stops at the drive's cache. Some network file systems have nothing more.
     if full := getattr(fcntl, "F_FULLFSYNC", None):
         try:
@@ -63,12 +105,11 @@ class LockedFile(io.FileIO):
     """Locked until it is closed, or its process dies. A forked process gets it closed.
 
     NFS shares only locks on files between hosts, and an exclusive lock only if the file is open for
-    writing. So the file is opened for writing, unless `shared`.
+    writing. So the file is opened for writing, unless `shared`. Where there are no locks, as on
+    Windows, it is only opened. So nothing may rely on the lock alone.
     """
 
     def __init__(self, path: Path, *, shared: bool = False, wait: bool = True) -> None:
-        import fcntl
-
         def create(name: str, flags: int) -> int:
             return os.open(name, flags | os.O_CREAT, 0o666)
 
@@ -76,28 +117,36 @@ class LockedFile(io.FileIO):
         super().__init__(path, "r" if shared else "r+", opener=create)
         _OPEN.add(self)
         try:
-            self._flock((fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB * (not wait))
+            self._flock("LOCK_SH" if shared else "LOCK_EX", wait=wait)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        import fcntl
-
         # A child shares the lock until it has closed its copy, and must not release it.
         if not self.closed and os.getpid() == self._pid:
-            self._flock(fcntl.LOCK_UN)
+            self._flock("LOCK_UN")
         super().close()
 
-    def _flock(self, operation: int) -> None:
-        import fcntl
-
+    def _flock(self, operation: str, *, wait: bool = True) -> None:
+        fcntl = _fcntl()
+        if fcntl is None:
+            return
         try:
-            fcntl.flock(self, operation)
+            fcntl.flock(self, getattr(fcntl, operation) | (0 if wait else fcntl.LOCK_NB))
         except OSError as error:
             # Some cluster file systems have no locks. Saving without one beats not saving.
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
+
+
+def _fcntl() -> Any:
+    """Returns that module, or None on Windows, which lacks it."""
+    try:
+        import fcntl
+    except ImportError:
+        return None
+    return fcntl
 
 
 _OPEN: weakref.WeakSet[LockedFile] = weakref.WeakSet()

@@ -42,6 +42,15 @@ def description(*static: str) -> Callable[[C], C]:
     return register
 
 
+def register_dataclass(cls: C) -> C:
+    """Makes a dataclass a pytree. A field whose metadata has "static" is part of the structure."""
+    fields = dataclasses.fields(cast(Any, cls))
+    static = [field.name for field in fields if field.metadata.get("static")]
+    traced = [field.name for field in fields if field.name not in static]
+    jax.tree_util.register_dataclass(cls, data_fields=traced, meta_fields=static)
+    return cls
+
+
 def flatten(tree: PyTree) -> tuple[list[Any], Any]:
     """`jax.tree.flatten`, whose structure has methods that type checkers cannot see."""
     return jax.tree.flatten(tree)
@@ -49,8 +58,7 @@ def flatten(tree: PyTree) -> tuple[list[Any], Any]:
 
 def paths(tree: PyTree) -> list[str]:
     """The name of each leaf, such as "obs/image"."""
-    leaves = jax.tree_util.tree_leaves_with_path(tree)
-    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+    return ["/".join(path) for path in leaf_paths(tree)]
 
 
 def leaf_paths(tree: PyTree) -> list[Path]:
@@ -65,7 +73,15 @@ def children(tree: PyTree) -> dict[str, tuple[Any, PyTree]]:
 
 
 def _name(entry: Any) -> str:
-    return jax.tree_util.keystr((entry,), simple=True)
+    """Returns the key, index or attribute name of a path's entry, without brackets or a dot."""
+    match entry:
+        case jax.tree_util.DictKey() | jax.tree_util.FlattenedIndexKey():
+            return str(entry.key)
+        case jax.tree_util.SequenceKey():
+            return str(entry.idx)
+        case jax.tree_util.GetAttrKey():
+            return entry.name
+    return str(entry)
 
 
 def is_traced(tree: PyTree) -> bool:

@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxreplay._base.pytrees import register_dataclass
+
 
 def _as_number(op: Callable[[Any, Any], Any], *, reverse: bool = False) -> Any:
     """Applies `op` to counts as plain numbers. A traced count supports only division."""
@@ -39,7 +41,7 @@ def _if_whole(method: Callable[[Any, Any], Any]) -> Any:
     return run
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True, eq=False)
 class Count:
     """A 64-bit count.
@@ -166,7 +168,7 @@ class Count:
         return str(np.asarray(self))
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class Stats:
     """A buffer's counters. Each is a 64-bit scalar, and `int(count)` reads it.
@@ -187,7 +189,7 @@ class Stats:
     ignored_updates: Count
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class TrajectoryStats(Stats):
     """`Stats`, where a row is a step."""
@@ -195,7 +197,7 @@ class TrajectoryStats(Stats):
     cuts: Count  # open episodes that were cut as truncated
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class GroupedStats(Stats):
     """`Stats` in units of groups, and counts of the rows that are in no finished group."""

@@ -7,12 +7,13 @@ storage at those slots.
 import abc
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from typing_extensions import Self
 
 from jaxreplay._backend.cpu import pin_off_cpu, pin_together
 from jaxreplay._backend.indexing import is_last

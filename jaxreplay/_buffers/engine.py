@@ -9,11 +9,12 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import jax
 import numpy as np
 from jax import Array
+from typing_extensions import Self
 
 from jaxreplay._backend.jit import compiled, replicated
 from jaxreplay._base.batch import Batch, Ids, Receipt

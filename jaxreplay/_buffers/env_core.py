@@ -94,8 +94,16 @@ class EnvCore(Core):
         """Enters new steps, and revises the old ones that have left, been orphaned, or ripened."""
         revised = self.revised(table, old, new, slot, old.unsettled(len(slot)))
         revised = pin_off_cpu(revised) if self.windowed else revised
-        slot, entries = joined((slot, entries._replace(uses=None)), revised)
-        return self.write(table, slot, entries, new.drawable(slot))
+        slot, changed = joined((slot, entries._replace(uses=None)), revised)
+        drawable = new.drawable(slot)
+        priority = self.window_priorities(new, slot, changed.priority, drawable, added=entries)
+        return self.write(table, slot, changed._replace(priority=priority), drawable)
+
+    def window_priorities(
+        self, rings: EnvRings, slot: Array, own: Array, drawable: Array, *, added: Entries
+    ) -> Array:
+        """Returns the priorities to write to the slots of an add. By default each keeps its own."""
+        return own
 
     def revised(
         self, table: SlotTable, old: EnvRings, new: EnvRings, added: Array, turn: Array

@@ -1,12 +1,14 @@
 """`SequenceBuffer`: any records in time order, sampled as windows."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import description
+from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.changes import Windowed, checked
 from jaxreplay._buffers.replay import Taking, check_common
@@ -16,14 +18,14 @@ from jaxreplay._parts.samplers import Sampler, Uniform
 
 
 @named_scopes
-@description("capacity", "length", "period", "num_envs")
+@description("capacity", "length", "period", "num_envs", "priority_from")
 @dataclass(frozen=True, repr=False)
 class SequenceBuffer(Taking[SequenceState], Windowed):
     """Stores any pytrees from `num_envs` environments in time order.
 
     `add` takes fields of shape [num_envs, ...] or [time, num_envs, ...]. `sample` returns fields of
-    shape [n, length, ...]: consecutive records of one environment. A record's priority is that of
-    the window that starts at it. Records are removed only by being overwritten.
+    shape [n, length, ...]: consecutive records of one environment. A window has the id of its first
+    record. Records are removed only by being overwritten.
 
     It does not look inside a record, so a window may span episodes. It never spans a cut, which
     `end_episodes` makes, as does a record that is refused.
@@ -33,6 +35,8 @@ class SequenceBuffer(Taking[SequenceState], Windowed):
         length: The number of records in a window.
         period: Windows start at every period-th record, counted from an environment's first.
         sampler: How windows are chosen.
+        priority_from: A new window gets the priority with which its "first" record was added, or
+            its "last". The last suits a priority that is known only once the window is whole.
 
     >>> buffer = jxr.SequenceBuffer(5, length=3, period=2)
     >>> state = buffer.add(buffer.init(0), jnp.arange(7)[:, None])
@@ -46,12 +50,14 @@ class SequenceBuffer(Taking[SequenceState], Windowed):
     period: int = 1
     num_envs: int = 1
     sampler: Sampler = Uniform()  # noqa: RUF009 (parts are frozen)
+    priority_from: Literal["first", "last"] = "first"
 
     def __post_init__(self) -> None:
         check_common(self)
         length = checks.whole_number("length", self.length)
         period = checks.whole_number("period", self.period, most=checks.MAX_CAPACITY // 4)
         num_envs = checks.whole_number("num_envs", self.num_envs)
+        checks.choice("priority_from", self.priority_from, "first", "last")
         if self.capacity < num_envs * length:
             raise ValueError(
                 f"capacity is {self.capacity}, but num_envs={num_envs} needs at least "
@@ -68,6 +74,23 @@ class SequenceBuffer(Taking[SequenceState], Windowed):
         core = checked(self, state)
         return core.change(state, changes.end_episodes(core, mask))
 
+    def records(self, state: SequenceState, env: ArrayLike, step: ArrayLike) -> PyTree:
+        """Returns stored records by position, whether or not they are part of a window.
+
+        `step` counts from 0 at the oldest stored record of environment `env`. The two broadcast
+        against each other, and each field leads with their shape. A missing record is zeros.
+
+        >>> buffer = jxr.SequenceBuffer(3, length=2)
+        >>> state = buffer.add(buffer.init(0), jnp.arange(1, 6)[:, None])
+        >>> buffer.records(state, 0, jnp.arange(4)).tolist()
+        [3, 4, 5, 0]
+        """
+        int32 = np.dtype(np.int32)
+        position = checks.typed(env, int32, "env"), checks.typed(step, int32, "step")
+        return checked(self, state).records(state, *position)
+
     @property
     def _engine(self) -> SequenceCore:
-        return SequenceCore(self.capacity, self.sampler, self.num_envs, self.length, self.period)
+        return SequenceCore(
+            self.capacity, self.sampler, self.num_envs, self.length, self.period, self.priority_from
+        )

@@ -7,26 +7,29 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._backend.cpu import pin_off_cpu
-from jaxreplay._backend.indexing import iota
+from jaxreplay._backend.indexing import iota, put, take
 from jaxreplay._backend.jit import compiled
+from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
 from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._buffers.engine import operation
 from jaxreplay._buffers.env_core import EnvCore
 from jaxreplay._buffers.rows import Rows, cast, first_rows
 from jaxreplay._buffers.state import Index, SequenceState
-from jaxreplay._index.env_rings import Reach
+from jaxreplay._index.env_rings import EnvRings, Reach, along, running_sum
 from jaxreplay._index.record_rings import RecordRings
 from jaxreplay._index.spans import Spans
+from jaxreplay._index.table import Entries
 from jaxreplay._index.tree import Draw
 from jaxreplay._storage.storage import Maker
 
 
-@description("capacity", "num_envs", "length", "period")
+@description("capacity", "num_envs", "length", "period", "priority_from")
 @dataclass(frozen=True, repr=False)
 class SequenceCore(EnvCore):
     length: int
     period: int
+    priority_from: str
 
     kind = "SequenceBuffer"
     state_type = SequenceState
@@ -77,6 +80,33 @@ class SequenceCore(EnvCore):
         index, slot, receipt = self._append(state.index, rows._replace(items=None), fits)
         state = SequenceState(state.store.write(slot, rows.items), index)
         return state, first_rows(receipt, n)
+
+    @operation()
+    def records(self, state: SequenceState, env: Array, step: Array) -> PyTree:
+        rings = state.index.ring
+        env, step = jnp.broadcast_arrays(env, step)
+        env, env_fits = checks.cast(env, jnp.int32)
+        step, step_fits = checks.cast(step, jnp.int32)
+        is_stored = env_fits & step_fits & (step >= 0) & (step < take(rings.sizes, env))
+        slot = env * rings.length + (take(rings.head, env) + step) % rings.length
+        return self.read(state, jnp.where(is_stored, slot, self.capacity))
+
+    def window_priorities(
+        self, rings: EnvRings, slot: Array, own: Array, drawable: Array, *, added: Entries
+    ) -> Array:
+        if self.priority_from == "first":
+            return own
+        # Rows may be masked out, so first move each environment's new priorities together.
+        accepted = ~added.hidden
+        rank = running_sum(accepted)
+        env = iota(self.num_envs)[None]
+        target = jnp.where(accepted, rank[:-1], -1)
+        by_rank = put(jnp.zeros_like(added.priority), (target, env), added.priority)
+
+        last_turn = rings.turn_of(slot) + self.length - 1
+        last_rank = last_turn - along(rings.sizes - rank[-1], slot)
+        is_completed = drawable & (last_rank >= 0)
+        return jnp.where(is_completed, take(by_rank, (last_rank, env)), own)
 
     def end_episodes(self, index: Index, mask: Array) -> Index:
         return index.having(ring=index.ring.cut(mask))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxreplay._base.pytrees import PyTree, paths
+from jaxreplay._base.pytrees import PyTree, paths, register_dataclass
 from jaxreplay._base.records import Step
 from jaxreplay._index.hash_table import HashTable
 from jaxreplay._index.record_rings import RecordRings
@@ -20,7 +20,7 @@ from jaxreplay._storage.storage import Storage
 R = TypeVar("R", Ring, StepRings, RecordRings)
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class Index(Generic[R]):
     """All of a state except its items. It stays on the device, wherever the items are stored."""
@@ -34,7 +34,7 @@ class Index(Generic[R]):
         return dataclasses.replace(self, **fields)
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class BufferState:
     """The state of a `Buffer`: a pytree of fixed-shape arrays, whose fields are private."""
@@ -56,7 +56,7 @@ class BufferState:
         return describe(self, self.like, self.index)
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class TrajectoryState:
     """The state of a `TrajectoryBuffer`: a pytree of fixed-shape arrays with private fields."""
@@ -78,7 +78,7 @@ class TrajectoryState:
         return describe(self, self.store.like._replace(obs=self.obs.like), self.index)
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class SequenceState:
     """The state of a `SequenceBuffer`: a pytree of fixed-shape arrays with private fields."""

@@ -2,11 +2,10 @@
 
 import os
 import weakref
-from typing import Any
 
 import jax
-import jax.extend
 
+from jaxreplay._backend.versions import may_be_tracing
 from jaxreplay._base.pytrees import PyTree, is_traced
 
 OTHER_PROCESS = (
@@ -14,10 +13,6 @@ OTHER_PROCESS = (
     "Send rows to that process, as through a multiprocessing.Queue, and add them there. "
     "Threads can share a Stateful, and save and load can move one."
 )
-
-_current_trace = jax.extend.core.find_top_trace
-with jax.core.eval_context():
-    _NOT_TRACING: Any = _current_trace(())
 
 _probe = jax.jit(lambda: 0)  # Under `jit` or `scan` this gives a tracer, but not under `grad`.
 
@@ -38,10 +33,6 @@ def _note_fork() -> None:
 _PROCESSES: weakref.WeakSet[Process] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):  # Windows does not fork.
     os.register_at_fork(after_in_child=_note_fork)
-
-
-def may_be_tracing() -> bool:
-    return _current_trace(()) is not _NOT_TRACING
 
 
 def check_not_tracing() -> None:

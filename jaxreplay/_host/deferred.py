@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxreplay._backend.versions import is_committed
 from jaxreplay._base.batch import Batch, Receipt
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.stats import whole
@@ -193,7 +194,8 @@ class DeferredState:
 
     def replace(self, buffer: Any, state: PyTree, keys: Keys) -> None:
         """Goes on with another state, which stays on this device unless it is committed to one."""
-        is_placed = any(isinstance(x, jax.Array) and x.committed for x in jax.tree.leaves(state))
+        arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
+        is_placed = any(map(is_committed, arrays))
         device = None if is_placed else self.donated.device
         self.donated = DonatedState(engine_of(buffer), state, device)
         self.buffer = buffer

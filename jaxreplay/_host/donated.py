@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._backend.cpu import ONE_THREAD
+from jaxreplay._backend.versions import NARROW_DTYPES, ONE_THREAD, enable_x64, is_committed
 from jaxreplay._base.batch import Batch
 from jaxreplay._base.pytrees import PyTree, flatten
 from jaxreplay._host import bundle, context, staging
@@ -23,9 +23,6 @@ from jaxreplay._storage.storage import Storage, is_storage
 Call = Any  # From `calls`: (engine, state, *args) -> (state, result).
 
 _WIDE = frozenset(map(np.dtype, ["float64", "int64", "uint64", "complex128"]))
-_NARROWER_THAN_A_BYTE = frozenset(
-    map(np.dtype, [jnp.int2, jnp.uint2, jnp.int4, jnp.uint4, jnp.float4_e2m1fn])
-)
 
 
 class DonatedState:
@@ -40,7 +37,7 @@ class DonatedState:
         leaves = jax.tree.leaves(state)
         arrays = [leaf for leaf in leaves if not is_storage(leaf)]
         self.device = device or arrays[0].device
-        self._is_committed = self.device != jax.local_devices()[0] or arrays[0].committed
+        self._is_committed = self.device != jax.local_devices()[0] or is_committed(arrays[0])
         if self._is_committed:
             arrays = jax.device_put(arrays, self.device)
         # A storage on the host is a leaf of the state. Compiled code gets a stand-in for each.
@@ -78,7 +75,7 @@ class DonatedState:
     def jax_settings(self) -> contextlib.AbstractContextManager[None]:
         """Returns a block in which the settings of this thread's JAX cannot harm the state."""
         context.check_not_tracing()
-        if self._is_wide and not jax.enable_x64.value:
+        if self._is_wide and not jax.config.jax_enable_x64:
             raise ValueError(
                 "This buffer holds 64-bit numbers, which JAX would cut here. Set jax_enable_x64 "
                 "for the process, or enter jax.enable_x64(True) in each thread."
@@ -94,7 +91,7 @@ class DonatedState:
                 return False  # To copy it, the host would have to wait for the accelerator.
             if leaf.dtype in _WIDE and not self._is_wide:
                 return False  # The thread that carries it out might not have 64-bit types.
-            if leaf.dtype in _NARROWER_THAN_A_BYTE:
+            if leaf.dtype in NARROW_DTYPES:
                 return False  # NumPy gives an int4 a whole byte, and JAX half of one.
         return True
 
@@ -164,8 +161,8 @@ class DonatedState:
         """
 
         def bring(leaf: Any) -> Any:
-            is_away = isinstance(leaf, jax.Array) and leaf.committed and leaf.device != self.device
-            return np.asarray(leaf) if is_away else leaf
+            is_placed = isinstance(leaf, jax.Array) and is_committed(leaf)
+            return np.asarray(leaf) if is_placed and leaf.device != self.device else leaf
 
         context.refuse_tracers(args)
         return jax.tree.map(bring, args)
@@ -179,10 +176,10 @@ class DonatedState:
     ) -> "concurrent.futures.Future[Batch]":
         """Starts `fetch` in a thread. Writes to the storages will wait until it has ended."""
         state = self.state
-        x64 = jax.enable_x64.value  # It is thread-local.
+        x64 = jax.config.jax_enable_x64  # It is thread-local.
 
         def fetch() -> Batch:
-            with jax.enable_x64(x64), self._own_settings():
+            with enable_x64(x64), self._own_settings():
                 return self._fetch(engine, state, batch)
 
         future = thread.submit(fetch)
@@ -266,8 +263,8 @@ def _run_for_result(*args: Any) -> Any:
 _jit = functools.partial(jax.jit, static_argnums=(0, 1))
 _read = _jit(_run_for_result)
 _write = _jit(_run, donate_argnums=2)
-_read_small_on_cpu = _jit(_run_for_result, compiler_options=ONE_THREAD)
-_write_small_on_cpu = _jit(_run, donate_argnums=2, compiler_options=ONE_THREAD)
+_read_small_on_cpu = _jit(_run_for_result, **ONE_THREAD)
+_write_small_on_cpu = _jit(_run, donate_argnums=2, **ONE_THREAD)
 
 
 def _stand_in(leaf: Any) -> Any:

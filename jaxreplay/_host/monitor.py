@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jaxreplay._backend.versions import may_be_tracing
 from jaxreplay._base.batch import Batch
 from jaxreplay._base.signals import SignalsHeld
 from jaxreplay._host import context, limit
@@ -113,7 +114,7 @@ class Monitor:
 
     def defer(self, write: Write) -> None:
         """Queues a write that need not wait. It seldom needs the lock."""
-        if self.state.fullness >= 1 or self._process.is_other or context.may_be_tracing():
+        if self.state.fullness >= 1 or self._process.is_other or may_be_tracing():
             with self.locked() as state:  # This raises if the caller may not write.
                 state.flush()
                 if write.layout.is_add:

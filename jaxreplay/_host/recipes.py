@@ -52,7 +52,8 @@ class Recipes:
         """Returns the write, or None if the arguments need the full checks."""
         try:
             layout, length, converters = self._recipes[self._signature(values, keywords)]
-            return Write(layout, length, list(map(operator.call, converters, values)))
+            columns = [convert(value) for convert, value in zip(converters, values, strict=True)]
+            return Write(layout, length, columns)
         except (KeyError, OverflowError, ValueError, struct.error):
             return None
 

@@ -13,7 +13,7 @@ from jaxreplay._backend.indexing import iota, peek, put
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base import random
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.pytrees import PyTree, register_dataclass
 from jaxreplay._index.table import SlotTable
 from jaxreplay._storage.stand_ins import Stack
 from jaxreplay._storage.storage import Storage
@@ -21,7 +21,7 @@ from jaxreplay._storage.storage import Storage
 _NEXT, _PREVIOUS = 0, 1
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class HashTable:
     """`capacity` circular lists of slots, one for each hash value.

@@ -14,7 +14,6 @@ With windows of 2, and a cut after record c:
 import dataclasses
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -22,6 +21,7 @@ from jaxreplay._backend.cpu import pin
 from jaxreplay._backend.indexing import put, take
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.tiling import Tiling
+from jaxreplay._base.pytrees import register_dataclass
 from jaxreplay._index.env_rings import EnvRings, Listing, Reach, along, carry, running_sum
 
 # The rows of `extent` after `head` and `sizes`.
@@ -31,7 +31,7 @@ _STARTS_TAIL = 4  # The place in `starts` after the newest window.
 _NUM_WINDOWS = 5
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class RecordRings(EnvRings):
     # int32[capacity], tiled: the earlier records of each one's run, up to a window's length.

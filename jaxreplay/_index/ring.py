@@ -4,7 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,11 +11,12 @@ from jaxreplay._backend.cpu import pin_together, skip_unless
 from jaxreplay._backend.indexing import iota, peek, put
 from jaxreplay._backend.numbers import count, ranks
 from jaxreplay._backend.tiling import Tiling
+from jaxreplay._base.pytrees import register_dataclass
 
 _CACHED = 2**16  # A smaller ring is cheaper to read than to branch around.
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class Ring:
     """Every slot number once. The `size` that come before the tail hold items.

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,6 +18,7 @@ from jaxreplay._backend.cpu import pin
 from jaxreplay._backend.indexing import peek
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.tiling import Tiling
+from jaxreplay._base.pytrees import register_dataclass
 from jaxreplay._index.env_rings import EnvRings, Listing, Reach, along, carry, running_sum
 
 _PROBES = 8  # Steps of each ring that are quicker to read than to search.
@@ -67,7 +67,7 @@ class Arrival(NamedTuple):
     waited: Array  # int32[envs]; how many of the newest old ones were waiting
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class StepRings(EnvRings):
     info: Array  # int32[capacity, 3], packed and tiled

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -21,7 +20,7 @@ from jaxreplay._backend.numbers import count
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base import stats
 from jaxreplay._base.batch import Batch, Ids
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.pytrees import PyTree, register_dataclass
 from jaxreplay._base.stats import Count
 from jaxreplay._index.least import MOST_USES
 from jaxreplay._index.tree import Draw, Nodes, Tree, after
@@ -97,7 +96,7 @@ class TreeSpec(NamedTuple):
 Specs = dict[str, TreeSpec]  # By the name of the part.
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class SlotTable:
     """Every change to the entries goes through here, with the specs, so that the trees follow."""

@@ -72,9 +72,8 @@ def pad_named(
     shape = [padded.get(axis) or max(p.shape[axis] for p in parts) for axis in range(len(first))]
     result = np.full((len(parts), *shape), padding, dtype)
     for i, part in enumerate(parts):
-        result[i : i + 1][:, *(slice(0, length) for length in part.shape)] = checks.typed(
-            part, dtype, f"{name}[{i}]"
-        )
+        corner = (i, *map(slice, part.shape))
+        result[corner] = checks.typed(part, dtype, f"{name}[{i}]")
     return result
 
 

@@ -18,6 +18,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jaxreplay._backend.cpu import fence, prefetched, settle
 from jaxreplay._backend.jit import compiled
+from jaxreplay._backend.numbers import bit_width
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base.pytrees import PyTree, description, paths
 from jaxreplay._storage.storage import Fields, Storage
@@ -150,7 +151,7 @@ def _encode(field: Array) -> Array:
 def _decode(stored: Array, dtype: np.dtype) -> Array:
     if not _is_foreign(dtype):
         return stored if stored.dtype == dtype else stored.astype(dtype)
-    return lax.bitcast_convert_type(stored.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
+    return lax.bitcast_convert_type(stored.astype(f"uint{bit_width(dtype)}"), dtype)
 
 
 def _is_foreign(dtype: np.dtype) -> bool:
@@ -160,7 +161,7 @@ def _is_foreign(dtype: np.dtype) -> bool:
 
 @jax.custom_jvp
 def _bits(field: Array) -> Array:
-    width = jax.dtypes.itemsize_bits(field.dtype)
+    width = bit_width(field.dtype)
     return lax.bitcast_convert_type(field, f"uint{width}").astype(f"uint{max(width, 8)}")
 
 

@@ -15,7 +15,15 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxreplay._base.disk import LockedFile, PathLike, local_path, write_at
+from jaxreplay._base.disk import (
+    LockedFile,
+    PathLike,
+    local_path,
+    preallocate,
+    require_posix,
+    require_room,
+    write_at,
+)
 from jaxreplay._storage.host import Column, Columns, Place, aligned, gather
 from jaxreplay._storage.storage import Maker
 
@@ -51,6 +59,7 @@ class _Folder:
     """Each of its columns keeps it alive."""
 
     def __init__(self, path: Path) -> None:
+        require_posix("DiskStorage")
         path.mkdir(parents=True, exist_ok=True)
         if others := [n for n in os.listdir(path) if n != _LOCK and not _ROWS.fullmatch(n)]:
             message = f"DiskStorage needs a folder of its own, but {min(others)!r} is in this one"
@@ -61,6 +70,7 @@ class _Folder:
             message = "Another Stateful keeps its items in this folder"
             raise BlockingIOError(error.errno, message, str(path)) from None
         self.path, self._files = path, list[int]()
+        self._unreserved = 0  # The bytes of all files for which the system keeps no room.
         self._leave = weakref.finalize(self, _leave, path, self._lock, self._files)
         _clear(path)
 
@@ -69,8 +79,9 @@ class _Folder:
             name = self.path / f"jaxreplay-rows-{len(self._files)}"
             self._files.append(file := os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666))
             os.ftruncate(file, rows * width)
-            if hasattr(os, "posix_fallocate"):  # macOS has none.
-                os.posix_fallocate(file, 0, rows * width)
+            if not preallocate(file, 0, rows * width):
+                self._unreserved += rows * width
+                require_room(self.path, self._unreserved)
             return _File(self, file, rows, width)
         except OSError as error:
             self._leave()

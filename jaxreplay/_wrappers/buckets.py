@@ -16,7 +16,7 @@ from jaxreplay._backend.jit import compiled, vary
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, shifted
-from jaxreplay._base.pytrees import PyTree, description
+from jaxreplay._base.pytrees import PyTree, description, register_dataclass
 from jaxreplay._base.stats import Count, Stats, as_stats, zero_counts
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.engine import Change, Engine, operation
@@ -26,7 +26,7 @@ from jaxreplay._storage.stand_ins import Stack
 from jaxreplay._storage.storage import Maker, is_storage
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class BucketedState:
     """The state of a `Bucketed`. Its fields are private."""

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._backend.jit import vary
+from jaxreplay._backend.versions import pure_callback
 from jaxreplay._base.stats import whole
 from jaxreplay._buffers.state import Index
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
@@ -22,7 +23,7 @@ def deal(index: Index, slot: Array, new: TrajectoryCore) -> Array:
     plan = functools.partial(_plan, shape, index.table.capacity, looks_back)
     given = slot, entries.serial.words(), info.first
     spec = jax.ShapeDtypeStruct(shape, jnp.int32)
-    return vary(jax.pure_callback(plan, spec, *given, vmap_method="sequential"), like=given)
+    return vary(pure_callback(plan, spec, *given), like=given)
 
 
 def _plan(shape: tuple[int, int], none: int, looks_back: bool, *given: Array) -> np.ndarray:

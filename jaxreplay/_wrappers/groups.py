@@ -15,7 +15,7 @@ from jaxreplay._backend.jit import compiled, repeat, vary
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, receipt_of
-from jaxreplay._base.pytrees import PyTree, description
+from jaxreplay._base.pytrees import PyTree, description, register_dataclass
 from jaxreplay._base.stats import Count, GroupedStats
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.engine import Change, Engine, operation
@@ -27,7 +27,7 @@ from jaxreplay._storage.storage import Maker, Storage
 _SMALLEST_BLOCK = 2  # Groups. `cast` would double a single one anyway.
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class GroupedState:
     """The state of a `Grouped`. Its fields are private."""

@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P, lax
-from jax.sharding import AxisType, Mesh
+from jax import Array, lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
+from jaxreplay._backend import versions
 from jaxreplay._backend.collectives import at_once
 from jaxreplay._backend.indexing import iota, peek
 from jaxreplay._base.batch import Batch, Ids
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._base.pytrees import PyTree, register_dataclass
 from jaxreplay._base.stats import Count
 from jaxreplay._buffers.core import Core
 from jaxreplay._index.tree import Draw, SumTree
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class ShardedState:
     """The state of a `Sharded`. Its fields are private, and each is split over the mesh."""
@@ -58,7 +60,7 @@ class Shard(NamedTuple):
 
     def deliver(self, batch: Batch) -> Batch:
         """This shard's part of a batch, each of whose rows is valid in one shard at most."""
-        shards = lax.axis_size(self.axis)
+        shards = lax.psum(1, self.axis)  # A Python number.
 
         def exchange(field: Array) -> Array:
             parts = field.reshape(shards, len(field) // shards, *field.shape[1:])
@@ -82,16 +84,21 @@ def weigh_shards(totals: Array, key: Array, n: int) -> Draw:
 
 
 def mapped(
-    fn: Callable[..., Any], mesh: Mesh, specs: tuple[Any, ...], out_specs: Any, **options: Any
+    fn: Callable[..., Any],
+    mesh: Mesh,
+    specs: tuple[Any, ...],
+    out_specs: Any,
+    *,
+    check: bool = True,
 ) -> Any:
     """`shard_map`, for arguments of any sharding, also on a mesh with explicit axes."""
+    explicit = versions.explicit_axes(mesh)
 
     def place(value: PyTree, spec: Any) -> PyTree:
-        types = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
-        explicit = P(*(name if types.get(name) == AxisType.Explicit else None for name in spec))
-        if AxisType.Explicit not in mesh.axis_types:
+        if not explicit:
             return value
-        return jax.reshard(value, jax.NamedSharding(mesh, explicit))
+        spec = P(*(name if name in explicit else None for name in spec))
+        return versions.reshard(value, jax.NamedSharding(mesh, spec))
 
-    run = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out_specs, **options)
+    run = versions.shard_map(fn, mesh, specs, out_specs, check)
     return lambda *args: run(*map(place, args, specs))

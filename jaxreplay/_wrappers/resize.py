@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array
+from jax.sharding import PartitionSpec as P
 
 from jaxreplay._backend.indexing import iota, put, take
 from jaxreplay._backend.jit import compiled

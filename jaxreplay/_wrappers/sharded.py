@@ -38,8 +38,8 @@ class Sharded(Replay[ShardedState], Windowed):
 
     >>> buffer = jxr.Sharded(jxr.prioritized(100), jax.make_mesh((1,), ("data",)), "data")
     >>> state = buffer.add(buffer.init(0), jnp.arange(8))
-    >>> buffer.sample(state, jax.random.key(0), 4).data.sharding.spec
-    P('data',)
+    >>> buffer.sample(state, jax.random.key(0), 4).probability.tolist()
+    [0.125, 0.125, 0.125, 0.125]
     """
 
     buffer: Buffer | TrajectoryBuffer | SequenceBuffer

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P, lax
+from jax import Array, lax
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
@@ -47,7 +48,7 @@ class Shards(Engine):
     def each(self, fn: Callable[[Any], Array], state: ShardedState) -> Array:
         # Not by `vmap`, under which a tiled store cannot be reshaped on a mesh with explicit axes.
         split = P(self.axis)
-        run = mapped(jax.vmap(fn), self.mesh, (split,), split, check_vma=False)
+        run = mapped(jax.vmap(fn), self.mesh, (split,), split, check=False)
         return jax.jit(run)(state.shards)
 
     def check(self, state: ShardedState, stack: tuple[int, ...] = ()) -> None:
@@ -83,7 +84,7 @@ class Shards(Engine):
                 lambda leaf: leaf[None], ShardedState(shard, jnp.zeros((), jnp.uint32))
             )
 
-        return jax.shard_map(one, mesh=self.mesh, in_specs=P(), out_specs=P(self.axis))(self.core)
+        return mapped(one, self.mesh, (P(),), P(self.axis))(self.core)
 
     @compiled()
     def offer(self, state: ShardedState, rows: Rows, key: Any) -> tuple[ShardedState, Receipt]:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import checks, random
 from jaxreplay._base.batch import Batch, Data, Ids, shifted
-from jaxreplay._base.pytrees import PyTree, description
+from jaxreplay._base.pytrees import PyTree, description, register_dataclass
 from jaxreplay._base.stats import NAMES, Count, Stats
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Change, Engine, Router, operation
@@ -23,7 +23,7 @@ from jaxreplay._parts.views import View
 from jaxreplay._wrappers.one_source import OneSource, States
 
 
-@jax.tree_util.register_dataclass
+@register_dataclass
 @dataclass(frozen=True)
 class MixedBatch(Batch[Data]):
     """A `Batch` whose `probability` is that of the source times that of the item within it.

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxreplay._base.disk import PathLike, make_folder, sync
+from jaxreplay._base.disk import PathLike, grow, make_folder, sync
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
 from jaxreplay._base.signals import SignalsHeld
@@ -171,20 +171,16 @@ def _creating(path: Path) -> Iterator[tuple[Any, Callable[[PyTree], None]]]:
     """
     import h5py
 
-    def extend(size: int) -> None:
-        held = os.fstat(raw.fileno()).st_size
-        if size > held and hasattr(os, "posix_fallocate"):  # macOS has none.
-            os.posix_fallocate(raw.fileno(), held, size - held)
-
     def reserve(episode: PyTree) -> None:
         used = file.id.get_filesize()
         values = sum(_stored_bytes(column) + 2**12 for column in jax.tree.leaves(episode))
-        extend(used + values + used // 100 + _SPARE_BYTES)  # The list of groups grows by doubling.
+        spare = used // 100 + _SPARE_BYTES  # The list of groups grows by doubling.
+        grow(raw, used + values + spare)
 
-    with path.open("wb") as raw:
-        extend(_SPARE_BYTES)  # Only a trial, since HDF5 empties the file.
-        with h5py.File(path, "w") as file:
-            extend(_SPARE_BYTES)
+    with path.open("wb", buffering=0) as raw:
+        grow(raw, _SPARE_BYTES)  # Only a trial, since HDF5 empties the file.
+        with h5py.File(path, "w", locking=False) as file:  # On Windows a lock would shut out `raw`.
+            grow(raw, _SPARE_BYTES)
             yield file, reserve
             file.flush()
             size = file.id.get_filesize()

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxreplay._backend.tiling import Tiling
+from jaxreplay._backend.versions import tensorstore_read_context
 from jaxreplay._storage.device import Layout
 from jaxreplay._storage.host import aligned
 from jaxreplay._storage.storage import STREAM, Storage
@@ -162,7 +163,7 @@ def opened(folder: Path, shape: list[int], dtype: str, at: Any) -> Any:
         return np.zeros(shape, dtype)[at]
     import tensorstore as ts
 
-    spec = _spec(folder) | {"context": {"file_io_mode": {"mode": "memmap"}}}
+    spec = _spec(folder) | {"context": tensorstore_read_context()}
     return ts.open(spec, read=True, dtype=np.dtype(dtype), shape=shape).result()[at]
 
 

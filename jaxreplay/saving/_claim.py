@@ -18,7 +18,8 @@ import socket
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from jaxreplay._base import disk
 

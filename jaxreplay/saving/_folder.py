@@ -132,7 +132,7 @@ def _survey(folder: Path, team: Team, *, prefix: str = "", sync: bool = False) -
             while length := file.readinto(block):
                 digest.update(block[:length])
             if sync:
-                disk.flush(file.fileno())
+                disk.sync(folder / name)
             return [file.tell(), digest.hexdigest()]
 
     def share() -> dict[str, Any]:

@@ -3,11 +3,12 @@
 import dataclasses
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from typing_extensions import Self
 
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import disk

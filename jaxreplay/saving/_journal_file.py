@@ -14,6 +14,7 @@ from jaxreplay.saving._history import History
 
 class JournalFile:
     def __init__(self, path: Path) -> None:
+        disk.require_posix("A Journal")
         disk.make_folder(path.parent)
         self.path = path
         self._target = path.resolve()  # A copy must replace the file, and not a link to it.

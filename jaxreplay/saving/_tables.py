@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import P, ShapeDtypeStruct
+from jax import ShapeDtypeStruct
+from jax.sharding import PartitionSpec as P
 
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import checks

@@ -17,6 +17,7 @@ _CLOCK = (
     r"(?::(?P<second>[0-5]\d(?:[.,]\d{1,6})?)\d*)?(?P<after>(?:[^\d:.].*)?)$"
 )
 _COMPACT_DIGITS = (8, 10, 12, 14, 17)  # From the day to the millisecond.
+_COMPACT_FIELDS = "{}{}{}{}-{}{}-{}{}T{}{}:{}{}:{}{}.{}{}{}"
 
 
 def read_times(column: Column, numbers: NumberReader, date_order: str | None = None) -> np.ndarray:
@@ -112,7 +113,7 @@ def _compact_date(number: float) -> datetime.datetime | None:
         return None
     digits = digits.ljust(17, "0")
     try:
-        return datetime.datetime.fromisoformat(f"{digits[:8]}T{digits[8:14]}.{digits[14:]}")
+        return datetime.datetime.fromisoformat(_COMPACT_FIELDS.format(*digits))
     except ValueError:
         return None
 

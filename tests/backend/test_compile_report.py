@@ -11,6 +11,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import pytest
+from any_jax import since
 from devices import HAS_TPU, TARGETS, gpu, tpu
 from helpers import KEY
 
@@ -100,8 +101,15 @@ def test_libtpu_is_told_to_ask_no_server_before_it_loads():
 
 
 @pytest.mark.skipif(bool(HAS_TPU), reason="needs a machine without the accelerators extra")
+@since(0, 10, 2)
 def test_a_missing_compiler_is_named():
     with pytest.raises(ImportError, match='"tpu-v5e" needs its compiler: pip install'):
+        compile_report(step, STATE, KEY)
+
+
+def test_a_target_names_the_jax_that_it_needs(monkeypatch):
+    monkeypatch.setattr(jax, "__version__", "0.9.2")
+    with pytest.raises(ImportError, match=r"needs jax 0.10.2 or later, but 0.9.2 is installed.$"):
         compile_report(step, STATE, KEY)
 
 
@@ -110,6 +118,7 @@ def test_a_wrong_target_is_refused_with_the_right_ones():
         compile_report(step, STATE, KEY, target="tpu")
 
 
+@since(0, 10, 2)
 def test_a_state_on_several_devices_is_refused_for_one_chip():
     sharded = jxr.Sharded(jxr.uniform(8), jax.make_mesh((2,), ("data",)), "data")
     with pytest.raises(ValueError, match="one chip, but an argument lies on 2 devices"):

@@ -3,10 +3,13 @@
 import contextlib
 
 import jax
+import jax.export
 import jax.extend
 import jax.numpy as jnp
 import pytest
+from any_jax import since
 from helpers import KEY, keys, slow_but
+from jax._src.core import jaxprs_in_params
 
 import jaxreplay as jxr
 from jaxreplay.testing import assert_in_place
@@ -202,7 +205,7 @@ def test_the_cycle_lowers_for_accelerators_with_no_host_callback(name):
 
 def equations(jaxpr):
     for equation in jaxpr.eqns:
-        inner = list(jax.extend.core.jaxprs_in_params(equation.params))
+        inner = list(jaxprs_in_params(equation.params))
         yield equation, bool(inner)
         for each in [] if equation.primitive.name.startswith("scatter") else inner:
             yield from equations(each)
@@ -224,6 +227,7 @@ def test_the_cycle_has_no_loop_and_touches_large_arrays_only_by_index(name):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@since(0, 8)  # Before, the branches of other platforms are dropped only by the compiler.
 def test_a_tpu_never_gets_the_leaves_reshaped(platform):
     buffer = PRESETS["prioritized"]
     export = jax.export.export(jax.jit(lambda *args: learn(buffer, *args)), platforms=[platform])
@@ -232,6 +236,7 @@ def test_a_tpu_never_gets_the_leaves_reshaped(platform):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@since(0, 8)
 def test_an_accelerator_gets_no_barrier_or_branch_and_is_told_which_writes_are_unique(platform):
     buffer = PRESETS["uniform"]
     export = jax.export.export(jax.jit(lambda *args: drain(buffer, *args)[1]), platforms=[platform])

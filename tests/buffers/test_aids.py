@@ -16,7 +16,8 @@ def test_each_method_has_its_name_in_the_compiled_program(where):
         state = buffer.evict(buffer.update_priorities(state, batch.ids, 2.0), batch.ids)
         return state, buffer.sample(state, KEY, 2, **where), buffer.stats(state)
 
-    program = jax.jit(step).lower(jax.eval_shape(buffer.init, 0)).as_text(debug_info=True)
+    program = jax.jit(step).lower(jax.eval_shape(buffer.init, 0)).compiler_ir()
+    program = program.operation.get_asm(enable_debug_info=True)
     for name in ("add", "pop", "update_priorities", "evict", "sample", "stats"):
         assert f"/jaxreplay.{name}/" in program
 

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from any_jax import types
 from helpers import KEY, compilations, filled, held, keys
 
 import jaxreplay as jxr
+from jaxreplay._backend.versions import enable_x64
 from jaxreplay._base.stats import Count, tally
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -182,15 +184,13 @@ def test_results_outlive_the_donation_of_their_state():
 
 
 def test_64_bit_mode_keeps_64_bit_items_and_the_types_of_the_state():
-    with jax.enable_x64():
+    with enable_x64(True):
         buffer = jxr.roulette(3, unique=True, max_staleness=1)
         empty = buffer.init(0)
         state = buffer.add(empty, jnp.array([1, 1 + 2**40]), priority=jnp.array([0.0, 2.0]))
         state, batch = buffer.pop(buffer.set_version(state, jnp.array(1)), KEY, 2)
         assert batch.trim().data.tolist() == [1 + 2**40]
-        assert jax.tree.map(jax.typeof, jax.tree.leaves(state)) == jax.tree.map(
-            jax.typeof, jax.tree.leaves(empty)
-        )
+        assert types(state) == types(empty)
 
 
 @pytest.mark.parametrize("buffer", [jxr.prioritized(100), jxr.Bucketed(jxr.top_k(9), 2)], ids=repr)

@@ -63,6 +63,10 @@ class Records(RuleBasedStateMachine):
         for newest in self.envs[env][-1:]:
             newest.is_last = True
 
+    def pass_priority_back(self, records):
+        if self.buffer.priority_from == "last" and len(records) >= self.buffer.length:
+            records[-self.buffer.length].priority = records[-1].priority
+
     def forget(self):
         room = self.buffer.capacity // ENVS
         for env, records in enumerate(self.envs):
@@ -93,6 +97,7 @@ class Records(RuleBasedStateMachine):
         for i, event in enumerate(script.flat):
             if event == "go":
                 self.envs[i % ENVS].append(Record(names.flat[i], names.flat[i] % 4))
+                self.pass_priority_back(self.envs[i % ENVS])
             elif event == "bad":
                 self.cut(i % ENVS)
         self.refused += np.sum(script == "bad")
@@ -132,6 +137,16 @@ class Records(RuleBasedStateMachine):
         assert len(set(firsts)) == len(firsts)
         for first in firsts:
             first.uses += 1
+
+    @rule()
+    def read_by_position(self):
+        steps = np.arange(-1, self.buffer.capacity // ENVS + 1)
+        found = self.buffer.records(self.state, np.arange(-1, ENVS + 1)[:, None], steps)["name"]
+        expected = np.zeros_like(found)
+        for env, first in enumerate(self.first_kept):
+            names = [record.name for record in self.envs[env][first:]]
+            expected[env + 1, 1 : len(names) + 1] = names
+        assert found.tolist() == expected.tolist()
 
     @rule()
     def save_and_load(self):
@@ -180,12 +195,14 @@ KINDS = {
     "whole-ring": (4, 4, 1, jxr.Prioritized(alpha=1, epsilon=0)),
     "single-records": (5, 1, 2, jxr.Softmax(1.0)),
     "least-used": (10, 3, 2, jxr.LeastUsed()),
+    "priority-from-last": (7, 3, 2, jxr.Prioritized(alpha=1, epsilon=0)),
 }
 
 
 def check(kind):
     room, length, period, sampler = KINDS[kind]
     sizes = {"length": length, "period": period, "num_envs": ENVS}
+    sizes["priority_from"] = "last" if kind == "priority-from-last" else "first"
     check_machine(lambda: Records(jxr.SequenceBuffer(ENVS * room + 1, sampler=sampler, **sizes)))
 
 

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import KEY, bits, held, slow_but
+from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
+from jaxreplay._backend.versions import shard_map
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -93,7 +95,7 @@ def test_every_method_works_in_a_users_own_shard_map(kind):
         return jax.tree.map(lambda field: field[None], found)
 
     devices = jax.sharding.Mesh(jax.devices()[:2], ("data",))
-    mapped = jax.shard_map(results, mesh=devices, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    mapped = shard_map(results, devices, P("data"), P("data"), check=True)
     second = jax.tree.map(lambda field: field[1:], jax.jit(mapped)(np.array([False, True])))
     assert bits(second) == bits(jax.jit(results)(np.array([True])))
 
@@ -120,7 +122,7 @@ def test_nor_does_it_for_a_mix_a_tree_or_stateful():
 @pytest.mark.parametrize("kind", slow_but(KINDS, "prioritized"))
 def test_rows_may_be_split_over_a_mesh_with_explicit_axes(kind):
     def place(rows):
-        return jax.device_put(rows, jax.NamedSharding(mesh(), jax.P("data")))
+        return jax.device_put(rows, jax.NamedSharding(mesh(), P("data")))
 
     assert every_method(KINDS[kind](), place) == every_method(KINDS[kind]())
 
@@ -145,6 +147,6 @@ def test_stateful_stays_on_its_device_wherever_its_rows_are(how):
 
 
 def test_rows_from_a_mesh_leave_the_batches_of_stateful_free_to_go_there():
-    replay, split = jxr.Stateful(jxr.uniform(4), 0), jax.NamedSharding(mesh(), jax.P("data"))
+    replay, split = jxr.Stateful(jxr.uniform(4), 0), jax.NamedSharding(mesh(), P("data"))
     replay.add(rows := jax.device_put(np.int32([5, 5]), split))
     assert jax.jit(lambda a, b: a.sum() + b.sum())(replay.sample(2).data, rows) == 20

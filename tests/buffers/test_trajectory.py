@@ -4,12 +4,16 @@ import dataclasses
 
 import gymnasium as gym
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from any_gymnasium import new_gymnasium
+from any_jax import types
 from helpers import KEY, assert_distributed, compilations, keys
 
 import jaxreplay as jxr
+from jaxreplay._backend.versions import enable_x64
 from jaxreplay.testing import assert_in_place
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -224,6 +228,7 @@ def test_such_episodes_fill_all_but_one_slot_in_101():
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@new_gymnasium
 def test_both_autoreset_modes_store_what_a_lone_environment_plays(mode):
     def make():
         return gym.make("CartPole-v1", max_episode_steps=9)
@@ -273,14 +278,12 @@ def test_stateful_pads_chunks_in_time_and_ends_episodes():
 
 
 def test_64_bit_mode_keeps_the_types_of_the_state():
-    with jax.enable_x64():
+    with enable_x64(True):
         buffer = jxr.TrajectoryBuffer(12, view=reaching(strategy="final"))
         empty = buffer.init(aimed(EXAMPLE))
         state = buffer.add(empty, aimed(chunk(episode(2**40, 1, "truncated"))))
         assert buffer.sample(state, KEY, 1).data.obs["at"].tolist() == [2**40]
-        assert [*map(jax.typeof, jax.tree.leaves(state))] == [
-            *map(jax.typeof, jax.tree.leaves(empty))
-        ]
+        assert types(state) == types(empty)
 
 
 @pytest.mark.slow

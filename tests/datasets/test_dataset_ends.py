@@ -6,6 +6,7 @@ import tracemalloc
 import gymnasium
 import numpy as np
 import pytest
+from any_gymnasium import new_gymnasium
 from step_tables import KINDS, digits, numbered, story, write
 
 from jaxreplay import datasets
@@ -362,6 +363,7 @@ def test_interleaved_environments_give_the_episodes_that_each_played(played, cue
 
 @pytest.mark.parametrize("has_next", [False, True])
 @pytest.mark.parametrize("count", [1, 3])
+@new_gymnasium
 def test_the_resets_of_a_gymnasium_vector_join_no_two_episodes(count, has_next):
     envs = gymnasium.make_vec("CartPole-v1", count, "sync", max_episode_steps=15)
     rng, obs, rows = np.random.default_rng(0), envs.reset(seed=0)[0], []

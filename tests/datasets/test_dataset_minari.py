@@ -31,7 +31,7 @@ def jpeg(frame, declared_side=None):
     data = bytearray(saved.getvalue())
     if declared_side:
         at = data.index(b"\xff\xc0") + 5
-        data[at : at + 4] = declared_side.to_bytes(2) * 2
+        data[at : at + 4] = declared_side.to_bytes(2, "big") * 2
     return bytes(data)
 
 
@@ -146,7 +146,7 @@ def test_a_small_table_cannot_unpack_to_any_size(write, monkeypatch, kind, store
 
 def test_rows_that_take_no_space_are_counted_before_they_are_read(write):
     path = write([1, 2, 3])
-    batch = pa.record_batch({"rewards": pa.Array.from_buffers(pa.null(), 10**9, [None])})
+    batch = pa.record_batch([pa.Array.from_buffers(pa.null(), 10**9, [None])], ["rewards"])
     with pa.ipc.new_file(path / "0/part-0.arrow", batch.schema) as file:
         file.write(batch)
     with pytest.raises(ValueError, match="would unpack to 4,000,000,000 bytes"):

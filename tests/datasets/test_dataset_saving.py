@@ -127,7 +127,7 @@ def test_nothing_shows_before_it_is_whole_and_a_failure_leaves_nothing(
     assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.skipif(not hasattr(os, "posix_fallocate"), reason="no room can be reserved")
+@pytest.mark.usefixtures("any_fallocate")
 @pytest.mark.parametrize("room", [10, 10**6])
 def test_running_out_of_room_raises_and_leaves_nothing(tmp_path, room):
     zeros = np.zeros(500)

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 import pytest
 from helpers import bits
+from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
+from jaxreplay._backend.versions import enable_x64
 from jaxreplay._storage import host
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -160,7 +162,7 @@ def test_ctrl_c_ends_a_loop_that_is_waiting():
 
 
 def test_a_sharded_batch_updates_priorities():
-    sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), P("data"))
     replay = holding(jxr.prioritized(8, alpha=1, epsilon=0), 1, storage=jxr.HostStorage())
     for batch in itertools.islice(replay.batches(4, sharding=sharding), 2):
         assert {leaf.sharding for leaf in jax.tree.leaves(batch)} == {sharding}
@@ -184,19 +186,19 @@ def test_a_mistake_is_named_before_the_loop_starts(options, message):
 
 
 def test_the_thread_keeps_64_bits_and_another_that_would_cut_them_is_refused():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         for storage in (None, jxr.HostStorage()):
             replay = jxr.Stateful(jxr.uniform(4), np.int64(0), storage=storage)
             replay.add(np.int64(2**40))
             assert next(replay.batches(1)).data.tolist() == [2**40]
-            with jax.enable_x64(False), pytest.raises(ValueError, match="holds 64-bit numbers"):
+            with enable_x64(False), pytest.raises(ValueError, match="holds 64-bit numbers"):
                 replay.sample(1)
 
 
 def test_a_sharding_that_cannot_split_the_batch_is_refused_before_a_pop():
     replay, mesh = holding(jxr.fifo(8), 8), jax.make_mesh((2,), "x")
     with pytest.raises(ValueError, match="cannot split a batch of 3 rows"):
-        replay.batches(3, how="pop", sharding=jax.NamedSharding(mesh, jax.P("x")))
+        replay.batches(3, how="pop", sharding=jax.NamedSharding(mesh, P("x")))
     assert len(replay) == 8
 
 

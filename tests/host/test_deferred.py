@@ -9,6 +9,7 @@ import pytest
 from helpers import bits, compilations, counts, slow_but
 
 import jaxreplay as jxr
+from jaxreplay._backend.versions import enable_x64
 from jaxreplay._host.donated import DonatedState
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -215,7 +216,7 @@ def test_jax_arguments_may_be_donated_as_soon_as_the_call_returns():
 
 def test_64_bit_arguments_do_not_wait_for_a_thread_that_has_no_such_types():
     replay = jxr.Stateful(jxr.fifo(4), 0)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         replay.add(jnp.array([7, 2**40], jnp.int64))
     assert replay.pop(2).trim().data.tolist() == [7]
 

@@ -85,7 +85,7 @@ for replay in replays:
         replay.add(row)
         try:
             jax.block_until_ready(getattr(replay, method)(argument))
-        except (MemoryError, jax.errors.JaxRuntimeError):
+        except (MemoryError, RuntimeError):
             print(len(replay), replay.sample(1).data.min())
 """
 

@@ -130,7 +130,7 @@ def test_a_migration_that_fails_leaves_the_older_journal_as_it_was(older, monkey
     with jxr.Journal(path) as journal:
         state = QUEUE.add(journal.restore(QUEUE, 0), 7)
         with monkeypatch.context() as full:
-            full.setattr(os, step, fail)
+            full.setattr(Path if step == "replace" else os, step, fail)
             with pytest.raises(OSError, match="The disk is full"):
                 journal.append(QUEUE, state)
         assert (path.read_bytes(), sorted(os.listdir(older))) == before

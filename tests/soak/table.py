@@ -40,7 +40,7 @@ class Table:
         batch = jax.device_get(batch)
         assert batch.valid.all(), "a row is invalid"
         drawn = Row(batch.data, tuple(jax.tree.leaves(batch.ids)), batch.priority, batch.version)
-        named, structure = jax.tree.flatten_with_path(drawn)
+        named, structure = jax.tree_util.tree_flatten_with_path(drawn)
         assert structure == jax.tree.structure(self.rows)
         columns = jax.tree.leaves(self.rows)
         # An unknown key gets some other row's place, and so fails on its data.

@@ -87,7 +87,8 @@ class Append(Save):
             yield lambda state=state: journal.append(BUFFER, state)
 
     def open(self, path):
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             journal = jxr.Journal(path)
         with journal:
             return journal.restore(BUFFER, EXAMPLE), any("torn" in str(w.message) for w in caught)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from any_jax import FOUR_BITS
 from helpers import KEY, bits, compilations, held
 
 import jaxreplay as jxr
@@ -13,7 +14,7 @@ quickly = pytest.mark.usefixtures("quick_compile")
 
 SHAPES = [(), (1,), (2, 3), (0,), (600,)]  # The last is too large to share an array.
 DTYPES = [bool, np.uint8, np.int8, np.int32, np.float16, np.float32, np.complex64]
-NARROW = [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn, jnp.int4]
+NARROW = [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, *FOUR_BITS]
 
 
 def noise(rng, dtype, shape):
@@ -21,7 +22,7 @@ def noise(rng, dtype, shape):
     if dtype is bool:
         return rng.random(shape) < 0.5
     bytes_ = rng.choice(np.uint8([0, 1, 0x7F, 0x80, 0xFF]), (*shape, np.dtype(dtype).itemsize))
-    if jax.dtypes.itemsize_bits(dtype) == 4:
+    if dtype in FOUR_BITS:
         bytes_ &= 0x0F
     return bytes_.view(dtype)[..., 0]
 

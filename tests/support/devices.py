@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from any_jax import make_user_context
 from jax import lax
 from jax._src.lax import slicing
 
 # JAX keeps traces apart by this, so none leaks into another test.
-_PLATFORM = jax.make_user_context(None)
+_PLATFORM = make_user_context(None)
 _scatter = slicing.scatter
 
 HAS_TPU, HAS_GPU = map(importlib.util.find_spec, ["libtpu", "jax_cuda12_plugin"])
@@ -36,6 +37,7 @@ def as_if_on(platform):
         _PLATFORM(platform),
         mock.patch.object(lax, "platform_dependent", choose),
         mock.patch.object(slicing, "scatter", _hostile_scatter),
+        mock.patch.object(lax, "scatter", _hostile_scatter),  # An older JAX looks here.
     ):
         yield
 

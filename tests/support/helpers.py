@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from any_jax import listening_for_durations
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from scipy import stats
@@ -94,8 +95,5 @@ def compilations():
         if event.endswith("backend_compile_duration"):
             seen.append(event)
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with listening_for_durations(listen):
         yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)

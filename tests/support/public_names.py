@@ -12,6 +12,8 @@ MODULES = [
     "jaxreplay.saving",
     "jaxreplay.datasets",
     "jaxreplay.tables",
+    "jaxreplay.interop.flashbax",
+    "jaxreplay.interop.gymnasium",
     "jaxreplay.plots",
     "jaxreplay.testing",
     "jaxreplay_agents",

@@ -4,10 +4,11 @@ import contextlib
 from unittest import mock
 
 import jax
+from any_jax import make_user_context
 from jax._src import compiler
 
 # JAX keeps programs apart by this, so no other test gets one that was compiled here.
-_QUICK = jax.make_user_context(False)
+_QUICK = make_user_context(False)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from any_jax import use_cpu_devices
 from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import PartitionSpec as P
 from quick import quick
 
 import jaxreplay as jxr
@@ -33,7 +35,7 @@ def work(folder, resumed):
     def mine(first):
         rows = first + 4 * me + np.arange(4, dtype=np.int32)
         return jax.make_array_from_process_local_data(
-            jax.NamedSharding(buffer.mesh, jax.P("data")), rows
+            jax.NamedSharding(buffer.mesh, P("data")), rows
         )
 
     if resumed:
@@ -93,7 +95,7 @@ def test_two_processes_add_sample_update_save_and_resume(tmp_path):
 
 if __name__ == "__main__":
     address, folder, resumed, rank = sys.argv[1:]
-    jax.config.update("jax_num_cpu_devices", 2)
+    use_cpu_devices(2)
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     with quick():
         work(Path(folder), int(resumed))

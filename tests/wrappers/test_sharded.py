@@ -6,17 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from any_jax import FOUR_BITS, since
 from helpers import KEY, assert_distributed, bits, counts, keys
-from jax import P
-from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
+from jaxreplay._backend.versions import shard_map
 from jaxreplay._base.stats import Count
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 FOUR = jax.make_mesh((4,), ("data",))
-TWO = jax.make_mesh((2, 2), ("model", "data"), axis_types=(AxisType.Auto,) * 2)
+TWO = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("model", "data"))  # Automatic axes.
 WEIGHTED = jxr.Sharded(jxr.prioritized(5, alpha=1, epsilon=0, max_staleness=1), FOUR, "data")
 ITEMS = np.arange(24)  # Six for each shard.
 # Shard 0 wraps and has 97% of the weight, shard 1 stays empty, and 2 and 3 are uneven.
@@ -123,7 +124,11 @@ def test_counts_add_up_past_2_to_the_32():
 def test_rows_arrive_with_every_bit():
     buffer = jxr.Sharded(jxr.uniform(1), TWO, "data")
     item = {"x": np.array([-0.0, np.nan, 1e-40], jnp.bfloat16), "flag": np.True_}
-    item |= {"z": np.complex64([1 - 2j]), "few": np.array([-3], jnp.int4), "no": np.int32([])}
+    item |= {
+        "z": np.complex64([1 - 2j]),
+        "few": [np.array([-3], t) for t in FOUR_BITS],
+        "no": np.int32([]),
+    }
     pair = jax.tree.map(lambda x: np.stack([x, x]), item)
     state = buffer.add(buffer.init(item), pair, mask=np.array([False, True]))
     assert bits(buffer.sample(state, KEY, 2).data) == bits(pair)
@@ -223,6 +228,7 @@ def traffic(program):
 
 @pytest.mark.slow
 @pytest.mark.optimized
+@since(0, 9)
 def test_traffic_follows_the_batch_and_not_the_capacity_and_nothing_is_copied():
     for capacity, n in [(2**8, 64), (2**18, 32)]:
         program = cycle(capacity, n)
@@ -231,6 +237,7 @@ def test_traffic_follows_the_batch_and_not_the_capacity_and_nothing_is_copied():
 
 
 @pytest.mark.slow
+@since(0, 9)
 def test_a_step_has_four_collectives_and_local_draws_move_no_item():
     assert len(COLLECTIVE.findall(cycle(2**8, 64).as_text())) == 4
     assert traffic(cycle(2**8, 64, local=True).as_text()) == 64 * 16 + 4
@@ -274,7 +281,7 @@ def test_plain_methods_work_in_a_users_own_shard_map(buffer):
 
     states = jax.vmap(lambda: buffer.init(0 if plain else STEP), axis_size=4)()
     args = jax.device_put((states, ITEMS), jax.NamedSharding(FOUR, P("data")))
-    drawn, sizes = jax.jit(jax.shard_map(device, mesh=FOUR, out_specs=P("data")))(*args)
+    drawn, sizes = jax.jit(shard_map(device, FOUR, P("data"), P("data"), check=True))(*args)
     assert (np.reshape(np.asarray(drawn), (4, -1)) // 6 == np.arange(4)[:, None]).all()
     assert all(2 <= size <= 4 for size in sizes.tolist())
 

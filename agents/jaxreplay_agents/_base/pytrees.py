@@ -35,9 +35,10 @@ def require_at_least(least: int, **sizes: float) -> None:
 
 
 def register(cls: C) -> C:
-    """`register_dataclass`, for a class whose fields are like another's.
+    """Makes a dataclass a pytree, whose `STATIC` fields are part of the structure.
 
-    JAX would take the two for equal, and might run the program that it compiled for the other.
+    Under JAX's `register_dataclass`, two classes with like fields would be equal, and one might run
+    the program that was compiled for the other.
     """
     fields = dataclasses.fields(cast(Any, cls))
     static = [field.name for field in fields if field.metadata.get("static")]

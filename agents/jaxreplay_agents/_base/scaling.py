@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 A = TypeVar("A", jax.Array, np.ndarray)
@@ -14,7 +15,7 @@ def feature_scales(mean: A, deviation: A) -> A:
     The floor is 0.01, or 0.01% of the feature's mean if that is more. Where all deviations are
     below 1, the units are small, and the 0.01 shrinks with the largest of them.
     """
-    xp = mean.__array_namespace__()  # NumPy keeps its float64.
+    xp = jnp if isinstance(mean, jax.Array) else np  # NumPy keeps its float64.
     unit = xp.minimum(deviation.max(initial=0), 1)
     floor = xp.maximum(0.01 * unit, 1e-4 * xp.abs(mean))
     # Far below the floor, all variation is noise, so the feature is only shifted, as a constant is.

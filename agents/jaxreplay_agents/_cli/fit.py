@@ -71,11 +71,7 @@ def fit(args: argparse.Namespace, job: Job) -> int:
         print(f"There is no checkpoint in {folder} yet, so this starts from the beginning.")
 
     with driver.deferred_interrupt() as stop:
-        for progress in driver.drive(trainer, progress, evaluator, bar=True):  # noqa: B020
-            if stop.is_set():
-                break
-            checkpoints.save(progress, unless_within=args.checkpoint_every)
-        checkpoints.save(progress)
+        progress, failure = _train(job, progress, checkpoints, stop, args.checkpoint_every)
         # After the save: a point at an interruption is no part of the run that is resumed.
         points = driver.measured(trainer, progress, evaluator).points
         interrupted = progress.done < trainer.iterations
@@ -100,12 +96,36 @@ def fit(args: argparse.Namespace, job: Job) -> int:
         )
         write_run(folder, policy, points, summary, title=job.title, unit=unit)
 
+    if failure:
+        print(f"A checkpoint failed after {points[-1].step:,} {unit}. The policy is in {folder}")
+        raise failure
     if interrupted:
         print(f"Interrupted after {points[-1].step:,} {unit}. Add --resume to go on.")
     if returns is not None:
         report(args.env, returns, EPISODES)
     print(f"Wrote the policy, metrics, learning curve and summary to {folder}")
     return INTERRUPTED if interrupted else 0
+
+
+def _train(
+    job: Job, start: driver.Progress, checkpoints: Checkpoints, stop: Any, every: float
+) -> tuple[driver.Progress, OSError | None]:
+    """Returns how far it came. A checkpoint that fails ends it, but must not cost the policy."""
+
+    def save(progress: driver.Progress, **when: float) -> OSError | None:
+        try:
+            checkpoints.save(progress, **when)
+        except OSError as error:
+            return error
+        return None
+
+    progress = start
+    for progress in driver.drive(job.trainer, start, job.evaluator, bar=True):
+        if stop.is_set():
+            break
+        if failure := save(progress, unless_within=every):
+            return progress, failure
+    return progress, save(progress)
 
 
 def report(env_name: str, returns: np.ndarray, episodes: int) -> None:

@@ -143,10 +143,15 @@ def _without_rewards(files: list[Path], agent: str | None) -> str:
 
 def _with_flat_action(log: Episodes) -> tuple[Episodes, str]:
     """Returns the log with its action's fields side by side, and their names in that order."""
-    named = jax.tree.leaves_with_path(log.steps.action)
-    order = ", ".join(jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in named)
+    named = jax.tree_util.tree_leaves_with_path(log.steps.action)
+    order = ", ".join("/".join(map(_field_name, path)) for path, _ in named)
     action = np.hstack([part.reshape(len(part), -1) for _, part in named])
     return dataclasses.replace(log, steps=log.steps._replace(action=action)), order
+
+
+def _field_name(entry: Any) -> str:
+    """Returns the key or the place of a field, in the dicts and tuples that a log's action has."""
+    return str(entry.key if isinstance(entry, jax.tree_util.DictKey) else entry.idx)
 
 
 def _match(

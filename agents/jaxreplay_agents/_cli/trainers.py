@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,9 +30,13 @@ _MOST_CPU_DEVICES = 16
 def mesh_of(count: int) -> Mesh | None:
     if count == 1:
         return None
-    with contextlib.suppress(RuntimeError):  # A CPU can act as several, if JAX has not started yet.
-        jax.config.update("jax_num_cpu_devices", min(count, _MOST_CPU_DEVICES))
-    if count > len(devices := jax.local_devices()):
+    # A CPU can act as several, if JAX has not started yet. A flag of the user's own comes last.
+    cpus = f"--xla_force_host_platform_device_count={min(count, _MOST_CPU_DEVICES)}"
+    own_flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"{cpus} {own_flags}"
+    devices = jax.local_devices()
+    os.environ["XLA_FLAGS"] = own_flags
+    if count > len(devices):
         raise InputError(
             f"--devices is {count}, but JAX finds {len(devices)} ({devices[0].platform})."
         )

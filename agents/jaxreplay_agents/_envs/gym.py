@@ -48,6 +48,17 @@ def require_name(name: str) -> None:
         raise InputError(f"there is no environment {name!r}. {hint}")
 
 
+def require_autoreset_modes() -> None:
+    """Raises unless Gymnasium has the vector environments and wrappers that training needs."""
+    import gymnasium
+
+    if not hasattr(gymnasium.vector, "AutoresetMode"):
+        raise InputError(
+            "training in Gymnasium's environments needs Gymnasium 1.1 or later, but "
+            f"{gymnasium.__version__} is installed."
+        )
+
+
 def open_env(name: str, *, frames: int | None, to_evaluate: bool = False) -> Any:
     """With `frames`, as `train` sees it: Atari has so many stacked, and every space is adapted.
 
@@ -55,6 +66,8 @@ def open_env(name: str, *, frames: int | None, to_evaluate: bool = False) -> Any
     """
     import gymnasium
 
+    if frames is not None:
+        require_autoreset_modes()
     try:
         with warnings.catch_warnings():
             # An old version is the right one for a log that was recorded in it.
@@ -77,6 +90,7 @@ def open_vector(name: str, count: int, *, frames: int) -> Any:
     """Without autoreset, so that the loop seeds each episode, and can play it again to resume."""
     import gymnasium
 
+    require_autoreset_modes()
     return gymnasium.vector.SyncVectorEnv(
         [lambda: open_env(name, frames=frames)] * count,
         autoreset_mode=gymnasium.vector.AutoresetMode.DISABLED,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jaxreplay as jxr
-from jaxreplay_agents._envs.gym import actions_in, obs_example
+from jaxreplay_agents._envs.gym import actions_in, obs_example, require_autoreset_modes
 
 
 class Stepped(NamedTuple):
@@ -21,6 +21,7 @@ class VectorEpisodes:
     """Steps and resets `envs`. `memory` is a recurrent agent's, and is zeroed with each reset."""
 
     def __init__(self, envs: Any, seed: int, memory: Any) -> None:
+        require_autoreset_modes()
         from gymnasium.vector import AutoresetMode
 
         # The attribute comes first: vector environments of one class share their `metadata`.

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay_agents._base.actions import Actions, Choices
 from jaxreplay_agents._base.observations import Shape
-from jaxreplay_agents._base.pytrees import STATIC
+from jaxreplay_agents._base.pytrees import STATIC, register
 from jaxreplay_agents._learners.actor_critic import imitation_loss
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe
 from jaxreplay_agents._learners.dqn import cql_penalty, default_network
@@ -18,7 +18,7 @@ from jaxreplay_agents._learners.networks import ACTOR, Q_NETWORK, Actor, QNetwor
 from jaxreplay_agents._learners.updates import Data, Optimizer, TrainState, anneal
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclasses.dataclass(frozen=True)
 class BC:
     """A policy that imitates every logged action alike. It reads no reward.

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay_agents._base.actions import Choices
 from jaxreplay_agents._base.observations import Shape, array_shapes, count_rows
-from jaxreplay_agents._base.pytrees import STATIC
+from jaxreplay_agents._base.pytrees import STATIC, register
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe
 from jaxreplay_agents._learners.layers import has_channels_first, track_statistics
 from jaxreplay_agents._learners.networks import Q_NETWORK, QNetwork
@@ -51,7 +51,7 @@ def cql_penalty(q: Array, action: Array) -> Array:
     return jax.nn.logsumexp(q) - value_of(q, action)
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclasses.dataclass(frozen=True)
 class DQN:
     """Q-learning with a target network, on the loss `td_error**2 / 2 + cql_weight * penalty`.

@@ -76,10 +76,10 @@ def with_statistics(params: Any, *, of: Any) -> Any:
     """`params` with the `Standardize` layer of others. Weight decay moves it without a gradient."""
 
     def choose(path: Any, new: jax.Array, old: jax.Array) -> jax.Array:
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        name = "/".join(entry.key for entry in path)
         return old if name in ("params/obs/mean", "params/obs/scale") else new
 
-    return jax.tree.map_with_path(choose, params, of)
+    return jax.tree_util.tree_map_with_path(choose, params, of)
 
 
 def _statistics(x: jax.Array) -> dict[str, jax.Array]:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 import jaxreplay as jxr
 from jaxreplay_agents._base.actions import Choices
 from jaxreplay_agents._base.observations import Shape, count_rows
-from jaxreplay_agents._base.pytrees import STATIC, require_at_least
+from jaxreplay_agents._base.pytrees import STATIC, register, require_at_least
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe
 from jaxreplay_agents._learners.dqn import online_recipe
 from jaxreplay_agents._learners.layers import KERNEL_INIT, dense, encode, hidden_layers
@@ -96,7 +96,7 @@ class RecurrentQNetwork(nn.Module):
         return dense(1, name="value")(memories) + advantages, memories
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclasses.dataclass(frozen=True)
 class R2D2:
     """Double Q-learning of n-step returns over the `Window`s of a `jxr.Sequences` view.

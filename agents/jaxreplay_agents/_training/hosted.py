@@ -11,7 +11,7 @@ import numpy as np
 import jaxreplay as jxr
 from jaxreplay_agents._base.actions import Actions
 from jaxreplay_agents._base.observations import array_shapes, shape_of
-from jaxreplay_agents._base.pytrees import compiled
+from jaxreplay_agents._base.pytrees import compiled, register
 from jaxreplay_agents._envs.interface import blank_step
 from jaxreplay_agents._envs.vector import VectorEpisodes
 from jaxreplay_agents._learners.agent import initial_memory
@@ -20,7 +20,7 @@ from jaxreplay_agents._training.run import Metrics, Run
 from jaxreplay_agents._training.update import Lesson, learn
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclasses.dataclass(frozen=True)
 class GymnasiumTrainer(Interaction):
     """`OnlineTrainer` for a Gymnasium vector environment, in any autoreset mode.

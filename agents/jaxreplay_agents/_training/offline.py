@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
-from jaxreplay_agents._base.pytrees import STATIC, compiled, require_at_least
+from jaxreplay_agents._base.pytrees import STATIC, compiled, register, require_at_least
 from jaxreplay_agents._learners.agent import Agent, Recurrent
 from jaxreplay_agents._training.replay import check_buffer
 from jaxreplay_agents._training.run import Metrics, Run
@@ -18,7 +18,7 @@ _OBSERVATIONS = 4096  # Enough to find each feature's mean to within 2% of its d
 _MOST_VALUES = 2**26  # As many camera frames would not fit in memory.
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclasses.dataclass(frozen=True)
 class OfflineTrainer:
     """Trains an agent on a filled buffer. An iteration makes one update.

@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType
 
 import jaxreplay as jxr
-from jaxreplay_agents._base.pytrees import STATIC, compiled
+from jaxreplay_agents._base.pytrees import STATIC, compiled, register
 from jaxreplay_agents._envs.episodes import Episode, start_episode, take_step
 from jaxreplay_agents._envs.interface import Environment, actions_of, example_step
 from jaxreplay_agents._learners.agent import initial_memory
@@ -18,7 +17,7 @@ from jaxreplay_agents._training.run import Metrics, Run
 from jaxreplay_agents._training.update import learn, write_back
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclasses.dataclass(frozen=True)
 class OnlineTrainer(Interaction):
     """Trains an agent on its own experience, in an environment that is written in JAX.
@@ -51,7 +50,7 @@ class OnlineTrainer(Interaction):
     env: Environment = dataclasses.field(metadata=STATIC)
 
     def __post_init__(self) -> None:
-        if isinstance(self._live, jxr.Sharded) and AxisType.Explicit in self._live.mesh.axis_types:
+        if isinstance(self._live, jxr.Sharded) and getattr(self._live.mesh, "explicit_axes", ()):
             raise ValueError(
                 "The trainer lets XLA place its arrays, so it needs a mesh with automatic "
                 'axes, such as jax.sharding.Mesh(jax.devices(), ("data",)).'
@@ -120,5 +119,5 @@ class OnlineTrainer(Interaction):
         batch, and sums the gradients."""
         if not isinstance(self.buffer, jxr.Sharded):
             return episodes
-        sharding = jax.NamedSharding(self.buffer.mesh, jax.P(self.buffer.axis))
+        sharding = jax.NamedSharding(self.buffer.mesh, jax.sharding.PartitionSpec(self.buffer.axis))
         return jax.lax.with_sharding_constraint(episodes, sharding)

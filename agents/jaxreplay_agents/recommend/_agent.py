@@ -15,6 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
+from jaxreplay_agents._base.pytrees import register
 from jaxreplay_agents._learners.updates import TrainState, anneal, as_transitions
 from jaxreplay_agents.recommend._vocabulary import EMPTY, Vocabulary
 
@@ -150,10 +151,11 @@ def _heads(params: Params, scale: ArrayLike, obs: State) -> tuple[jax.Array, ...
 
 def _rows(table: jax.Array, codes: jax.Array) -> jax.Array:
     """Zeros for an empty place or an unseen id."""
-    return jnp.asarray(table).at[codes].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    rows = jnp.where(codes < 0, len(table), codes)
+    return jnp.asarray(table).at[rows].get(mode="fill", fill_value=0)
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclasses.dataclass(frozen=True)
 class ItemDQN:
     """Double Q-learning that goes on from `params`.

@@ -180,5 +180,5 @@ def _naming(place: object) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"{place}: {error.strerror or error}.") from error
     except Exception as error:
-        error.add_note(f"while reading {place}")
+        vars(error).setdefault("__notes__", []).append(f"while reading {place}")
         raise

@@ -76,7 +76,7 @@ def dated(spell):
 
 
 def seconds(time):
-    return int(time.replace(tzinfo=datetime.UTC).timestamp())
+    return int(time.replace(tzinfo=datetime.timezone.utc).timestamp())
 
 
 SAVED = {

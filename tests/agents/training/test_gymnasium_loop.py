@@ -5,15 +5,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from any_gymnasium import new_gymnasium
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv
 
 import jaxreplay as jxr
 from jaxreplay_agents import DQN, GymnasiumTrainer, QNetwork
 from jaxreplay_agents._envs import gym
 from jaxreplay_agents._envs.vector import VectorEpisodes
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), new_gymnasium]
 
 KEY = jax.random.key(0)
 STATES = np.eye(2, dtype=np.float32)
@@ -40,7 +41,7 @@ class Probe(gymnasium.Env):
         return {"state": STATES[1]}, reward, *flags, {}
 
 
-@pytest.mark.parametrize("mode", list(AutoresetMode), ids=lambda mode: mode.name)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_each_autoreset_mode_stores_the_real_steps_and_reaches_the_true_values(mode):
     envs = SyncVectorEnv([Probe] * 4, autoreset_mode=mode, copy=False)
     agent = DQN(QNetwork(2, hidden=()), learning_rate=0.1, gamma=0.5, target_rate=0.2)
@@ -108,7 +109,7 @@ def test_a_stack_is_stored_as_one_frame_and_drawn_as_the_agent_saw_it():
 
 
 def episodes_of(make):
-    envs = SyncVectorEnv([make] * 4, autoreset_mode=AutoresetMode.DISABLED)
+    envs = SyncVectorEnv([make] * 4, autoreset_mode="Disabled")
     return VectorEpisodes(envs, 7, np.zeros((4, 1)))
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from any_jax import since
 
 import jaxreplay as jxr
 from jaxreplay.testing import assert_in_place
@@ -162,6 +163,10 @@ def test_the_same_loop_learns_on_two_devices():
     run, _ = trainer.advance(trainer.init(KEY), trainer.iterations)
     np.testing.assert_allclose(table(run), true_values(0.5), atol=0.02)
     assert run.episodes.obs.sharding.shard_shape((4, 2)) == (2, 2)
+
+
+@since(0, 9)
+def test_a_mesh_with_explicit_axes_is_refused():
     with pytest.raises(ValueError, match="a mesh with automatic axes"):
         probe_trainer(jxr.Sharded(jxr.uniform(200), jax.make_mesh((2,), ("data",)), "data"))
 

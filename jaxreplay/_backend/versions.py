@@ -1,0 +1,234 @@
+"""All that differs between the versions that we support, such as JAX 0.4.33 and the newest.
+
+Each name here does what the newest JAX does. Where it can, a branch asks for the feature and not
+for a version number. It asks for the newest spelling first, since the older ones warn before they
+go. Nothing in JAX is patched.
+"""
+
+import functools
+import importlib
+import importlib.metadata
+import inspect
+import operator
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+T = TypeVar("T")
+
+_VERSION = jax.__version_info__
+_jax: Any = jax  # For names that only some versions have, which a type checker would refuse.
+
+
+def require(package: ModuleType, oldest: str, feature: str) -> None:
+    """Raises `ImportError` unless a package is at least as new as `oldest`, such as "1.1"."""
+    if _numbers(package.__version__) < _numbers(oldest):
+        raise ImportError(
+            f"{feature} needs {package.__name__} {oldest} or later, but {package.__version__} is "
+            "installed."
+        )
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
+def _accepts(function: Callable[..., Any], argument: str) -> bool:
+    return argument in inspect.signature(function).parameters
+
+
+# Indexing
+
+_CAN_SKIP_WRAPPING = _VERSION >= (0, 7, 1)
+
+
+def at(array: Array, index: Any, method: str, *values: Any, **options: Any) -> Array:
+    """Calls a method of `array.at[index]`, under which a negative index is out of range."""
+    if _CAN_SKIP_WRAPPING:
+        options["wrap_negative_indices"] = False
+    else:
+        # JAX leaves unsigned indices alone, and then makes them signed again.
+        index = jax.tree.map(_unsigned, index)
+    return getattr(array.at[index], method)(*values, **options)
+
+
+def _unsigned(index: Any) -> Any:
+    is_slice = isinstance(index, slice) or index is Ellipsis
+    return index if is_slice else jnp.asarray(index).astype(jnp.uint32)
+
+
+# For `lax.dynamic_slice` and `lax.dynamic_update_slice`. Without it they take a few more steps.
+NO_NEGATIVE_STARTS: dict[str, Any] = {}
+if _accepts(lax.dynamic_slice, "allow_negative_indices"):
+    NO_NEGATIVE_STARTS["allow_negative_indices"] = False
+
+# NumPy gives each of these a whole byte, and JAX less.
+NARROW_DTYPES = frozenset(
+    np.dtype(getattr(jnp, name))
+    for name in ("int2", "uint2", "int4", "uint4", "float4_e2m1fn")
+    if hasattr(jnp, name)
+)
+
+
+# Compiling
+
+# Before this, XLA's CPU backend drops optimization barriers before it fuses anything.
+CPU_KEEPS_BARRIERS = _VERSION >= (0, 12)
+
+# Arguments of `jax.jit` for a short program that is called from Python on a CPU. XLA would hand its
+# kernels to other threads: side by side, and in parts if they touch a large array at all. Waking
+# those threads takes longer than the whole program does on one.
+ONE_THREAD: dict[str, Any] = {}
+if _VERSION >= (0, 10):
+    ONE_THREAD["compiler_options"] = {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    }
+if _VERSION[:2] == (0, 10):  # Its older code generator makes fewer kernels of them.
+    ONE_THREAD["compiler_options"]["xla_cpu_use_fusion_emitters"] = False
+
+
+@jax.custom_batching.custom_vmap
+def _mappable_barrier(tree: Any) -> Any:
+    return lax.optimization_barrier(tree)
+
+
+@_mappable_barrier.def_vmap
+def _barrier_for_all_instances(size: int, batched: Any, tree: Any) -> tuple[Any, Any]:
+    return _mappable_barrier(tree), batched[0]
+
+
+@jax.custom_jvp
+def _differentiable_barrier(tree: Any) -> Any:
+    return _mappable_barrier(tree)
+
+
+@_differentiable_barrier.defjvp
+def _pass_tangents_on(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return _differentiable_barrier(*primals), tangents[0]
+
+
+def barrier(tree: T) -> T:
+    """`lax.optimization_barrier`, which at first worked under neither `vmap` nor `grad`."""
+    if _VERSION >= (0, 5, 3):
+        return lax.optimization_barrier(tree)
+    return _differentiable_barrier(tree)
+
+
+def jvp_in_rule(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """`jax.jvp`, within a rule of `custom_jvp`. There integers once had integer tangents."""
+    if _VERSION >= (0, 4, 34):
+        return jax.jvp(fn, primals, tangents)
+
+    def as_float0(primal: Array, tangent: Array) -> Any:
+        return tangent if _is_inexact(primal) else np.zeros(jnp.shape(primal), jax.dtypes.float0)
+
+    def as_primal(primal: Array, tangent: Array) -> Array:
+        return tangent if _is_inexact(primal) else jnp.zeros_like(primal)
+
+    results, moved = jax.jvp(fn, primals, jax.tree.map(as_float0, primals, tangents))
+    return results, jax.tree.map(as_primal, results, moved)
+
+
+def _is_inexact(value: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(value), jnp.inexact)
+
+
+# Under `vmap`, this calls back once for each instance. That was the default before it had a name.
+pure_callback: Callable[..., Any] = jax.pure_callback
+if _accepts(jax.pure_callback, "vmap_method"):
+    pure_callback = functools.partial(jax.pure_callback, vmap_method="sequential")
+
+
+# Tracing and settings
+
+enable_x64 = (jax if hasattr(jax, "enable_x64") else _jax.experimental).enable_x64
+
+_find_top_trace = getattr(jax.extend.core, "find_top_trace", None) or _jax.core.find_top_trace
+with jax.core.eval_context():
+    _NOT_TRACING = _find_top_trace(())
+
+# Before this, JAX makes a new object for the trace on each call.
+_REUSES_TRACE = _VERSION >= (0, 4, 36)
+
+
+def may_be_tracing() -> bool:
+    """Returns False if this thread is in no transformation. It is cheap enough for every call."""
+    if _REUSES_TRACE:
+        return _find_top_trace(()) is not _NOT_TRACING
+    return not _jax.core.trace_state_clean()
+
+
+# Devices and meshes
+
+# Whether an array was put on its device on purpose, so that JAX will not move it.
+is_committed = operator.attrgetter("committed" if hasattr(Array, "committed") else "_committed")
+
+# Before this, an array's type says nothing of how it lies on a mesh.
+_TYPES_KNOW_MESHES = _VERSION >= (0, 6, 1)
+
+
+def shard_map(fn: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any, check: bool) -> Any:
+    """`jax.shard_map`. With `check`, it checks that each result varies only as `out_specs` says."""
+    layout = {"mesh": mesh, "in_specs": in_specs, "out_specs": out_specs}
+    if _TYPES_KNOW_MESHES:
+        return jax.shard_map(fn, **layout, check_vma=check)
+    # Its older check has no rule for a while loop.
+    older = importlib.import_module("jax.experimental.shard_map")
+    return older.shard_map(fn, **layout, check_rep=False)
+
+
+def in_typed_shard_map() -> bool:
+    """Returns whether this is a `shard_map` that checks along which axes each array varies."""
+    return _TYPES_KNOW_MESHES and bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def varying_axes(array: Array) -> frozenset[Any]:
+    """Returns the mesh axes along which an array in a `shard_map` may differ between devices."""
+    array_type: Any = jax.typeof(array)
+    return array_type.mat.varying if hasattr(array_type, "mat") else array_type.vma
+
+
+def mark_varying(array: Array, axes: tuple[Any, ...]) -> Array:
+    if hasattr(lax, "pcast"):
+        return lax.pcast(array, axes, to="varying")
+    return _jax.lax.pvary(array, axes)
+
+
+def explicit_axes(mesh: Any) -> tuple[Any, ...]:
+    """Returns the names of a mesh's axes along which an array's type says how it is split."""
+    return mesh.explicit_axes if _TYPES_KNOW_MESHES else ()
+
+
+def explicit_sharding(array: Any) -> Any:
+    """Returns the sharding of an array that is split over a mesh's explicit axes, or else None."""
+    if not _TYPES_KNOW_MESHES:
+        return None
+    sharding = jax.typeof(array).sharding
+    return sharding if any(sharding.spec) else None
+
+
+def reshard(tree: T, sharding: Any) -> T:
+    """`jax.reshard`, which moved twice."""
+    if hasattr(jax, "reshard"):
+        return jax.reshard(tree, sharding)
+    if hasattr(jax.sharding, "reshard"):
+        return _jax.sharding.reshard(tree, sharding)
+    return importlib.import_module("jax.experimental.shard").reshard(tree, sharding)
+
+
+# TensorStore
+
+
+@functools.cache
+def tensorstore_read_context() -> dict[str, Any]:
+    """Returns the context in which TensorStore maps files, if it can. That spares it a copy."""
+    can_map = _numbers(importlib.metadata.version("tensorstore")) >= [0, 1, 87]
+    return {"file_io_mode": {"mode": "memmap"}} if can_map else {}

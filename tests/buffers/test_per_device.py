@@ -1,0 +1,50 @@
+"""A buffer for each device, under `pmap`, against the same calls on one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import bits, slow_but
+
+import jaxreplay as jxr
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+STEP = jxr.Step(0, 0, 0.0, 0, False, False)
+KINDS = {
+    "prioritized": jxr.prioritized(10, alpha=1),
+    "top_k": jxr.top_k(10),
+    "trajectories": jxr.TrajectoryBuffer(16, num_envs=2, view=jxr.NStep(2)),
+    "sequences": jxr.SequenceBuffer(10, length=2, num_envs=2, sampler=jxr.Prioritized(1)),
+}
+
+
+@pytest.mark.parametrize("kind", slow_but(KINDS, "prioritized"))
+def test_under_pmap_each_device_has_the_buffer_that_it_would_have_alone(kind):
+    buffer = KINDS[kind]
+
+    def step(state, key, number):
+        obs = number + jnp.array([0, 100])
+        flags = obs % 5 == 4, obs < 0
+        state = buffer.add(state, jxr.Step(obs, obs, obs / 2, obs + 1, *flags), priority=obs / 4)
+        batch = buffer.sample(state, key, 4)
+        return buffer.update_priorities(state, batch.ids, batch.priority + 1), batch
+
+    numbers = 1000 * np.arange(4, dtype=np.int32)
+    keys = np.arange(64, dtype=np.uint32).reshape(8, 4, 2)
+    states, mapped = (
+        jax.pmap(lambda _: buffer.init(STEP))(numbers),
+        jax.pmap(step, donate_argnums=0),
+    )
+    for turn, key in enumerate(keys):
+        states, batches = mapped(states, key, numbers + turn)
+    assert len(batches.valid.devices()) == 4
+    assert np.all(batches.valid)
+
+    alone = jax.jit(step)
+    for device, number in enumerate(numbers):
+        state = buffer.init(STEP)
+        for turn, key in enumerate(keys):
+            state, batch = alone(state, key[device], number + np.int32(turn))
+        ours = jax.tree.map(lambda x, at=device: np.asarray(x)[at], (states, batches))
+        assert bits(ours) == bits((state, batch))
