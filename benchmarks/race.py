@@ -31,6 +31,10 @@ class Result(NamedTuple):
         return self.ours / self.theirs
 
     @property
+    def shown_ratio(self) -> str:
+        return f"{self.ratio:.2f}" if self.ratio >= 0.02 else f"{self.ratio:.2g}"
+
+    @property
     def missed(self) -> bool:
         return self.limit is not None and self.ratio > self.limit
 
@@ -38,7 +42,7 @@ class Result(NamedTuple):
         floor = f", floor {self.floor:.3g}" if self.floor else ""
         return (
             f"{self.case}: {self.ours:.4g} {self.unit}, {self.peer} {self.theirs:.4g}{floor}. "
-            f"Ratio {self.ratio:.2f}{f', above {self.limit:.2f}' if self.missed else ''}"
+            f"Ratio {self.shown_ratio}{f', above {self.limit:.2f}' if self.missed else ''}"
         )
 
 

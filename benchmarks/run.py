@@ -27,6 +27,8 @@ BENCHMARKS = [
     "storage",
     "memory",
     "tokens",
+    "adapter",
+    "brax_queue",
 ]
 RESULTS, DOCS = Path(__file__).with_name("results"), Path(__file__).parent.parent / "docs"
 
@@ -66,7 +68,7 @@ def table(runs: Runs) -> str:
     def cell(result: Result | None) -> str:
         if result is None:
             return "not measured"
-        ratio = f"**{result.ratio:.2f}**"
+        ratio = f"**{result.shown_ratio}**"
         floor = f"; floor {number(result.floor)}" if result.floor else ""
         return f"{ratio} ({number(result.ours)} / {number(result.theirs)} {result.unit}{floor})"
 

@@ -69,10 +69,12 @@ def compile_report(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
         program = jax.jit(fn, donate_argnums=0, keep_unused=True).lower(state, *args).compile()
-    copies = find_copies(Program(program.as_text() or ""), watched)
+    parsed = Program(program.as_text() or "")
     memory: Any = program.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return CompileReport(held, memory.temp_size_in_bytes, copies)
+    # For a program from its persistent cache, an older JAX reports no aliases.
+    aliased = memory.alias_size_in_bytes or parsed.aliased_bytes
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - aliased
+    return CompileReport(held, memory.temp_size_in_bytes, find_copies(parsed, watched))
 
 
 def assert_in_place(

@@ -14,6 +14,7 @@ LAYERS = {
     "__init__ __main__",
 }
 NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make"}
+OF_OLDER_JAX = {"_impl"}
 
 
 def sources():
@@ -93,7 +94,9 @@ def trespasses(texts):
         for module, nodes in trees.items()
         for node in nodes
         for name in names(module, node)
-        if name.startswith("_") and not name.endswith("__") and name not in NAMED_TUPLE
+        if name.startswith("_")
+        and not name.endswith("__")
+        and name not in NAMED_TUPLE | OF_OLDER_JAX
         if layer(module) not in owners.get(name, ())
     ]
 

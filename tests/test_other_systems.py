@@ -52,6 +52,7 @@ def windows(monkeypatch):
         usual_fsync(descriptor)
 
     monkeypatch.setitem(sys.modules, "fcntl", None)
+    monkeypatch.setattr("tqdm.utils._screen_shape_linux", lambda _: (80, 24))
     monkeypatch.setattr(os, "open", open_file)
     monkeypatch.setattr(os, "fsync", fsync)
     for name in ("pread", "preadv", "pwrite", "posix_fallocate", "fchmod"):
@@ -101,7 +102,7 @@ def test_without_fcntl_alone_a_journal_and_disk_storage_work():
 @pytest.mark.usefixtures("windows")
 def test_on_windows_a_run_ends_with_a_policy_and_a_checkpoint(capsys):
     assert main(SHORT_RUN) == 0
-    assert load_policy("run").env == "CartPole-v1"
+    assert load_policy("run").env_name == "CartPole-v1"
     assert main([*SHORT_RUN, "--resume"]) == 0
     assert "100% done" in capsys.readouterr().out
 
@@ -114,7 +115,7 @@ def test_a_checkpoint_that_fails_does_not_cost_the_policy(monkeypatch, capsys, e
     monkeypatch.setattr(jxr, "save", fail)
     assert main([*SHORT_RUN, "--checkpoint-every", every]) != 0
     assert "No space left" in capsys.readouterr().err
-    assert load_policy("run").env == "CartPole-v1"
+    assert load_policy("run").env_name == "CartPole-v1"
 
 
 @pytest.mark.usefixtures("any_fallocate")

@@ -41,7 +41,8 @@ def test_the_api_reference_lists_every_public_name():
     names = re.findall(r"^\.\. auto(?:class|function):: (\w+)$", page, re.MULTILINE)
     modules = re.findall(r"^\.\. automodule:: (\S+)$", page, re.MULTILINE)
     assert sorted(modules) == sorted(MODULES[1:])
-    submodules = [name.removeprefix("jaxreplay.") for name in modules if "_" not in name]
+    imported = [name for name in modules if "_" not in name and "interop" not in name]
+    submodules = [name.removeprefix("jaxreplay.") for name in imported]
     assert sorted(names + submodules) == sorted(jaxreplay.__all__)
 
 

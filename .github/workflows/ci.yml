@@ -11,18 +11,13 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
-    strategy:
-      fail-fast: false
-      matrix:
-        include:
-          - { python: "3.11", pins: "jax==0.10.2" } # The oldest of both.
-          - { python: "3.x", pins: "" } # The newest of both.
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version: | # The last is the default.
+            3.10
+            3.13
+            3.11
       - run: bash .ci/run
-        env:
-          PINS: ${{ matrix.pins }}

@@ -19,6 +19,11 @@ class Shape(NamedTuple):
     size: int
     space: str  # the memory that it lies in; "" for the device's main memory
 
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.element)  # A "pred" has none, and takes a byte.
+        return self.size * (int(bits[0]) if bits else 8) // 8
+
 
 class Instruction(NamedTuple):
     root: bool
@@ -67,6 +72,14 @@ class Program:
         if entry is None or current is not None:
             raise UnreadableError("it has no whole entry computation")
         self.entry = entry
+        self._header = text.partition("\n")[0]
+
+    @property
+    def aliased_bytes(self) -> int:
+        """The size of the parameters whose memory a result takes over, without padding."""
+        aliased = re.findall(r"\((\d+), \{\}, \w+-alias\)", self._header)
+        parameters = [step for step in self.computations[self.entry] if step.opcode == "parameter"]
+        return sum(step.shapes[0].nbytes for step in parameters if step.arguments in aliased)
 
     def called(self, step: Instruction) -> list[str]:
         """The computations that an instruction runs: a loop's condition and body, or branches."""

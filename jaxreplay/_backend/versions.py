@@ -44,7 +44,7 @@ def _accepts(function: Callable[..., Any], argument: str) -> bool:
     return argument in inspect.signature(function).parameters
 
 
-# Indexing
+# Arrays
 
 _CAN_SKIP_WRAPPING = _VERSION >= (0, 7, 1)
 
@@ -75,6 +75,13 @@ NARROW_DTYPES = frozenset(
     for name in ("int2", "uint2", "int4", "uint4", "float4_e2m1fn")
     if hasattr(jnp, name)
 )
+
+
+def wrap_key_data(words: Any, dtype: Any) -> Array:
+    """Returns random keys of this dtype. Once that took their implementation in its place."""
+    if _accepts(jax.random.wrap_key_data, "dtype"):
+        return jax.random.wrap_key_data(words, dtype=dtype)
+    return jax.random.wrap_key_data(words, impl=dtype._impl.name)
 
 
 # Compiling

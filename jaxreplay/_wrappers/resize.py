@@ -143,6 +143,8 @@ def _resize(old: Core, state: Any, new: Core, key: Any) -> tuple[PyTree, Array]:
         isinstance(new, BufferCore) and old.keeps_uses and new.is_spent(entries.uses)
     )
     rows = Rows(items, entries.stored & ~spent, entries.priority, entries.version)
+    if isinstance(new, SequenceCore):  # The stored priorities are already those of the windows.
+        new = dataclasses.replace(new, priority_from="first")
     moved, receipt = new.offer(empty, rows, key)
 
     # What `add` cannot be told comes from the old snapshot: serial numbers, uses, cuts, and how

@@ -53,10 +53,12 @@ class Recorder:
 
     env: Any
 
-    def __new__(cls, env: Any = None, *args: Any, **options: Any) -> "Recorder":
-        if cls is not Recorder:
-            return object.__new__(cls)
+    def __new__(cls, env: Any, replay: jxr.Stateful, *, source: int = 0) -> "Recorder":
+        # Gymnasium's single and vector wrappers have no base class in common.
         return object.__new__(_VectorRecorder if _is_vector(env) else _SingleRecorder)
+
+    def __getnewargs__(self) -> tuple[Any, jxr.Stateful]:
+        return self.env, self.replay
 
     def __init__(self, env: Any, replay: jxr.Stateful, *, source: int = 0) -> None:
         if not isinstance(replay, jxr.Stateful):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._backend.versions import wrap_key_data
 from jaxreplay._base import checks
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay.saving import _about
@@ -46,7 +47,7 @@ def _leaf(folder: Folder, name: str, like: Any) -> Any:
     if _is_key(like):
         data = jax.eval_shape(jax.random.key_data, like)
         data = jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=like.sharding)
-        return jax.random.wrap_key_data(_leaf(folder, name, data), dtype=like.dtype)
+        return wrap_key_data(_leaf(folder, name, data), like.dtype)
 
     spec = like if hasattr(like, "dtype") else np.asarray(like)
     array = folder.read(f"extra_{int(note['array'])}")

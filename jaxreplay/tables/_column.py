@@ -34,7 +34,7 @@ class Column:
         """Returns the column of a PyArrow table's cells, which may be text or have a type."""
         kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
         is_text = str(kind).removeprefix("large_").removesuffix("_view") in _TEXT_TYPES
-        if not is_text and not pa.types.is_nested(kind):
+        if not is_text and not kind.num_fields:
             return cls(name, values.cast(kind).combine_chunks(), locate)
         try:
             text = pc.utf8_trim_whitespace(values.cast(pa.large_string())).combine_chunks()

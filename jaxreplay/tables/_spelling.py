@@ -48,5 +48,5 @@ def is_amount(text: pa.Array) -> np.ndarray:
 
 def to_floats(text: pa.Array, mark: str) -> np.ndarray:
     """Returns the values of cells for which `is_number` holds, with NaN for an empty one."""
-    text = pc.replace_substring_regex(text, _THOUSANDS[mark], "")
+    text = pc.utf8_ltrim(pc.replace_substring_regex(text, _THOUSANDS[mark], ""), "+")
     return to_numpy(pc.replace_substring(text, ",", ".").cast(pa.float64()))

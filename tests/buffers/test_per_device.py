@@ -1,12 +1,14 @@
-"""A buffer for each device, under `pmap`, against the same calls on one."""
+"""A buffer for each device, under `pmap` and `shard_map`."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import bits, slow_but
+from jax.sharding import PartitionSpec
 
 import jaxreplay as jxr
+from jaxreplay._backend import versions
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -48,3 +50,18 @@ def test_under_pmap_each_device_has_the_buffer_that_it_would_have_alone(kind):
             state, batch = alone(state, key[device], number + np.int32(turn))
         ours = jax.tree.map(lambda x, at=device: np.asarray(x)[at], (states, batches))
         assert bits(ours) == bits((state, batch))
+
+
+def test_a_state_made_inside_shard_map_can_be_a_loops_carry_once_it_is_marked_as_varying():
+    buffer = jxr.prioritized(4)
+
+    def device(items):
+        state = buffer.init(0)
+        if versions.in_typed_shard_map():
+            state = jax.tree.map(lambda leaf: versions.mark_varying(leaf, ("data",)), state)
+        state, _ = jax.lax.scan(lambda state, item: (buffer.add(state, item), None), state, items)
+        return buffer.contents(state).data
+
+    mesh, split = jax.sharding.Mesh(jax.devices()[:2], ("data",)), PartitionSpec("data")
+    held = jax.jit(versions.shard_map(device, mesh, split, split, check=True))(jnp.arange(12))
+    assert held.tolist() == [2, 3, 4, 5, 8, 9, 10, 11]

@@ -16,6 +16,7 @@ import minari
 import minari.namespace
 import numpy as np
 import pytest
+from any_gymnasium import new_gymnasium
 from gymnasium import spaces
 from helpers import bits
 from minari.data_collector import EpisodeBuffer
@@ -27,6 +28,7 @@ from jaxreplay_agents.cli import main
 GOAL = spaces.Box(-0.1, 0.1, (2,), np.float64)  # In 32 bits, 0.1 rounds up.
 OBS = spaces.Dict(OrderedDict(goal=GOAL, cell=spaces.Discrete(9), bits=spaces.MultiBinary(3)))
 ACTION = spaces.Tuple([spaces.Box(-5, 5, (1,)), spaces.MultiDiscrete([7, 7])])
+keeps_order = new_gymnasium  # With an older one, Minari sorts the keys of a `Dict`.
 ABOUT = {
     "author": {"Ada"},
     "author_email": {"ada@example.org"},
@@ -115,6 +117,7 @@ def assert_in_spaces(dataset):
 
 @pytest.mark.parametrize("kind", ["hdf5", "arrow", "parquet"])
 @pytest.mark.parametrize("way", WAYS)
+@keeps_order
 def test_minari_finds_in_a_copy_what_it_wrote(root, way, kind):
     WAYS[way](create(kind=kind), root / "once-v0")
     WAYS[way](root / "once-v0", root / "copy-v0")
@@ -150,6 +153,7 @@ def test_the_real_door_set_is_copied_value_for_value(root, public_data):
 
 
 @pytest.mark.parametrize("kind", ["hdf5", "arrow"])
+@keeps_order
 def test_picked_fields_keep_their_own_spaces(root, kind):
     datasets.Stream(create(kind=kind), fields=["cell", "goal"]).save(root / "copy-v0")
     copy = minari.load_dataset("copy-v0")
@@ -189,6 +193,7 @@ def test_an_input_of_another_format_agrees_on_nothing(root, tmp_path, way):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
+@keeps_order
 def test_changed_rewards_keep_the_spaces_and_the_credit_but_not_the_scores(root, in_place):
     episodes = datasets.load(create())
     if in_place:
@@ -245,6 +250,7 @@ def test_episodes_outlive_their_files_with_narrowed_spaces_and_a_record(root):
     assert "have changed or gone" in datasets.load(root / "theirs-v0").missing[0]
 
 
+@keeps_order
 def test_metadata_that_minari_0_4_kept_in_the_file_is_copied(root):
     data = create() / "data"
     about = json.loads((data / "metadata.json").read_text()) | {"author": "Ada"}

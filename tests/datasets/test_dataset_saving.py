@@ -74,6 +74,8 @@ def test_a_data_set_of_format_1_still_opens(tmp_path):
 
 @pytest.mark.parametrize("name", LOGS)
 def test_minari_opens_it_and_finds_each_value_in_its_space(tmp_path, monkeypatch, name):
+    if name == "images":
+        pytest.importorskip("minari", minversion="0.5.4")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     steps = (episodes := logged(name)).steps
     episodes.save(tmp_path / "mine-v0")

@@ -36,6 +36,13 @@ def test_a_late_priority_leaves_the_item_that_took_the_place_alone():
     assert ITEMS.sample(state, KEY).probabilities.tolist() == [0.25] * 4
 
 
+def test_a_new_item_gets_the_largest_priority_so_far_without_rounding():
+    state = holding(1)
+    state = ITEMS.set_priorities(state, ITEMS.sample(state, KEY).indices, jnp.full(4, 1.9))
+    state = ITEMS.add(state, np.int32([2]))
+    assert ITEMS.sample(state, KEY).probabilities.tolist() == [0.5] * 4
+
+
 def test_a_bad_priority_is_ignored_and_without_any_weight_nothing_can_be_sampled():
     state = holding(1)
     indices = ITEMS.sample(state, KEY).indices

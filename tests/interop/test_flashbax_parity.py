@@ -145,6 +145,11 @@ def assert_same_draws(our_sample, their_sample):
             assert_distributed(which, their_probabilities)
 
 
+def priorities_for(weights):
+    """flashbax rounds the weight of a new item down to a whole number, so all are just over one."""
+    return np.float32((weights + 1e-4) ** (1 / 0.6))
+
+
 QUICK = (
     "prioritised_trajectory-period vmap",
     "trajectory-period jit",
@@ -177,7 +182,8 @@ def test_the_same_rows_are_stored_and_drawn_with_the_same_probabilities(run):
         compared += 1
         if "prioritised" in name and rng.random() < 0.5:
             # They rise, so that a window's first step and its last see different maxima.
-            by_name = rng.uniform(1, 3, (INSTANCES, MOST_NAMES)).astype(np.float32) * (1 + turn)
+            weights = rng.integers(2 + turn, 4 + 2 * turn, (INSTANCES, MOST_NAMES))
+            by_name = priorities_for(weights)
             for each in pair:
                 each.state = each.prioritise(each.state, keys(turn), by_name)
     assert compared > 20

@@ -16,6 +16,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import saved_states
+from any_jax import since
 from helpers import KEY, bits, counts, filled, held, keys
 from saved_states import CASES, FILLS, as_bytes, compiled, fill, go_on
 
@@ -103,6 +104,7 @@ def test_extras_come_back_as_they_were_and_may_be_read_in_part(path):
             saving.load_extras(path, like)
 
 
+@since(0, 7)  # For an Orbax that restores in part.
 def test_orbax_itself_reads_the_arrays_and_no_file_is_a_pickle(path):
     arrays = next(path.glob("arrays-*"))
     as_numpy = {"table0_store_0": ocp.RestoreArgs(restore_type=np.ndarray)}

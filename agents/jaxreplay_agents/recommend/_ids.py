@@ -42,4 +42,5 @@ def join_ids(parts: Sequence[pa.DictionaryArray]) -> Labels:
 def sort_order(*keys: Any) -> np.ndarray:
     """Returns the indexes that sort by the first key, then by the second, and so on."""
     table = pa.table({str(place): key for place, key in enumerate(keys)})
-    return pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy()
+    order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names])
+    return order.to_numpy().astype(np.intp)

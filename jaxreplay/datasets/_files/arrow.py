@@ -98,7 +98,7 @@ def to_tree(name: str, column: Any) -> PyTree:
     if pyarrow.types.is_struct(column.type):
         parts = zip(column.type, column.flatten(), strict=True)
         return {field.name: to_tree(f"{name}/{field.name}", part) for field, part in parts}
-    if not pyarrow.types.is_nested(column.type):
+    if not column.type.num_fields:  # It is no kind of list.
         return column.to_numpy(zero_copy_only=False)
     lengths = pyarrow.compute.list_value_length(column).to_numpy()
     try:

@@ -66,7 +66,7 @@ class Csv(Mapping[str, np.ndarray]):
             for offset, shape in self._blocks[name]:
                 block = np.empty(shape)
                 self._spool.seek(offset)
-                self._spool.readinto(block.data)
+                block[...] = np.frombuffer(self._spool.read(block.nbytes)).reshape(shape)
                 yield block
 
         shapes = [shape for _, shape in self._blocks[name]] or [(0,)]
