@@ -9,7 +9,7 @@ NEW_PYTHON ?= python3.13
 # Each dependency at the lowest version that pyproject.toml allows.
 FLOORS := $(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 
-.PHONY: demo test test-slow test-oldest test-newest soak lint docs bench accelerators compilers gpu notebooks refresh-notebooks
+.PHONY: demo test test-slow test-oldest test-newest environments soak lint docs bench accelerators compilers gpu notebooks refresh-notebooks
 
 demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
@@ -25,6 +25,9 @@ test-oldest:
 
 test-newest:
 	$(MAKE) test VENV=$(VENV)-newest PYTHON=$(NEW_PYTHON) PINS=
+
+environments:
+	tests/environments/run
 
 # The figures of docs/reliability.md. SOAK takes options, as in SOAK='--seed 1 --kills 0'.
 soak: $(VENV)/.dev
