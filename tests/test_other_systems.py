@@ -52,7 +52,8 @@ def windows(monkeypatch):
         usual_fsync(descriptor)
 
     monkeypatch.setitem(sys.modules, "fcntl", None)
-    monkeypatch.setattr("tqdm.utils._screen_shape_linux", lambda _: (80, 24))
+    # An older tqdm takes this for Linux, and would ask `fcntl` for the terminal's size.
+    monkeypatch.setattr("tqdm.utils._screen_shape_linux", lambda _: (80, 24), raising=False)
     monkeypatch.setattr(os, "open", open_file)
     monkeypatch.setattr(os, "fsync", fsync)
     for name in ("pread", "preadv", "pwrite", "posix_fallocate", "fchmod"):

@@ -17,15 +17,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxreplay._backend.indexing import iota, peek, put
-from jaxreplay._backend.versions import NO_NEGATIVE_STARTS
+from jaxreplay._backend.versions import dynamic_slice, dynamic_update_slice
 
 LINE = 128
 _TILE = 8 * LINE
 _MOST_GROWTH = 1.1
 _FEW = 4  # A row of so few elements is quicker to move one by one than as part of a line.
-
-_slice = functools.partial(lax.dynamic_slice, **NO_NEGATIVE_STARTS)
-_update_slice = functools.partial(lax.dynamic_update_slice, **NO_NEGATIVE_STARTS)
 
 
 class Tiling(NamedTuple):
@@ -149,7 +146,7 @@ def _gather(stride: int, array: Array, index: Array) -> Array:
 
     def one() -> Array:  # Through a reshape, JAX 0.10 takes this for work to share among threads.
         at = _start(index.reshape(()), stride)
-        return _slice(array, at, (1, stride)).reshape(shape)
+        return dynamic_slice(array, at, (1, stride)).reshape(shape)
 
     shape = (*index.shape, stride)
     if index.size == 1 and LINE % stride == 0:
@@ -188,14 +185,14 @@ def _put_one(array: Array, index: Array, row: Array) -> Array:
     line, column = _start(jnp.maximum(index, 0), stride)
     if LINE % stride == 0 or stride % LINE == 0:
         new = row.reshape(-1, min(stride, LINE))
-        old = _slice(array, (line, column), new.shape)
+        old = dynamic_slice(array, (line, column), new.shape)
     else:
         count = min(_span(stride) // LINE, len(array))
         first = jnp.minimum(line, len(array) - count)
         start, line, column = (line - first) * LINE + column, first, jnp.zeros_like(column)
-        old = _slice(array, (line, column), (count, LINE))
-        new = _update_slice(old.ravel(), row, (start,)).reshape(old.shape)
-    return _update_slice(array, jnp.where(index >= 0, new, old), (line, column))
+        old = dynamic_slice(array, (line, column), (count, LINE))
+        new = dynamic_update_slice(old.ravel(), row, (start,)).reshape(old.shape)
+    return dynamic_update_slice(array, jnp.where(index >= 0, new, old), (line, column))
 
 
 @jax.custom_jvp

@@ -11,7 +11,7 @@ import importlib.metadata
 import inspect
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -44,6 +44,11 @@ def _accepts(function: Callable[..., Any], argument: str) -> bool:
     return argument in inspect.signature(function).parameters
 
 
+def _with_option(function: Callable[..., Any], **option: Any) -> Callable[..., Any]:
+    """Returns the function with one option set, or as it is if it does not have that yet."""
+    return functools.partial(function, **option) if _accepts(function, *option) else function
+
+
 # Arrays
 
 _CAN_SKIP_WRAPPING = _VERSION >= (0, 7, 1)
@@ -64,10 +69,9 @@ def _unsigned(index: Any) -> Any:
     return index if is_slice else jnp.asarray(index).astype(jnp.uint32)
 
 
-# For `lax.dynamic_slice` and `lax.dynamic_update_slice`. Without it they take a few more steps.
-NO_NEGATIVE_STARTS: dict[str, Any] = {}
-if _accepts(lax.dynamic_slice, "allow_negative_indices"):
-    NO_NEGATIVE_STARTS["allow_negative_indices"] = False
+# Without the option, these take a few more steps.
+dynamic_slice = _with_option(lax.dynamic_slice, allow_negative_indices=False)
+dynamic_update_slice = _with_option(lax.dynamic_update_slice, allow_negative_indices=False)
 
 # NumPy gives each of these a whole byte, and JAX less.
 NARROW_DTYPES = frozenset(
@@ -75,6 +79,12 @@ NARROW_DTYPES = frozenset(
     for name in ("int2", "uint2", "int4", "uint4", "float4_e2m1fn")
     if hasattr(jnp, name)
 )
+
+
+def require_dtype(dtype: np.dtype, field: str) -> None:
+    """Raises if this JAX has the dtype, but its compiler cannot move it."""
+    if dtype in NARROW_DTYPES:
+        require(jax, "0.4.38", f"{field}, of dtype {dtype},")
 
 
 def wrap_key_data(words: Any, dtype: Any) -> Array:
@@ -149,14 +159,18 @@ def _is_inexact(value: Any) -> bool:
 
 
 # Under `vmap`, this calls back once for each instance. That was the default before it had a name.
-pure_callback: Callable[..., Any] = jax.pure_callback
-if _accepts(jax.pure_callback, "vmap_method"):
-    pure_callback = functools.partial(jax.pure_callback, vmap_method="sequential")
+pure_callback = _with_option(jax.pure_callback, vmap_method="sequential")
 
 
 # Tracing and settings
 
 enable_x64 = (jax if hasattr(jax, "enable_x64") else _jax.experimental).enable_x64
+
+
+def is_x64_enabled() -> bool:
+    """Returns the setting of this thread."""
+    return _jax.config.jax_enable_x64
+
 
 _find_top_trace = getattr(jax.extend.core, "find_top_trace", None) or _jax.core.find_top_trace
 with jax.core.eval_context():
@@ -180,6 +194,16 @@ is_committed = operator.attrgetter("committed" if hasattr(Array, "committed") el
 
 # Before this, an array's type says nothing of how it lies on a mesh.
 _TYPES_KNOW_MESHES = _VERSION >= (0, 6, 1)
+
+
+def local_parts(array: Array) -> Iterator[tuple[tuple[slice, ...], Any]]:
+    """Yields the index and the data of each part that is the first copy, and is in this process."""
+    for part in array.addressable_shards:
+        if part.replica_id == 0:
+            # An older `pmap` gives parts without the mapped axis, and a number as its index.
+            dropped = [axis for axis, at in enumerate(part.index) if not isinstance(at, slice)]
+            index = tuple(at if isinstance(at, slice) else slice(at, at + 1) for at in part.index)
+            yield index, np.expand_dims(np.asarray(part.data), dropped)
 
 
 def shard_map(fn: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any, check: bool) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxreplay._backend.versions import require_dtype
 from jaxreplay._base.batch import Ids
 from jaxreplay._base.pytrees import Path, PyTree, children, flatten, is_traced
 
@@ -138,6 +139,7 @@ def item_spec(example: PyTree, name: str = "example") -> PyTree:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
             leaf = as_array(leaf, _field(name, path))
         _kind(leaf.dtype, _field(name, path))
+        require_dtype(leaf.dtype, _field(name, path))
         return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
     if not jax.tree.leaves(example):

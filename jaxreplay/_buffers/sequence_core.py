@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxreplay._backend.cpu import pin_off_cpu
 from jaxreplay._backend.indexing import iota, put, take
@@ -82,7 +83,7 @@ class SequenceCore(EnvCore):
         return state, first_rows(receipt, n)
 
     @operation()
-    def records(self, state: SequenceState, env: Array, step: Array) -> PyTree:
+    def records(self, state: SequenceState, env: ArrayLike, step: ArrayLike) -> PyTree:
         rings = state.index.ring
         env, step = jnp.broadcast_arrays(env, step)
         env, env_fits = checks.cast(env, jnp.int32)

@@ -13,7 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._backend.versions import NARROW_DTYPES, ONE_THREAD, enable_x64, is_committed
+from jaxreplay._backend.versions import (
+    NARROW_DTYPES,
+    ONE_THREAD,
+    enable_x64,
+    is_committed,
+    is_x64_enabled,
+)
 from jaxreplay._base.batch import Batch
 from jaxreplay._base.pytrees import PyTree, flatten
 from jaxreplay._host import bundle, context, staging
@@ -75,7 +81,7 @@ class DonatedState:
     def jax_settings(self) -> contextlib.AbstractContextManager[None]:
         """Returns a block in which the settings of this thread's JAX cannot harm the state."""
         context.check_not_tracing()
-        if self._is_wide and not jax.config.jax_enable_x64:
+        if self._is_wide and not is_x64_enabled():
             raise ValueError(
                 "This buffer holds 64-bit numbers, which JAX would cut here. Set jax_enable_x64 "
                 "for the process, or enter jax.enable_x64(True) in each thread."
@@ -176,7 +182,7 @@ class DonatedState:
     ) -> "concurrent.futures.Future[Batch]":
         """Starts `fetch` in a thread. Writes to the storages will wait until it has ended."""
         state = self.state
-        x64 = jax.config.jax_enable_x64  # It is thread-local.
+        x64 = is_x64_enabled()  # It is thread-local.
 
         def fetch() -> Batch:
             with enable_x64(x64), self._own_settings():

@@ -72,7 +72,7 @@ def pad_named(
     shape = [padded.get(axis) or max(p.shape[axis] for p in parts) for axis in range(len(first))]
     result = np.full((len(parts), *shape), padding, dtype)
     for i, part in enumerate(parts):
-        corner = (i, *map(slice, part.shape))
+        corner = (slice(i, i + 1), *map(slice, part.shape))
         result[corner] = checks.typed(part, dtype, f"{name}[{i}]")
     return result
 

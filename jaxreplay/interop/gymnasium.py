@@ -15,6 +15,20 @@ __all__ = ["Recorder", "example"]
 PyTree = Any
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+_KEEP_OBSERVATIONS = (
+    gymnasium.ActionWrapper,
+    gymnasium.RewardWrapper,
+    gymnasium.wrappers.NormalizeReward,
+    gymnasium.wrappers.OrderEnforcing,
+    gymnasium.wrappers.PassiveEnvChecker,
+    gymnasium.wrappers.RecordEpisodeStatistics,
+    gymnasium.wrappers.TimeLimit,
+)
+_UNWRAPPED_FINAL_OBS = (
+    "The environment resets in the step that ends an episode, and its last observation then skips "
+    "the wrappers around it. Move those that may change observations inside the autoreset, or "
+    "outside the Recorder."
+)
 
 
 def example(env: Any) -> jxr.Step:
@@ -70,8 +84,8 @@ class Recorder:
         self._shape = (env.num_envs,) if _is_vector(env) else ()
         self._has_streams = _has_streams(replay, source, envs=int(np.prod(self._shape)))
         self._obs: PyTree = None
-        # Where an episode has ended, so that the next step only resets, unless `reset` comes first.
-        self._ended = np.zeros(self._shape, bool)
+        # Where the next step is no transition from `_obs`, unless `reset` comes first.
+        self._skip = np.zeros(self._shape, bool)
         # Where the last stored step did not end its episode. At first, `replay` may hold any such.
         self._unfinished = np.ones(self._shape, bool)
 
@@ -81,31 +95,20 @@ class Recorder:
         obs, info = self.env.reset(seed=seed, options=options)
         self._end_episodes(mask)
         self._obs = _copy(self._spaces[0], obs)
-        self._ended = self._ended & ~mask
+        self._skip = self._skip & ~mask
         return obs, info
 
     def step(self, action: Any) -> Any:
         """Adds the step to `replay` unless it only resets, and returns what `env` does."""
         if self._obs is None:
             raise gymnasium.error.ResetNeeded("Call reset on the Recorder before its first step.")
-        # An environment may change the action in place, and reuse the arrays that it returns.
-        taken = _copy(self._spaces[1], action)
-        result = obs, reward, terminated, truncated, info = self.env.step(action)
-        terminated = np.array(terminated, bool)
-        truncated = np.array(truncated, bool)
-        is_real = ~self._ended
-        ended = is_real & (terminated | truncated)
-        self._unfinished = is_real & ~ended
-
-        before = self._obs
-        self._obs = _copy(self._spaces[0], obs)
-        next_obs = self._obs_before_reset(ended, info)
-        if next_obs is None:
-            next_obs = self._obs
-            self._ended = ended
-        step = jxr.Step(before, taken, reward, next_obs, terminated, truncated)
-        self.replay.add(step, mask=is_real, source=self._source)
-        return result
+        self._end_episodes(self._skip)
+        try:
+            return self._step_and_add(action)
+        except BaseException:
+            # Some environments may have moved on unseen, so the next step starts from the unknown.
+            self._skip = self._unfinished = np.ones(self._shape, bool)
+            raise
 
     def close(self, **options: Any) -> None:
         """Ends the episodes under way, and closes `env`. `replay` stays open."""
@@ -113,6 +116,29 @@ class Recorder:
             self._end_episodes(np.ones(self._shape, bool))
             self._obs = None
         self.env.close(**options)
+
+    def _step_and_add(self, action: Any) -> Any:
+        # An environment may change the action in place, and reuse the arrays that it returns.
+        taken = _copy(self._spaces[1], action)
+        result = self.env.step(action)
+        obs, reward, terminated, truncated, info = result
+        terminated = np.array(terminated, bool)
+        truncated = np.array(truncated, bool)
+        ended = terminated | truncated
+        is_real = ~self._skip
+
+        before = self._obs
+        self._obs = _copy(self._spaces[0], obs)
+        next_obs = self._obs_before_reset(ended, info) if ended.any() else None
+        if next_obs is None:
+            next_obs = self._obs
+            self._skip = ended
+        else:
+            self._skip = np.zeros(self._shape, bool)
+        self._unfinished = is_real & ~ended
+        step = jxr.Step(before, taken, reward, next_obs, terminated, truncated)
+        self.replay.add(step, mask=is_real, source=self._source)
+        return result
 
     def _reset_mask(self, options: dict[str, Any] | None) -> np.ndarray:
         return np.ones(self._shape, bool)
@@ -128,13 +154,18 @@ class Recorder:
         self._unfinished = self._unfinished & ~mask
 
 
-class _SingleRecorder(Recorder, gymnasium.Wrapper):  # type: ignore[misc]
+class _SingleRecorder(Recorder, gymnasium.Wrapper):
     def _obs_before_reset(self, ended: np.ndarray, info: Any) -> PyTree | None:
-        # Before Gymnasium 1.0, `AutoResetWrapper` resets in the same step.
-        for name in ("final_obs", "final_observation"):
-            if ended and name in info:
-                return _copy(self._spaces[0], info[name])
-        return None
+        # Some reset in the same step, such as the `AutoResetWrapper` before Gymnasium 1.0.
+        last = info.get("final_obs", info.get("final_observation"))
+        if last is None:
+            return None
+        wrapper = self.env
+        while isinstance(wrapper, _KEEP_OBSERVATIONS):
+            wrapper = wrapper.env
+        if isinstance(wrapper, gymnasium.Wrapper) and type(wrapper).__name__ != "AutoResetWrapper":
+            raise ValueError(_UNWRAPPED_FINAL_OBS)
+        return _copy(self._spaces[0], last)
 
 
 # Before Gymnasium 1.0 there is no such class, and `_single_spaces` refuses vector environments.
@@ -148,8 +179,10 @@ class _VectorRecorder(Recorder, _VectorWrapper):
         return super()._reset_mask(options)
 
     def _obs_before_reset(self, ended: np.ndarray, info: Any) -> PyTree | None:
-        if not ended.any() or not self._resets_in_same_step():
+        if not self._resets_in_same_step():
             return None
+        if self._has_changed_observations():
+            raise ValueError(_UNWRAPPED_FINAL_OBS)
         obs = _copy(self._spaces[0], self._obs)
         for env in np.flatnonzero(ended):
             # `DictInfoToList` gives each environment its own dict.
@@ -158,6 +191,17 @@ class _VectorRecorder(Recorder, _VectorWrapper):
             for rows, field in zip(jax.tree.leaves(obs), fields, strict=True):
                 rows[env] = field
         return obs
+
+    def _has_changed_observations(self) -> bool:
+        """Compares with those that `SyncVectorEnv` or `AsyncVectorEnv` gave, which both keep."""
+        base = self.env.unwrapped
+        given = getattr(base, "_observations", getattr(base, "observations", None))
+        if given is None:
+            return False
+        if self._spaces[0] != base.single_observation_space:
+            return True
+        fields = map(jax.tree.leaves, (self._obs, _copy(self._spaces[0], given)))
+        return any(ours.tobytes() != theirs.tobytes() for ours, theirs in zip(*fields, strict=True))
 
     def _resets_in_same_step(self) -> bool:
         modes = gymnasium.vector.AutoresetMode

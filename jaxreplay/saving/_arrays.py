@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxreplay._backend.tiling import Tiling
-from jaxreplay._backend.versions import tensorstore_read_context
+from jaxreplay._backend.versions import local_parts, tensorstore_read_context
 from jaxreplay._storage.device import Layout
 from jaxreplay._storage.host import aligned
 from jaxreplay._storage.storage import STREAM, Storage
@@ -203,9 +203,7 @@ def _parts(array: Any) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
     if not isinstance(array, jax.Array):
         yield (), np.asarray(array)
         return
-    for part in array.addressable_shards:
-        if part.replica_id == 0:
-            yield part.index, np.asarray(part.data)
+    yield from local_parts(array)
 
 
 def _pieces(shape: tuple[int, ...], part: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:

@@ -65,3 +65,12 @@ def test_a_state_made_inside_shard_map_can_be_a_loops_carry_once_it_is_marked_as
     mesh, split = jax.sharding.Mesh(jax.devices()[:2], ("data",)), PartitionSpec("data")
     held = jax.jit(versions.shard_map(device, mesh, split, split, check=True))(jnp.arange(12))
     assert held.tolist() == [2, 3, 4, 5, 8, 9, 10, 11]
+
+
+def test_states_and_extras_from_pmap_are_saved_and_load(tmp_path):
+    buffer, items = jxr.prioritized(4), np.arange(12, dtype=np.int32).reshape(4, 3)
+    states = jax.pmap(buffer.add)(jax.pmap(buffer.init)(items[:, 0]), items)
+    extras = {"doubled": jax.pmap(lambda row: 2 * row)(items), "one": jax.pmap(jnp.sum)(items)}
+    jxr.save(tmp_path, buffer, states, extras=extras)
+    assert bits(jxr.load(tmp_path, buffer, 0)) == bits(states)
+    assert bits(jxr.saving.load_extras(tmp_path, extras)) == bits(extras)

@@ -152,6 +152,8 @@ MISTAKES = {
     "priority_exponent must be from 0 to 1": lambda: fbx.make_prioritised_item_buffer(
         4, 1, 1, priority_exponent=2
     ),
+    "add its experience to an empty state": lambda: WINDOWS.sample(holding(1), KEY),
+    "or of one of its kind and sizes": lambda: ITEMS.can_sample(QUEUE.init(0)),
     "time axis is 5": lambda: QUEUE.add(QUEUE.init(0), np.zeros((1, 5), int)),
     "all prioritised, or all uniform": lambda: fbx.make_mixer([ITEMS, WINDOWS], 2, [1, 1]),
     "proportions must be 0 or more": lambda: fbx.make_mixer([ITEMS, ITEMS], 2, [2, -1]),

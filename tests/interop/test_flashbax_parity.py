@@ -249,3 +249,11 @@ def test_a_mixer_gives_each_buffer_the_same_rows_of_the_batch(kind, transform):
     result = mixed(ours)
     assert result == mixed(theirs)
     assert result[0][1][0] == [1] * 4 + [3] * 9 + [4] * 7
+
+
+def test_one_of_flashbaxs_states_is_refused_and_its_experience_can_be_added():
+    adapter, peer = (fbx.make_item_buffer(4, 1, 2, True, True) for fbx in (ours, theirs))
+    state = peer.add(peer.init(jnp.int32(0)), jnp.arange(4)[None])
+    with pytest.raises(ValueError, match="add its experience to an empty state"):
+        adapter.sample(state, keys(0)[0])
+    assert adapter.add(adapter.init(0), state.experience).experience.tolist() == [[0, 1, 2, 3]]

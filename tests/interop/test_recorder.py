@@ -1,13 +1,14 @@
 """`Recorder` against environments that note every step that they really take."""
 
 import collections
+import contextlib
 import functools
 
 import gymnasium
 import jax
 import numpy as np
 import pytest
-from any_gymnasium import new_gymnasium
+from any_gymnasium import HAS_AUTORESET_MODES, new_gymnasium
 from gymnasium import spaces
 
 import jaxreplay as jxr
@@ -166,3 +167,45 @@ def test_a_vector_environment_names_the_gymnasium_that_it_needs(monkeypatch):
         ImportError, match=r"needs gymnasium 1.1 or later, but 1.0.0 is installed.$"
     ):
         Recorder(envs, replay)
+
+
+@new_gymnasium
+def test_a_wrapper_that_the_last_observation_would_skip_is_refused():
+    class Doubled(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            obs, *rest = self.env.step(actions)
+            return obs | {"z": 2 * obs["z"]}, *rest
+
+    envs = Doubled(vector("SameStep"))
+    with pytest.raises(ValueError, match="its last observation then skips the wrappers"):
+        play(Recorder(envs, jxr.Stateful(jxr.uniform(100), example(envs))), "SameStep")
+
+
+@pytest.mark.skipif(HAS_AUTORESET_MODES, reason="A newer one's wrapper resets in the next step.")
+def test_a_wrapper_around_an_older_autoreset_is_refused():
+    env = autoreset(gymnasium.make("CartPole-v1", max_episode_steps=1))
+    env = gymnasium.wrappers.TransformObservation(env, lambda obs: obs + 100)
+    env = Recorder(env, jxr.Stateful(jxr.uniform(100), example(env)))
+    env.reset(seed=0)
+    with pytest.raises(ValueError, match="its last observation then skips the wrappers"):
+        env.step(0)
+
+
+@new_gymnasium
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_a_step_that_fails_halfway_leaves_no_false_step_and_no_window_across_it(mode):
+    envs = vector(mode)
+    replay = jxr.Stateful(jxr.SequenceBuffer(300, length=2, num_envs=3), example(envs))
+    recorder = Recorder(envs, replay)
+    recorder.reset(seed=0)
+    for turn in range(40):
+        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(TypeError):
+            if turn % 7 == 3:
+                patch.setattr(envs.envs[1], "step", None)
+            recorder.step(np.full((3, 1), turn, np.float32))
+    pairs = [pair for env in envs.envs for pair in zip(env.taken, env.taken[1:], strict=False)]
+    true = {(a[0], a[3], b[0], b[3]) for a, b in pairs}
+    windows = replay.contents().trim().data
+    found = np.concatenate([windows.obs["z"], windows.next_obs["z"]], axis=2).reshape(-1, 4)
+    assert len(found) > 40
+    assert set(map(tuple, found.tolist())) <= true

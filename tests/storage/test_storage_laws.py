@@ -118,7 +118,7 @@ def test_so_does_every_wrapper(wrapper, tmp_path_factory):
 
 
 def test_every_dtype_and_shape_comes_back_and_is_saved_bit_for_bit(tmp_path_factory):
-    dtypes = ["bool", "uint8", "int16", "float32", "complex64", jnp.bfloat16, *FOUR_BITS[1:]]
+    dtypes = ["bool", "uint8", "int16", "float32", "complex64", jnp.bfloat16, *FOUR_BITS[:1]]
     rng = np.random.default_rng(0)
     rows = {
         f"{np.dtype(dtype)}{shape}": rng.integers(-1, 5, (5, *shape)).astype(dtype)

@@ -37,6 +37,12 @@ def test_every_field_keeps_its_dtype_shape_and_bits(dtypes):
     assert bits(buffer.contents(state).data) == bits(jax.tree.map(lambda x: x[10:], rows))
 
 
+def test_a_dtype_that_an_older_compiler_cannot_move_names_the_jax_that_it_needs(monkeypatch):
+    monkeypatch.setattr(jax, "__version__", "0.4.33")
+    with pytest.raises(ImportError, match=r"example, of dtype int4, needs jax 0\.4\.38 or later"):
+        jxr.fifo(4).init(np.zeros(2, jnp.int4))
+
+
 def test_adding_narrow_dtypes_converts_no_whole_array():
     buffer = jxr.uniform(2**16)
     item = tuple((np.zeros(3, dtype), np.zeros(4, dtype), np.zeros(600, dtype)) for dtype in NARROW)

@@ -10,8 +10,8 @@ import pytest
 from jax._src import config, monitoring
 
 VERSION = jax.__version_info__
-# Before this, XLA cannot move them on a CPU.
-FOUR_BITS = [jnp.float4_e2m1fn, jnp.int4] if VERSION >= (0, 5, 3) else []
+FOUR_BITS = [jnp.int4] if VERSION >= (0, 4, 38) else []
+FOUR_BITS += [jnp.float4_e2m1fn] if hasattr(jnp, "float4_e2m1fn") else []
 
 
 def since(*version):

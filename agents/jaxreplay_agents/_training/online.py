@@ -50,7 +50,8 @@ class OnlineTrainer(Interaction):
     env: Environment = dataclasses.field(metadata=STATIC)
 
     def __post_init__(self) -> None:
-        if isinstance(self._live, jxr.Sharded) and getattr(self._live.mesh, "explicit_axes", ()):
+        mesh = self._live.mesh if isinstance(self._live, jxr.Sharded) else None
+        if getattr(mesh, "explicit_axes", None):
             raise ValueError(
                 "The trainer lets XLA place its arrays, so it needs a mesh with automatic "
                 'axes, such as jax.sharding.Mesh(jax.devices(), ("data",)).'

@@ -20,7 +20,7 @@ from jaxreplay.interop.flashbax._results import (
     TrajectoryBuffer,
 )
 from jaxreplay.interop.flashbax._state import TrajectoryBufferState as State
-from jaxreplay.interop.flashbax._state import swap_axes
+from jaxreplay.interop.flashbax._state import check_state, swap_axes
 
 Draw = Callable[[State, Array, int], Any]  # (state, key, batch size) -> sample
 
@@ -41,6 +41,7 @@ def uniform(
         return State(buffer, Fields.of(experience), inner, jnp.zeros((), jnp.int32))
 
     def add(state: State, batch: PyTree) -> State:
+        check_state(state, buffer)
         batch, lead = state.fields.checked(batch, axes)
         if isinstance(buffer, jxr.SequenceBuffer):
             steps = math.prod(lead) // buffer.num_envs
@@ -51,9 +52,11 @@ def uniform(
         return state.advanced(buffer.add(state.inner, rows), steps)
 
     def sample(state: State, rng_key: Array, batch_size: int) -> Any:
+        check_state(state, buffer)
         return draw(state, rng_key, batch_size)
 
     def can_sample(state: State) -> Array:
+        check_state(state, buffer)
         return state.length >= min_length
 
     own_size = SampleFunction(sample, batch_size=sample_batch_size)
@@ -81,10 +84,13 @@ def prioritised(
         batch = buffer.sample(state.inner, key, batch_size)
         return PrioritisedSample(arrange(batch.data), batch.ids, batch.probability)
 
+    plain = uniform(buffer, axes, draw, min_length=min_length, sample_batch_size=sample_batch_size)
+
     def can_sample(state: State) -> Array:
-        return (state.length >= min_length) & state.has_weight
+        return plain.can_sample(state) & state.has_weight
 
     def set_priorities(state: State, indices: jxr.Ids, priorities: ArrayLike) -> State:
+        check_state(state, buffer)
         if not isinstance(indices, jxr.Ids):
             raise ValueError(
                 "indices must be a sample's indices, or a slice of them, but is of type "
@@ -95,7 +101,6 @@ def prioritised(
         inner = buffer.update_priorities(state.inner, indices, priorities)
         return dataclasses.replace(state, inner=inner)
 
-    plain = uniform(buffer, axes, draw, min_length=min_length, sample_batch_size=sample_batch_size)
     return PrioritisedTrajectoryBuffer(
         plain.init, plain.add, plain.sample, can_sample, set_priorities
     )

@@ -21,6 +21,8 @@ def make_mixer(
     check_sizes(sample_batch_size=sample_batch_size)
     if len(buffers) != len(proportions):
         raise ValueError(f"There are {len(buffers)} buffers, but {len(proportions)} proportions.")
+    if not all(isinstance(buffer, TrajectoryBuffer) for buffer in buffers):
+        raise ValueError("A mixer takes only replay buffers from this module's make_* functions.")
     if len({type(buffer) for buffer in buffers}) != 1:
         raise ValueError("A mixer needs buffers that are all prioritised, or all uniform.")
     total = sum(proportions)

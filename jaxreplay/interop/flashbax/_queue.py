@@ -10,7 +10,7 @@ import jaxreplay as jxr
 from jaxreplay.interop.flashbax._arguments import Fields, check_at_most, check_sizes
 from jaxreplay.interop.flashbax._results import PyTree, Sample, TrajectoryQueue
 from jaxreplay.interop.flashbax._state import TrajectoryQueueState as State
-from jaxreplay.interop.flashbax._state import swap_axes
+from jaxreplay.interop.flashbax._state import check_state, swap_axes
 
 
 def make_trajectory_queue(
@@ -39,6 +39,7 @@ def make_trajectory_queue(
         return State(queue, fields, inner, jnp.zeros((), jnp.int32))
 
     def add(state: State, batch: PyTree) -> State:
+        check_state(state, queue)
         axes = {"add_batch_size": add_batch_size, "time": None}
         batch, (_, steps) = state.fields.checked(batch, axes)
         check_at_most("The batch's time axis", steps, *limit)
@@ -46,15 +47,18 @@ def make_trajectory_queue(
         return dataclasses.replace(state, inner=queue.add(state.inner, swap_axes(batch), mask=fits))
 
     def sample(state: State) -> tuple[State, Sample]:
+        check_state(state, queue)
         inner, batch = queue.pop(state.inner, None, sample_sequence_length, partial=False)
         advanced = (state.read_index + sample_sequence_length) % max_length
         read_index = jax.lax.select(batch.valid[0], advanced, state.read_index)
         return State(queue, state.fields, inner, read_index), Sample(swap_axes(batch.data))
 
     def can_sample(state: State) -> Array:
+        check_state(state, queue)
         return state.length >= sample_sequence_length
 
     def can_add(state: State) -> Array:
+        check_state(state, queue)
         return state.length + add_sequence_length <= max_length
 
     return TrajectoryQueue(init, add, sample, can_sample, can_add)

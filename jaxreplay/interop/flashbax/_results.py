@@ -41,10 +41,11 @@ class SampleFunction(functools.partial):
     """A buffer's own `sample`. The mixer can tell by this type that it takes a `batch_size`."""
 
 
+@dataclass(frozen=True)
 class Functions:
     """A record of pure functions. Users swap them for compiled ones with `replace`."""
 
-    def replace(self: Any, **functions: Callable[..., Any]) -> Self:
+    def replace(self, **functions: Callable[..., Any]) -> Self:
         return dataclasses.replace(self, **functions)
 
 

@@ -122,6 +122,22 @@ class TrajectoryQueueState(_State):
         return _for_each_state(lay_out, self.read_index.shape)(self.inner, self.read_index)
 
 
+def check_state(state: Any, buffer: Any) -> None:
+    """Raises unless the state is laid out for this buffer. Exponents may differ."""
+    if isinstance(state, _State) and _same_structure(state.buffer, buffer):
+        return
+    raise ValueError(
+        "state must come from the init of this buffer, or of one of its kind and sizes. To go on "
+        "with another's, such as a Vault's, add its experience to an empty state."
+    )
+
+
+def _same_structure(one: Any, other: Any) -> bool:
+    """Compares two of jaxreplay's buffers, whose only leaves are their hyperparameters."""
+    structure: Any = jax.tree.structure(one)
+    return structure == jax.tree.structure(other)
+
+
 def swap_axes(steps: PyTree) -> PyTree:
     """Turns flashbax's [envs, time, ...] into jaxreplay's [time, envs, ...], or back."""
     return jax.tree.map(lambda field: field.swapaxes(0, 1), steps)
