@@ -14,7 +14,7 @@ LAYERS = {
     "__init__ __main__",
 }
 NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make"}
-OF_OLDER_JAX = {"_impl"}
+OF_OTHER_PACKAGES = {"_impl", "_observations"}
 
 
 def sources():
@@ -96,7 +96,7 @@ def trespasses(texts):
         for name in names(module, node)
         if name.startswith("_")
         and not name.endswith("__")
-        and name not in NAMED_TUPLE | OF_OLDER_JAX
+        and name not in NAMED_TUPLE | OF_OTHER_PACKAGES
         if layer(module) not in owners.get(name, ())
     ]
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxreplay._backend.numbers import bit_width
+from jaxreplay._backend.versions import zero_tangent
 
 PyTree = Any
 
@@ -31,7 +31,7 @@ def _move_tangents(move: Callable[[Array], Array], primals: Any, tangents: Any) 
     def moved(result: Array, tangent: Array) -> Any:
         if jnp.issubdtype(result.dtype, jnp.inexact):
             return move(tangent)
-        return np.zeros(result.shape, tangent.dtype)
+        return zero_tangent(result)
 
     results = at_once(move, *primals)
     return results, jax.tree.map(moved, results, *tangents)

@@ -82,9 +82,9 @@ NARROW_DTYPES = frozenset(
 
 
 def require_dtype(dtype: np.dtype, field: str) -> None:
-    """Raises if this JAX has the dtype, but its compiler cannot move it."""
+    """Raises if this JAX has the dtype, but its compiler fails on some programs with it."""
     if dtype in NARROW_DTYPES:
-        require(jax, "0.4.38", f"{field}, of dtype {dtype},")
+        require(jax, "0.7.2", f"{field}, of dtype {dtype},")
 
 
 def wrap_key_data(words: Any, dtype: Any) -> Array:
@@ -139,6 +139,23 @@ def barrier(tree: T) -> T:
     return _differentiable_barrier(tree)
 
 
+def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], start: T) -> T:
+    """`lax.while_loop`, which also runs if the program comes from JAX's persistent cache.
+
+    From 0.5.1 to 0.6.0, a CPU skips a loop of unknown length in such a program. JAX caches no
+    program that has a callback, so this adds one, in a branch that is never taken.
+    """
+    is_at_risk = (0, 5, 1) <= _VERSION < (0, 6, 1) and jax.default_backend() == "cpu"
+    if not is_at_risk or not _jax.config.jax_compilation_cache_dir:
+        return lax.while_loop(unfinished, step, start)
+
+    def call_back() -> Array:
+        return pure_callback(lambda: np.True_, jax.ShapeDtypeStruct((), bool))
+
+    always = lax.cond(False, call_back, lambda: jnp.array(True))
+    return lax.while_loop(lambda carry: unfinished(carry) & always, step, start)
+
+
 def jvp_in_rule(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """`jax.jvp`, within a rule of `custom_jvp`. There integers once had integer tangents."""
     if _VERSION >= (0, 4, 34):
@@ -152,6 +169,13 @@ def jvp_in_rule(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
 
     results, moved = jax.jvp(fn, primals, jax.tree.map(as_float0, primals, tangents))
     return results, jax.tree.map(as_primal, results, moved)
+
+
+def zero_tangent(result: Array) -> Any:
+    """Returns what a rule of `custom_jvp` must give for a result of integers or flags."""
+    if _VERSION >= (0, 4, 34):
+        return jax.custom_derivatives.zero_from_primal(result)
+    return jnp.zeros_like(result)
 
 
 def _is_inexact(value: Any) -> bool:

@@ -21,6 +21,7 @@ from jaxreplay._backend.indexing import iota, peek, put
 from jaxreplay._backend.jit import largest_of_all, vary
 from jaxreplay._backend.numbers import count, flush, ranks
 from jaxreplay._backend.tiling import Tiling
+from jaxreplay._backend.versions import while_loop
 from jaxreplay._base import random
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -240,7 +241,7 @@ class WeightTree(Tree):
             )
 
         start = Carry(nodes, key, jnp.int32(0), iota(n), self._blanks(n))
-        end = lax.while_loop(unfinished, one_round, vary(start, like=start))
+        end = while_loop(unfinished, one_round, vary(start, like=start))
         valid = iota(n) < end.drawn
         probability = self.first_chances(end.leaves, nodes.root, end.nodes.root)
         return end.nodes, Draw.where(valid, end.indices, probability, self.capacity), end.leaves

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import vary
+from jaxreplay._backend.versions import while_loop
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._index.hash_table import same_bits
 from jaxreplay._parts.overflow import Placer
@@ -34,4 +35,4 @@ def newcomers(keys: PyTree, found: Array, none: int, wanted: Array, place: Place
 
     guess = wanted & absent & ~(twins & wanted[None]).any(axis=1)
     start = vary((~guess, guess), like=(rows, found, wanted))
-    return lax.while_loop(lambda guesses: (guesses[0] != guesses[1]).any(), correct, start)[1]
+    return while_loop(lambda guesses: (guesses[0] != guesses[1]).any(), correct, start)[1]

@@ -20,6 +20,7 @@ from jaxreplay._backend.cpu import fence, prefetched, settle
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import bit_width
 from jaxreplay._backend.tiling import Tiling
+from jaxreplay._backend.versions import while_loop
 from jaxreplay._base.pytrees import PyTree, description, paths
 from jaxreplay._storage.storage import Fields, Storage
 
@@ -71,7 +72,7 @@ class DeviceStorage(Storage):
     layout: Layout
 
     traceable = True
-    while_loop = staticmethod(lax.while_loop)
+    while_loop = staticmethod(while_loop)
     scan = staticmethod(lax.scan)
 
     @classmethod

@@ -39,7 +39,7 @@ def test_every_field_keeps_its_dtype_shape_and_bits(dtypes):
 
 def test_a_dtype_that_an_older_compiler_cannot_move_names_the_jax_that_it_needs(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "0.4.33")
-    with pytest.raises(ImportError, match=r"example, of dtype int4, needs jax 0\.4\.38 or later"):
+    with pytest.raises(ImportError, match=r"example, of dtype int4, needs jax 0\.7\.2 or later"):
         jxr.fifo(4).init(np.zeros(2, jnp.int4))
 
 

@@ -10,8 +10,7 @@ import pytest
 from jax._src import config, monitoring
 
 VERSION = jax.__version_info__
-FOUR_BITS = [jnp.int4] if VERSION >= (0, 4, 38) else []
-FOUR_BITS += [jnp.float4_e2m1fn] if hasattr(jnp, "float4_e2m1fn") else []
+FOUR_BITS = [jnp.int4, jnp.float4_e2m1fn] if VERSION >= (0, 7, 2) else []
 
 
 def since(*version):
