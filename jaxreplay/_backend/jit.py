@@ -90,14 +90,7 @@ def repeat(step: Callable[..., Any], most: int, rounds: Array, carry: Any, input
     `rounds` is at most `most`, and a step beyond it must change nothing. The step must close over
     no array. JAX cannot differentiate a loop of traced length in reverse, so there all `most` run.
     """
-    stop = largest_of_all(rounds)
-
-    def one_round(loop: tuple[Array, Any]) -> tuple[Array, Any]:
-        i, old = loop
-        return i + 1, step(i, old, inputs)
-
-    start = (lax.full_like(stop, 0), carry)
-    return versions.while_loop(lambda loop: loop[0] < stop, one_round, start)[1]
+    return versions.fori_loop(largest_of_all(rounds), lambda i, old: step(i, old, inputs), carry)
 
 
 @repeat.defjvp

@@ -156,6 +156,17 @@ def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], start: T)
     return lax.while_loop(lambda carry: unfinished(carry) & always, step, start)
 
 
+def fori_loop(rounds: Array, step: Callable[[Array, T], T], start: T) -> T:
+    """`lax.fori_loop` from 0 up to a traced number, through the `while_loop` above."""
+
+    def one_round(loop: tuple[Array, T]) -> tuple[Array, T]:
+        i, carry = loop
+        return i + 1, step(i, carry)
+
+    first = jnp.zeros((), rounds.dtype)
+    return while_loop(lambda loop: loop[0] < rounds, one_round, (first, start))[1]
+
+
 def jvp_in_rule(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """`jax.jvp`, within a rule of `custom_jvp`. There integers once had integer tangents."""
     if _VERSION >= (0, 4, 34):

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxreplay._backend.cpu import pin, pin_off_cpu
 from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import compiled, largest_of_all
+from jaxreplay._backend.versions import fori_loop
 from jaxreplay._base.batch import Receipt
 from jaxreplay._base.matching import observations_match
 from jaxreplay._base.pytrees import PyTree, description
@@ -180,7 +181,7 @@ class TrajectoryCore(EnvCore):
             entries = pin_off_cpu(table.read(slot)._replace(uses=None))
             return self.write(table, slot, entries, drawable)
 
-        return lax.fori_loop(0, -(-largest_of_all(total) // size), revise, table)
+        return fori_loop(-(-largest_of_all(total) // size), revise, table)
 
 
 def _rest(step: Step) -> Step:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.indexing import iota, peek, put
 from jaxreplay._backend.jit import largest_of_all
 from jaxreplay._backend.numbers import count, flush, is_negative, ranks
+from jaxreplay._backend.versions import fori_loop
 from jaxreplay._base import checks, random
 from jaxreplay._base.pytrees import description, is_traced
 from jaxreplay._index.least import LevelTree
@@ -128,7 +129,7 @@ class Sampler(Part, abc.ABC):
             return ring.remove(slot)
         # That is a scan, so skip it if no item is removed. A loop avoids a branch's copy.
         rounds = largest_of_all(leaving.astype(jnp.int32))
-        return lax.fori_loop(0, rounds, lambda _, ring: ring.remove(slot), ring)
+        return fori_loop(rounds, lambda _, ring: ring.remove(slot), ring)
 
 
 @description()

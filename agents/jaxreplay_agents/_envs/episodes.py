@@ -79,5 +79,6 @@ def evaluate(
         jnp.ones(episodes, bool),
         jnp.zeros(episodes, jnp.float32),
     )
-    *_, returns = jax.lax.while_loop(lambda carry: carry[2].any(), play, start)
-    return returns
+    *_, playing, returns = jax.lax.while_loop(lambda carry: carry[2].any(), play, start)
+    # Some releases of JAX skip this loop (see docs/versions.md), and that must not pass for 0.
+    return jnp.where(playing, jnp.nan, returns)
