@@ -231,6 +231,13 @@ is_committed = operator.attrgetter("committed" if hasattr(Array, "committed") el
 _TYPES_KNOW_MESHES = _VERSION >= (0, 6, 1)
 
 
+def in_host_memory(sharding: Any) -> Any:
+    """Returns the sharding, in the hosts' memory. A CPU once had no other kind than its own."""
+    device = next(iter(sharding.addressable_devices))
+    kinds = [memory.kind for memory in device.addressable_memories()]
+    return sharding.with_memory_kind("pinned_host") if "pinned_host" in kinds else sharding
+
+
 def local_parts(array: Array) -> Iterator[tuple[tuple[slice, ...], Any]]:
     """Yields the index and the data of each part that is the first copy, and is in this process."""
     for part in array.addressable_shards:

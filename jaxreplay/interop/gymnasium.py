@@ -211,7 +211,7 @@ class _VectorRecorder(Recorder, _VectorWrapper):
 
 
 def _is_vector(env: Any) -> bool:
-    return isinstance(getattr(env, "unwrapped", None), gymnasium.vector.VectorEnv)
+    return hasattr(getattr(env, "unwrapped", None), "single_action_space")
 
 
 def _single_spaces(env: Any) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxreplay._backend.tiling import Tiling
-from jaxreplay._backend.versions import local_parts, tensorstore_read_context
+from jaxreplay._backend.versions import in_host_memory, local_parts, tensorstore_read_context
 from jaxreplay._storage.device import Layout
 from jaxreplay._storage.host import aligned
 from jaxreplay._storage.storage import STREAM, Storage
@@ -63,11 +63,11 @@ class Untiled:
         """A NumPy array, or one in the host memory of each process if it spans several."""
         if not Team.is_shared(self.array):
             return zero_unused(*self._rows((), np.asarray(self.array)))
-        sharding = self.sharding.with_memory_kind("pinned_host")
+        sharding = in_host_memory(self.sharding)
         parts = [
             jax.device_put(
                 zero_unused(*self._rows(part.index, np.asarray(part.data))),
-                part.data.sharding.with_memory_kind("pinned_host"),
+                in_host_memory(part.data.sharding),
             )
             for part in self.array.addressable_shards
         ]

@@ -160,7 +160,7 @@ def test_mistakes_are_named():
 
 
 def test_a_vector_environment_names_the_gymnasium_that_it_needs(monkeypatch):
-    envs = gymnasium.vector.SyncVectorEnv([Counter])
+    envs = gymnasium.make_vec("CartPole-v1", 2, "sync")
     replay = jxr.Stateful(jxr.uniform(100), example(Counter()))
     monkeypatch.setattr(gymnasium, "__version__", "1.0.0")
     with pytest.raises(

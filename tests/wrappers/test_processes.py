@@ -95,7 +95,8 @@ def test_two_processes_add_sample_update_save_and_resume(tmp_path):
 
 if __name__ == "__main__":
     address, folder, resumed, rank = sys.argv[1:]
-    use_cpu_devices(2)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")  # Once it was no default.
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    use_cpu_devices(2)
     with quick():
         work(Path(folder), int(resumed))

@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from any_gymnasium import new_gymnasium
 from gymnasium import spaces
 
 from jaxreplay_agents import load_policy
@@ -83,6 +84,7 @@ def stop_and_resume(monkeypatch, command, first="", then=""):
 
 
 @pytest.mark.slow
+@new_gymnasium
 def test_r2d2_learns_to_recall_and_resumes_in_mid_episode_on_another_storage(capsys, monkeypatch):
     sizes = "--set length=2 --set period=1 --set burn_in=1 --set memory_size=8 --set hidden="
     command = f"train --agent r2d2 --env Recall-v0 --steps 2560 --seeds 2 {sizes}"
@@ -106,6 +108,7 @@ def test_r2d2_learns_to_recall_and_resumes_in_mid_episode_on_another_storage(cap
 
 
 @pytest.mark.slow
+@new_gymnasium
 def test_rlpd_takes_half_of_each_batch_from_the_log_and_resumes(monkeypatch):
     # The log's rewards are 100 too high, so the critics settle halfway between the two sources.
     target, action = np.random.default_rng(0).uniform([2, 0], [8, 10], (2000, 2)).T[:, :, None]
@@ -123,6 +126,7 @@ def test_rlpd_takes_half_of_each_batch_from_the_log_and_resumes(monkeypatch):
 
 
 @pytest.mark.slow
+@new_gymnasium
 def test_atari_is_preprocessed_and_each_frame_stored_once(capsys, monkeypatch):
     pytest.importorskip("ale_py")
     pytest.importorskip("cv2")
@@ -145,3 +149,10 @@ def test_atari_without_its_extra_gets_one_line(capsys, monkeypatch):
     assert main(["train", "--env", "ALE/Pong-v5"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "pip install ale-py opencv-python-headless" in line
+
+
+def test_an_older_gymnasium_is_named_in_one_line(monkeypatch, capsys, tmp_path):
+    monkeypatch.delattr(gymnasium.vector, "AutoresetMode", raising=False)
+    assert main(["train", "--env", "FrozenLake-v1", "--out", str(tmp_path / "run")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "needs Gymnasium 1.1 or later" in line

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from any_jax import since
 
 import jaxreplay as jxr
 from jaxreplay_agents._training import driver
@@ -107,6 +108,7 @@ def test_train_on_two_devices_resumes_between_two_points(capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@since(0, 5)  # The recorded return is for its random numbers.
 def test_a_run_that_the_first_release_left_unfinished_evaluates_and_resumes(capsys):
     shutil.unpack_archive(Path(__file__).parent.parent / "formats" / "run_from_0.1.0.zip", "out")
     curve = Path("out/metrics.csv").read_text()
