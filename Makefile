@@ -20,8 +20,12 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10 -m slow
 
+# It installs with uv, since pip searches for a very long time when all the floors are pinned.
+test-oldest: OLDEST := $(VENV)-oldest
 test-oldest:
-	$(MAKE) test VENV=$(VENV)-oldest PYTHON=$(OLD_PYTHON) PINS='$(FLOORS)'
+	test -d $(OLDEST) || $(OLD_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install -q uv
+	$(MAKE) test VENV=$(OLDEST) INSTALL='$(OLDEST)/bin/uv pip install -q -p $(OLDEST) $(FLOORS) -e'
 
 test-newest:
 	$(MAKE) test VENV=$(VENV)-newest PYTHON=$(NEW_PYTHON) PINS=
