@@ -3,22 +3,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # PINS adds to every install, as in PINS=jax==0.10.2 or PINS='jax[cuda12]'.
 INSTALL := $(BIN)/pip install -q $(PINS) -e
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
+CORE_TESTS := tests/backend tests/buffers tests/index tests/parts
+SANITIZED_TESTS := tests/backend/test_kernel*.py tests/buffers/test_laws.py
 OLD_PYTHON ?= python3.10
 # The newest JAX needs Python 3.12, and the newest PyArrow is allowed from 3.13 on.
 NEW_PYTHON ?= python3.13
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard jaxreplay/_backend/native/*.cc jaxreplay/_backend/native/*.h)
 # Each dependency at the lowest version that pyproject.toml allows.
 FLOORS := $(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 
-.PHONY: demo test test-slow test-oldest test-newest environments soak lint docs bench accelerators compilers gpu notebooks refresh-notebooks
+.PHONY: demo test test-slow test-oldest test-newest test-without-kernels test-sanitized builds environments soak lint docs bench accelerators compilers gpu notebooks refresh-notebooks
 
 demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
+	$(PYTEST)
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10 -m slow
+	$(PYTEST) -m slow
 
 # It installs with uv, since pip searches for a very long time when all the floors are pinned.
 test-oldest: OLDEST := $(VENV)-oldest
@@ -29,6 +33,24 @@ test-oldest:
 
 test-newest:
 	$(MAKE) test VENV=$(VENV)-newest PYTHON=$(NEW_PYTHON) PINS=
+
+# The core's tests as an accelerator runs them, and a CPU where the kernels could not be built.
+test-without-kernels: $(VENV)/.dev
+	JAXREPLAY_KERNELS=0 $(PYTEST) $(CORE_TESTS)
+
+# The kernels under the address and undefined-behaviour sanitizers. It needs GCC. Python itself is
+# not built with them, so it preloads their library, and that of C++ for its exceptions.
+test-sanitized: SANITIZED := $(abspath .cache/sanitized)
+test-sanitized: $(VENV)/.dev
+	rm -rf $(SANITIZED)
+	$(BIN)/pip install -q --no-deps --target $(SANITIZED) --config-settings cmake.define.SANITIZE=ON .
+	ldd $(SANITIZED)/jaxreplay/_backend/native/*.so | grep libasan
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(SANITIZED) \
+	$(PYTEST) --capture sys -m "" $(SANITIZED_TESTS)
+
+builds: $(VENV)/.dev
+	tests/environments/builds $(BIN)/python
 
 environments:
 	tests/environments/run
@@ -84,12 +106,12 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("jaxreplay needs Python 3.10 or later. Name one with: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.plain: pyproject.toml | $(BIN)/python
+$(VENV)/.plain: $(SOURCES) | $(BIN)/python
 	$(INSTALL) .
 	@touch $@
 
 # gymnax holds JAX below 0.12. So it is tested on Python 3.11 alone.
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
+$(VENV)/.dev: $(SOURCES) | $(BIN)/python
 	$(INSTALL) ".[dev$$($(BIN)/python -c 'import sys; print(",gymnax" * (sys.version_info[:2] == (3, 11)))')]"
 	@touch $@
 
@@ -106,6 +128,6 @@ $(VENV)/.docs: pyproject.toml | $(BIN)/python
 	$(INSTALL) ".[docs]"
 	@touch $@
 
-$(VENV)/.notebooks: pyproject.toml | $(BIN)/python
+$(VENV)/.notebooks: $(SOURCES) | $(BIN)/python
 	$(INSTALL) ".[notebooks]"
 	@touch $@

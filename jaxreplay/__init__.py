@@ -1,6 +1,7 @@
 """Experience replay for JAX: buffers as immutable pytrees, with pure, compiled methods."""
 
 from jaxreplay import datasets, plots, saving, tables, testing
+from jaxreplay._backend.library import kernel_status
 from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.records import Step, Transition, Window
 from jaxreplay._base.stats import Stats
@@ -99,6 +100,7 @@ __all__ = [
     "Window",
     "datasets",
     "fifo",
+    "kernel_status",
     "load",
     "pack",
     "plots",

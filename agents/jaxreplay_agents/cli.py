@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import functools
+import importlib.metadata
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import jaxreplay as jxr
 from jaxreplay_agents._base.errors import INTERRUPTED, MISTAKE, InputError
 from jaxreplay_agents._cli import recommend
 from jaxreplay_agents._cli.convert import convert
@@ -41,6 +43,18 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See '{self.prog} --help'.")
 
 
+class _Version(argparse.Action):
+    """Unlike argparse's own, it makes its text only when asked, since that tries the kernels."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        ours, jax_version = map(importlib.metadata.version, ("jaxreplay", "jax"))
+        try:
+            print(f"jaxreplay {ours}, JAX {jax_version}, {jxr.kernel_status()}")
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        parser.exit()
+
+
 def _count(text: str, most: int = 2**31 - 1) -> int:
     with contextlib.suppress(ValueError):
         if 1 <= int(text) <= most:
@@ -66,6 +80,8 @@ def _command(
 def _parser() -> argparse.ArgumentParser:
     # No abbreviations: `--seed 3` would silently mean three seeds.
     parser = _Parser("jaxreplay", description="Train and evaluate agents.", allow_abbrev=False)
+    about = "print the version, and whether a CPU uses the native kernels"
+    parser.add_argument("--version", action=_Version, nargs=0, help=about)
     group = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     count: dict[str, Any] = {"type": _count, "metavar": "N"}
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxreplay._backend.hlo import Instruction, Program, Shape, UnreadableError
+from jaxreplay._backend.library import PREFIX
 
 # What an instruction holds: None, a `Watched` array, or a dict from tuple index to either.
 Value = Any
@@ -66,6 +67,10 @@ class _Tracker:
             return inputs[0]
         if step.opcode in _READS_PART:
             return None
+        if step.attribute(rf'custom_call_target="({PREFIX})'):
+            # A kernel reads parts of its operands, and those that it updates are its first results.
+            updated = dict(enumerate(inputs[: step.aliased_operands]))
+            return updated if step.shape.startswith("(") else updated.get(0)
         if step.opcode in ("fusion", "call", "async-start"):
             return self.run(called[0], dict(enumerate(inputs)), fused or step.opcode == "fusion")
         if step.opcode == "while":

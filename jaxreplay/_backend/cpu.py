@@ -18,8 +18,6 @@ T = TypeVar("T")
 PyTree = Any
 
 BLOCK = 512  # Rows. The work on a block grows with the square of this.
-_CACHE_LINE, _CACHED = 64, 2**22  # Bytes, as is the next.
-_SHORT_ROW = 512  # The processor prefetches the rest of a longer one by itself.
 
 
 def on_cpu(tuned: Callable[[], T], plain: Callable[[], T]) -> T:
@@ -79,31 +77,6 @@ def pin_off_cpu(tree: T) -> T:
 def fence(values: Array) -> Array:
     """An optimization barrier, which also keeps XLA from splitting a gather among its users."""
     return on_cpu(lambda: barrier(values), lambda: values)
-
-
-def prefetched(array: Array, stride: int, index: Array) -> Array:
-    """The same index, after a CPU has touched each cache line of those rows of `stride` elements.
-
-    A loop that copies rows waits for their cache misses one by one. One that only touches them has
-    many on their way at once.
-    """
-    size = array.dtype.itemsize
-    is_slow = _CACHE_LINE < stride * size <= _SHORT_ROW and array.size * size > _CACHED
-    if not is_slow or index.size < 16 or array.dtype == bool:
-        return index
-
-    def touch() -> Array:
-        columns = np.r_[: stride - 1 : _CACHE_LINE // size, stride - 1].astype(np.int32)
-        at = settle((index.reshape(-1, 1) * stride + columns[None]).ravel())
-        nothing = (settle(peek(array.ravel(), at))[-1] != 0).astype(jnp.int32) >> 1
-        return settle(index + nothing)
-
-    return on_cpu(touch, lambda: index)
-
-
-def skip_unless(needed: Array, work: Callable[[], Array], result: Array) -> Array:
-    """`work()`, which gives `result` when it is not `needed`. A CPU then branches around it."""
-    return on_cpu(lambda: lax.cond(needed, work, lambda: result), work)
 
 
 def chase(links: Array, longest: int) -> Array:

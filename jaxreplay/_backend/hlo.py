@@ -47,6 +47,11 @@ class Instruction(NamedTuple):
             )
         ]
 
+    @property
+    def aliased_operands(self) -> int:
+        """How many of a custom call's operands it updates in place."""
+        return len(re.findall(r"\{\d*\}: \(\d+, \{\}\)", self.attributes))
+
     def attribute(self, pattern: str) -> str | None:
         """What the pattern's group matches in the attributes."""
         found = re.search(pattern, self.attributes)

@@ -19,10 +19,12 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
+from jax.interpreters import ad
 
 T = TypeVar("T")
 
+JAX_VERSION = jax.__version__
 _VERSION = jax.__version_info__
 _jax: Any = jax  # For names that only some versions have, which a type checker would refuse.
 
@@ -92,6 +94,19 @@ def wrap_key_data(words: Any, dtype: Any) -> Array:
     if _accepts(jax.random.wrap_key_data, "dtype"):
         return jax.random.wrap_key_data(words, dtype=dtype)
     return jax.random.wrap_key_data(words, impl=dtype._impl.name)
+
+
+def is_plain_threefry(key: Array) -> bool:
+    """Returns whether this is one key, whose bits JAX draws as it does by default from 0.5 on.
+
+    JAX's check for the reuse of keys must see each draw, so with that on, no key is plain.
+    """
+    if not _jax.config.jax_threefry_partitionable or _jax.config.jax_debug_key_reuse:
+        return False
+    if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key.shape == () and str(key.dtype) == "key<fry>"
+    is_raw_key = key.shape == (2,) and key.dtype == jnp.uint32
+    return is_raw_key and _jax.config.jax_default_prng_impl == "threefry2x32"
 
 
 # Compiling
@@ -295,6 +310,45 @@ def reshard(tree: T, sharding: Any) -> T:
     if hasattr(jax.sharding, "reshard"):
         return _jax.sharding.reshard(tree, sharding)
     return importlib.import_module("jax.experimental.shard").reshard(tree, sharding)
+
+
+# Native kernels, and the primitive that calls them
+
+ffi: Any = importlib.import_module("jax.ffi" if _VERSION >= (0, 5) else "jax.extend.ffi")
+FFI_CAN_ALIAS = _accepts(ffi.ffi_call, "input_output_aliases")
+
+
+def type_like(other: Any, spec: ShapeDtypeStruct) -> Any:
+    """Returns the type of an array of this shape and dtype, which lies where the `other` does."""
+    options: dict[str, Any] = {"shape": spec.shape, "dtype": spec.dtype, "weak_type": False}
+    if _VERSION >= (0, 5):
+        whole = jax.sharding.PartitionSpec(*[None] * len(spec.shape))
+        options["sharding"] = jax.sharding.NamedSharding(other.sharding.mesh, whole)
+    return other.update(**options)
+
+
+def symbolic_zero(result: Array) -> Any:
+    """Returns what a primitive's rule for `jvp` must give for a result that does not move."""
+    array_type = jax.typeof(result) if hasattr(jax, "typeof") else _jax.core.get_aval(result)
+    is_newer = _VERSION >= (0, 4, 34)
+    return ad.Zero(array_type.to_tangent_aval() if is_newer else array_type.at_least_vspace())
+
+
+def is_partitioned(axes: Any) -> bool:
+    """Returns whether XLA splits the code that is lowered in this context among several devices."""
+    if hasattr(axes, "manual_axes"):  # It is within `shard_map`.
+        return any(
+            size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes
+        )
+    return getattr(axes, "num_devices", 1) > 1  # An older `pmap` has none, and splits nothing.
+
+
+def allow_in_shard_map(primitive: Any) -> None:
+    """Tells an older `shard_map` that results vary between devices as the arguments do."""
+    if _VERSION < (0, 6, 1):
+        older = importlib.import_module("jax.experimental.shard_map")
+        older.register_standard_check(primitive)
+        older.register_standard_rewrite(primitive)
 
 
 # TensorStore

@@ -6,6 +6,8 @@ from jax import Array, lax
 
 from jaxreplay._backend.cpu import chase
 from jaxreplay._backend.indexing import iota, peek, put
+from jaxreplay._backend.kernels import array_spec, run_kernel
+from jaxreplay._backend.versions import is_plain_threefry
 from jaxreplay._base.stats import Count
 
 
@@ -27,13 +29,33 @@ def words(key: Array, choices: int, n: int) -> Array:
     own. Only independence between rows rests on the hash. On a CPU, JAX's own bits for every row
     and level of a tree would cost more than the descent.
     """
-    first, second = jax.random.bits(key, (2, choices, 1), jnp.uint32)
+    return spread(salts(key, choices), n)
+
+
+def salts(key: Array, choices: int) -> Array:
+    """Returns the uint32[2, choices, 1] that `words` draws."""
+    shape = (2, choices, 1)
+    if not is_plain_threefry(key):
+        return jax.random.bits(key, shape, jnp.uint32)
+
+    def in_jax(words: Array) -> list[Array]:
+        return [
+            jax.random.bits(jax.random.wrap_key_data(words, impl="threefry2x32"), shape, jnp.uint32)
+        ]
+
+    results = [array_spec(shape, jnp.uint32)]
+    return run_kernel("random_bits", in_jax, inputs=[jax.random.key_data(key)], results=results)[0]
+
+
+def spread(salts: Array, n: int) -> Array:
+    """Returns the `words` that come of these salts."""
+    first, second = salts
     return scramble(scramble(jnp.arange(n, dtype=jnp.uint32)[None] + first) ^ second)
 
 
 def numbered_words(key: Array, choices: int, number: Count) -> Array:
     """Returns `words` for rows with 64-bit numbers. A row's depend on its number and the key."""
-    first, second = jax.random.bits(key, (2, choices, 1), jnp.uint32)
+    first, second = salts(key, choices)
     mixed = scramble(number.low[None] + first) + number.high[None]
     return scramble(scramble(mixed) ^ second)
 

@@ -231,6 +231,11 @@ def zero_counts() -> Count:
     return Count(jnp.zeros(len(_KEPT), jnp.uint32), jnp.zeros(len(_KEPT), jnp.uint32))
 
 
+def places(*names: str) -> list[int]:
+    """Returns where these counts lie in a state's vector."""
+    return [_PLACES[name] for name in names]
+
+
 def tally(counts: Count, **amounts: ArrayLike) -> Count:
     place = np.arange(len(_KEPT))
     return counts + sum(jnp.where(place == _PLACES[k], n, 0) for k, n in amounts.items())

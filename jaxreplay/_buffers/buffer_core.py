@@ -13,20 +13,20 @@ from jax import Array
 from jaxreplay._backend.cpu import in_blocks, pin
 from jaxreplay._backend.indexing import put
 from jaxreplay._backend.jit import compiled
-from jaxreplay._backend.numbers import count, ranks
+from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, receipt_of
 from jaxreplay._base.pytrees import PyTree, description, is_traced
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import operation
+from jaxreplay._buffers.insert import append, insert
 from jaxreplay._buffers.rows import Rows, cast, first_rows
 from jaxreplay._buffers.state import BufferState, Index
 from jaxreplay._index.hash_table import HashTable, heads_of
 from jaxreplay._index.ring import Ring
-from jaxreplay._index.table import Entries
 from jaxreplay._index.tree import Draw
 from jaxreplay._parts.duplicates import newcomers
-from jaxreplay._parts.overflow import Overflow, Reject, placer
+from jaxreplay._parts.overflow import DropOldest, Overflow, Reject, placer
 from jaxreplay._parts.part import Part, key_for, saved_form, traits
 from jaxreplay._parts.samplers import Pool, Sampler
 from jaxreplay._storage.storage import Maker, Storage
@@ -241,23 +241,31 @@ class BufferCore(Core):
         self, index: Index, rows: Arrivals, real: Array, found: Array | None, key: Any
     ) -> tuple[Index, Array, Receipt]:
         """Also the slot to which each row is to be written."""
-        table, wanted = index.table, (offered := rows.wanted & real)
-        place = placer(self.overflow, table, index.ring, rows.priority, key)
-        if found is not None:
-            wanted = newcomers(rows.keys, found, self.capacity, wanted, place)
-        ring, slot, accepted, stays = place(wanted)
-        serial = table.added + (ranks(accepted) + 1)
-        target = jnp.where(stays, slot, self.capacity)
-        entries = Entries(serial, rows.priority, rows.version, hidden=jnp.zeros_like(accepted))
-        table = table.write(self.specs, target, entries).tally(
-            added=count(accepted),
-            displaced=jnp.maximum(count(accepted) - (self.capacity - index.ring.size), 0),
-            refused_full=count(wanted & ~accepted),
-            refused_duplicate=count(offered & ~wanted),
-        )
+        table, ring = index.table, index.ring
+        wanted = offered = rows.wanted & real
+        if isinstance(self.overflow, DropOldest | Reject) and found is None:
+            table, ring, new = append(
+                table,
+                self.specs,
+                ring,
+                wanted,
+                rows.priority,
+                rows.version,
+                overwrites=not self.rejects,
+            )
+        else:
+            place = placer(self.overflow, table, ring, rows.priority, key)
+            if found is not None:
+                wanted = newcomers(rows.keys, found, self.capacity, wanted, place)
+            placement = place(wanted)
+            free = self.capacity - ring.size
+            table, new = insert(
+                table, self.specs, free, wanted, placement, rows.priority, rows.version
+            )
+            table, ring = table.tally(refused_duplicate=count(offered & ~wanted)), placement.ring
         if index.hashes is not None and rows.heads is not None:
-            index = index.having(hashes=index.hashes.move(target, rows.heads))
-        return index.having(table=table, ring=ring), target, receipt_of(accepted, Ids(slot, serial))
+            index = index.having(hashes=index.hashes.move(new.target, rows.heads))
+        return index.having(table=table, ring=ring), new.target, receipt_of(new.accepted, new.ids)
 
     @compiled("n")
     def _remove(

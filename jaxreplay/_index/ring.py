@@ -7,13 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._backend.cpu import pin_together, skip_unless
+from jaxreplay._backend.cpu import pin_together
 from jaxreplay._backend.indexing import iota, peek, put
 from jaxreplay._backend.numbers import count, ranks
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base.pytrees import register_dataclass
-
-_CACHED = 2**16  # A smaller ring is cheaper to read than to branch around.
 
 
 @register_dataclass
@@ -73,15 +71,9 @@ class Ring:
         return self._look_up((self.extent[0] + turn) % self.capacity)
 
     def _look_up(self, index: Array) -> Array:
-        # Most replay buffers never get a hole, and are spared a cache miss per row. A CPU branches.
-        # Elsewhere a branch is expensive, and under `vmap` there is none: they read one spot.
-        def look_up() -> Array:
-            slots = self._tiling.peek(self.slots, jnp.where(self.mixed, index, 0))
-            return jnp.where(self.mixed, slots, index)
-
-        if not self.by_age or self.capacity < _CACHED:
-            return look_up()
-        return skip_unless(self.mixed, look_up, index)
+        # Most replay buffers never get a hole. They read one spot, and are spared a miss per row.
+        slots = self._tiling.peek(self.slots, jnp.where(self.mixed, index, 0))
+        return jnp.where(self.mixed, slots, index)
 
     def grow(self, n: Array) -> "Ring":
         """Takes the next `n` places into use. Beyond the capacity, these are the first ones."""

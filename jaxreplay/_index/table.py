@@ -5,6 +5,7 @@ for no slot: a write to it is dropped, and a read of it gives zeros.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +17,9 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.cpu import pin, settle
 from jaxreplay._backend.indexing import iota, put_largest
 from jaxreplay._backend.jit import compiled
+from jaxreplay._backend.kernels import array_spec, run_kernel
 from jaxreplay._backend.numbers import count
+from jaxreplay._backend.rows import scatter_rows
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base import stats
 from jaxreplay._base.batch import Batch, Ids
@@ -45,6 +48,10 @@ class Entries(NamedTuple):
     def live(self) -> Array:
         return self.stored & ~self.hidden
 
+    def has(self, ids: Ids) -> Array:
+        """Returns whether each of these entries is that of the id's item."""
+        return self.stored & (self.serial == ids.serial)
+
     def pack(self) -> Array:
         """int32[n, 4]. Side by side, a slot's values cost one cache miss instead of four."""
         high = self.serial.high | (self.hidden.astype(jnp.uint32) << 31)
@@ -56,6 +63,17 @@ class Entries(NamedTuple):
         high, low, code, version = (packed[..., column] for column in range(4))
         serial = Count((high & 0x7FFFFFFF).astype(jnp.uint32), low.astype(jnp.uint32))
         return cls(serial, _unsort(code), version, high < 0, uses)
+
+    @classmethod
+    def specs(cls, shape: tuple[int, ...]) -> "Entries":
+        """Returns the shapes and dtypes of entries without uses, as a kernel gives them."""
+        serial = Count(array_spec(shape, jnp.uint32), array_spec(shape, jnp.uint32))
+        return cls(
+            serial,
+            array_spec(shape, jnp.float32),
+            array_spec(shape, jnp.int32),
+            array_spec(shape, bool),
+        )
 
 
 def sortable(priority: Array) -> Array:
@@ -123,15 +141,18 @@ class SlotTable:
         """The entries of some slots, or of all."""
         if slot is None:
             return Entries.unpack(self._tiling.untile(self.entries), self._uses(slot))
-        # Fetched in a loop that does nothing else, where a CPU overlaps the cache misses.
-        packed = settle(self._tiling.peek(self.entries, slot))
-        real = (slot >= 0) & (slot < self.capacity)
-        return Entries.unpack(jnp.where(real[..., None], packed, 0), self._uses(slot))
+        [entries] = run_kernel(
+            "read_entries",
+            functools.partial(_read_entries, self.capacity),
+            sizes=[self.capacity],
+            inputs=[self.entries, slot.astype(jnp.int32)],
+            results=[Entries.specs(slot.shape)],
+        )
+        return entries._replace(uses=self._uses(slot))
 
     def locate(self, ids: Ids) -> Array:
         """The slot of each id's item, or no slot if it has left."""
-        entries = self.read(ids.slot)
-        return jnp.where(entries.stored & (entries.serial == ids.serial), ids.slot, self.capacity)
+        return jnp.where(self.read(ids.slot).has(ids), ids.slot, self.capacity)
 
     def batch(self, draw: Draw, data: PyTree) -> Batch:
         entries = self.read(draw.indices)
@@ -144,21 +165,23 @@ class SlotTable:
     @compiled(donate="self")
     def saw(self, priority: Array, where: Array) -> "SlotTable":
         """Raises the default priority to the largest of these."""
-        # As integers: XLA hands a maximum of floats to a library, and so cuts a CPU loop in pieces.
-        largest = _unsort(jnp.max(sortable(priority), where=where, initial=0))
-        return dataclasses.replace(self, largest=jnp.maximum(self.largest, largest))
+        return dataclasses.replace(self, largest=_raised(self.largest, priority, where))
 
     def with_tree(self, name: str, nodes: Nodes) -> "SlotTable":
         return dataclasses.replace(self, trees=self.trees | {name: nodes})
 
     def write(self, specs: Specs, slot: Array, entries: Entries) -> "SlotTable":
         """Replaces the entries of distinct slots. By default their items are unused."""
-        packed = self._put(slot, entries.pack())
+        table = dataclasses.replace(self, entries=self._put(slot, entries.pack()))
+        return table.follow(specs, slot, entries)
+
+    def follow(self, specs: Specs, slot: Array, entries: Entries) -> "SlotTable":
+        """Finishes a `write`: sets the uses and the leaves of slots that now have these entries."""
         if self.uses is None:
-            return self._follow(specs, packed, slot, entries, unique=True)
+            return self._write_leaves(specs, slot, entries, unique=True)
         uses = jnp.zeros_like(slot) if entries.uses is None else entries.uses
         table = self.with_uses(slot, uses)
-        return table._follow(specs, packed, slot, entries._replace(uses=uses), unique=True)
+        return table._write_leaves(specs, slot, entries._replace(uses=uses), unique=True)
 
     def used(self, specs: Specs, slot: Array, times: Array) -> tuple[Array, dict[str, Array]]:
         """The uses that some slots would then have, and their leaves in the trees that follow."""
@@ -218,16 +241,18 @@ class SlotTable:
         self, specs: Specs, ids: Ids, priority: Array, mask: Array, good: Array
     ) -> "SlotTable":
         """Sets the `good` priorities of the items that are still stored, and counts the others."""
-        slot, tiling = self.locate(ids), self._tiling
-        meant = mask & (slot < self.capacity)
-        # Both ways of being no slot are in one array, so that the tests above run once.
-        slot = pin(jnp.where(meant & good, slot, self.capacity + meant.astype(jnp.int32)))
-        packed = put_largest(self.entries, tiling.element(slot, _PRIORITY), sortable(priority))
-        table = self.saw(priority, slot < self.capacity)
-        table = table.tally(ignored_updates=count(slot > self.capacity))
-        # Read back, so that rows with the same id agree on their leaf.
-        entries = Entries.unpack(tiling.take(packed, slot), self._uses(slot))
-        return table._follow(specs, packed, slot, entries, unique=False)
+        packed, largest, counts, slot, entries = run_kernel(
+            "set_priorities",
+            functools.partial(_set_priorities, self.capacity),
+            sizes=[self.capacity, *stats.places("ignored_updates")],
+            updated=[self.entries, self.largest, self.counts],
+            inputs=[ids, lax.stop_gradient(priority), mask, good],
+            results=[ids.slot, Entries.specs(ids.slot.shape)],
+        )
+        table = dataclasses.replace(self, entries=packed, largest=largest, counts=counts)
+        return table._write_leaves(
+            specs, slot, entries._replace(uses=self._uses(slot)), unique=False
+        )
 
     @property
     def _tiling(self) -> Tiling:
@@ -240,7 +265,7 @@ class SlotTable:
     def _put(self, slot: Array, packed: Array) -> Array:
         for nodes in self.trees.values():  # Their last writes may have read the entries.
             slot = jnp.where(after(nodes.root), slot, self.capacity)
-        return self._tiling.put(self.entries, slot, packed, unique=True)
+        return scatter_rows(self._tiling, self.entries, slot, packed, stop=self.capacity)
 
     def _uses(self, slot: Array | None) -> Array | None:
         if self.uses is None:
@@ -248,11 +273,48 @@ class SlotTable:
         tiling = Tiling.of(self.capacity)
         return tiling.untile(self.uses) if slot is None else pin(tiling.take(self.uses, slot))
 
-    def _follow(
-        self, specs: Specs, packed: Array, slot: Array, entries: Entries, *, unique: bool
+    def _write_leaves(
+        self, specs: Specs, slot: Array, entries: Entries, *, unique: bool
     ) -> "SlotTable":
         trees = {
             name: spec.tree.write(self.trees[name], slot, spec.leaves(entries, slot), unique=unique)
             for name, spec in specs.items()
         }
-        return dataclasses.replace(self, entries=packed, trees=trees)
+        return dataclasses.replace(self, trees=trees)
+
+
+# What the kernels of `native/table.cc` do, in JAX.
+
+
+def _read_entries(capacity: int, packed: Array, slot: Array) -> list[Entries]:
+    # Fetched in a loop that does nothing else, where a CPU overlaps the cache misses.
+    rows = settle(Tiling.of(capacity, (4,)).peek(packed, slot))
+    real = (slot >= 0) & (slot < capacity)
+    return [Entries.unpack(jnp.where(real[..., None], rows, 0), None)]
+
+
+def _set_priorities(
+    capacity: int,
+    packed: Array,
+    largest: Array,
+    counts: Count,
+    ids: Ids,
+    priority: Array,
+    mask: Array,
+    good: Array,
+) -> tuple[Array, Array, Count, Array, Entries]:
+    tiling = Tiling.of(capacity, (4,))
+    [old] = _read_entries(capacity, packed, ids.slot)
+    meant = mask & old.has(ids)
+    # Both ways of being no slot are in one array, so that the tests above run once.
+    slot = pin(jnp.where(meant & good, ids.slot, capacity + meant.astype(jnp.int32)))
+    packed = put_largest(packed, tiling.element(slot, _PRIORITY), sortable(priority))
+    largest = _raised(largest, priority, slot < capacity)
+    counts = stats.tally(counts, ignored_updates=count(slot > capacity))
+    # Read back, so that rows with the same id agree on their leaf.
+    return packed, largest, counts, slot, Entries.unpack(tiling.take(packed, slot), None)
+
+
+def _raised(largest: Array, priority: Array, where: Array) -> Array:
+    # As integers: XLA hands a maximum of floats to a library, and so cuts a CPU loop in pieces.
+    return jnp.maximum(largest, _unsort(jnp.max(sortable(priority), where=where, initial=0)))

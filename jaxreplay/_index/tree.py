@@ -6,6 +6,7 @@ leaves alone, and cannot drift.
 """
 
 import abc
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from jax import Array, lax
 from jaxreplay._backend.cpu import pin, settle
 from jaxreplay._backend.indexing import iota, peek, put
 from jaxreplay._backend.jit import largest_of_all, vary
+from jaxreplay._backend.kernels import array_spec, run_kernel
 from jaxreplay._backend.numbers import count, flush, ranks
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._backend.versions import while_loop
@@ -121,7 +123,10 @@ class Tree(abc.ABC):
         """Sets the leaves whose index is in range, and recomputes all that lies above them."""
         if not len(index):
             return nodes
-        tilings, leaves = self.tilings, self._kept(leaves)
+        return self._write(nodes, index, self._kept(leaves), unique)
+
+    def _write(self, nodes: Nodes, index: Array, leaves: Array, unique: bool) -> Nodes:
+        tilings = self.tilings
         target = jnp.where((index < self.capacity) & after(nodes.root), index, -1)
         if len(index) == 1:
             return self._write_one(nodes, target, leaves)
@@ -202,7 +207,7 @@ class WeightTree(Tree):
 
     def draw(self, nodes: Nodes, key: Array, n: int) -> Draw:
         """`n` independent draws."""
-        index, leaves = self._descend(nodes, key, n)
+        index, leaves = self._descend(nodes, self._salts(key), n)
         probability = self.share(leaves, nodes.root)
         return Draw.where(self.can_draw(nodes), index, probability, self.capacity)
 
@@ -227,7 +232,7 @@ class WeightTree(Tree):
 
         def one_round(carry: Carry) -> Carry:
             key, now = jax.random.split(carry.key)
-            index, leaves = self._descend(carry.nodes, now, width)
+            index, leaves = self._descend(carry.nodes, self._salts(now), width)
             repeat = jnp.any(earlier & (index[:, None] == index[None, :]), axis=1)
             new = ~repeat & self.can_draw(carry.nodes)
             row = jnp.where(new, carry.drawn + ranks(new), n)
@@ -246,10 +251,13 @@ class WeightTree(Tree):
         probability = self.first_chances(end.leaves, nodes.root, end.nodes.root)
         return end.nodes, Draw.where(valid, end.indices, probability, self.capacity), end.leaves
 
-    def _descend(self, nodes: Nodes, key: Array, n: int) -> tuple[Array, Array]:
-        """`n` random leaves: their indexes, and their nodes."""
+    def _salts(self, key: Array) -> Array:
         # Each level gets its own fraction: one float32 cannot tell 2^20 leaves apart fairly.
-        fractions = settle(random.fractions(random.words(key, len(nodes.levels), n)))
+        return random.salts(key, len(self.tilings))
+
+    def _descend(self, nodes: Nodes, salts: Array, n: int) -> tuple[Array, Array]:
+        """`n` random leaves: their indexes, and their nodes."""
+        fractions = settle(random.fractions(random.spread(salts, n)))
         index = jnp.zeros(n, jnp.int32)
         for (tiling, level), fraction in zip(self._downwards(nodes), fractions, strict=True):
             rows = siblings(tiling, level, index)
@@ -296,6 +304,24 @@ class SumTree(WeightTree):
 
     def _kept(self, leaves: Array) -> Array:
         return flush(leaves)
+
+    def _write(self, nodes: Nodes, index: Array, leaves: Array, unique: bool) -> Nodes:
+        def in_jax(nodes: Nodes, index: Array, leaves: Array) -> list[Nodes]:
+            return [Tree._write(self, nodes, index, leaves, unique)]
+
+        inputs = index.astype(jnp.int32), leaves.astype(jnp.float32)
+        sizes = self.capacity, len(self.tilings)
+        return run_kernel("set_leaves", in_jax, sizes=sizes, updated=[nodes], inputs=inputs)[0]
+
+    def _descend(self, nodes: Nodes, salts: Array, n: int) -> tuple[Array, Array]:
+        index, leaves = run_kernel(
+            "descend",
+            functools.partial(super()._descend, n=n),
+            sizes=[len(self.tilings)],
+            inputs=[nodes, salts],
+            results=[array_spec((n,), jnp.int32), array_spec((n,), jnp.float32)],
+        )
+        return index, leaves
 
     def weights(self, rows: Array) -> Array:
         return rows

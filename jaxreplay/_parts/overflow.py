@@ -56,7 +56,7 @@ class DropOldest(Overflow):
     _traits = Traits(by_age=True)
 
     def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array) -> Placer:
-        return functools.partial(_wrap_around, ring)
+        return functools.partial(wrap_around, ring)
 
 
 @description()
@@ -65,7 +65,7 @@ class Reject(Overflow):
     """A full buffer refuses new rows."""
 
     def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array) -> Placer:
-        return functools.partial(_fill, ring)
+        return functools.partial(fill, ring)
 
 
 @description()
@@ -106,14 +106,15 @@ class Reservoir(Overflow):
         return functools.partial(_reservoir, ring, stats.added + stats.refused_full, key)
 
 
-def _fill(ring: Ring, wanted: Array) -> Placement:
+def fill(ring: Ring, wanted: Array) -> Placement:
     """Places rows in free slots while there are any."""
     turn = ranks(wanted)
     fits = wanted & (turn < ring.capacity - ring.size)
     return Placement(ring.grow(count(fits)), ring.next(turn), fits, fits)
 
 
-def _wrap_around(ring: Ring, wanted: Array) -> Placement:
+def wrap_around(ring: Ring, wanted: Array) -> Placement:
+    """Places rows in free slots, and then in those of the oldest items."""
     rank, n = ranks(wanted), count(wanted)
     slot = ring.next(rank)
     return Placement(ring.grow(n), slot, wanted, wanted & (n - rank <= ring.capacity))
@@ -130,7 +131,7 @@ def _outrank(ring: Ring, lowest: Array, rank: Array, wanted: Array) -> Placement
     below = count(lowest[None, :, 0] < rank[:, None], axis=1)
     ahead = count(earlier & wanted[None] & (rank[None] >= rank[:, None]), axis=1)
     accepted = wanted & (ahead < free + below)
-    ring, slot, fits, _ = _fill(ring, accepted)
+    ring, slot, fits, _ = fill(ring, accepted)
     if n == 1:
         return Placement(ring, jnp.where(fits, slot, lowest_slot), accepted, accepted)
 
@@ -149,7 +150,7 @@ def _reservoir(ring: Ring, seen: Count, key: Array, wanted: Array) -> Placement:
 
     So it does not matter how the rows are batched, and one key may serve every add.
     """
-    ring, slot, fits, _ = _fill(ring, wanted)
+    ring, slot, fits, _ = fill(ring, wanted)
     number = seen + (ranks(wanted) + 1)
     coarse, fine, slot_high, slot_low = random.numbered_words(key, 4, number)
     luck = (coarse + random.fractions(fine)) * 2.0**-32

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxreplay._backend.cpu import fence, prefetched, settle
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import bit_width
+from jaxreplay._backend.rows import Part, gather_parts, scatter_rows
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._backend.versions import while_loop
 from jaxreplay._base.pytrees import PyTree, description, paths
@@ -51,6 +51,12 @@ class Layout(NamedTuple):
             x.reshape(len(x), self.fields[i].size) for i, x in zip(group, parts, strict=True)
         ]
         return jnp.concatenate(columns, axis=1, dtype=first.dtype)
+
+    def part(self, number: int) -> Part:
+        """Returns where a field lies in the rows of its array."""
+        group = next(group for group in self.groups if number in group)
+        start = sum(self.fields[i].size for i in group[: group.index(number)])
+        return Part(start, self.fields[number].shape)
 
     def unpack(self, rows: Sequence[Array], number: int) -> Array:
         """One field, from rows of each array."""
@@ -90,29 +96,29 @@ class DeviceStorage(Storage):
         return self.layout.capacity
 
     def read(self, slot: Array) -> PyTree:
-        slot = settle(slot)
-        for tiling, array in zip(self.layout.tilings, self.arrays, strict=True):
-            slot = prefetched(array, tiling.stride, slot)
-        pairs = zip(self._rows(slot), self.layout.groups, strict=True)
-        # Or XLA would fetch each field's part of a shared row in a loop of its own.
-        rows = [fence(array) if group[1:] else array for array, group in pairs]
-        fields = (self.layout.unpack(rows, number) for number in range(len(self.layout.fields)))
-        return self.layout.structure.unflatten(fields)
+        every_field = tuple(range(len(self.layout.fields)))
+        return self.layout.structure.unflatten(self.read_fields(slot, every_field))
 
     @compiled("numbers")
     def read_fields(self, slot: Array, numbers: tuple[int, ...]) -> list[Array]:
-        rows = self._rows(slot)
-        return [self.layout.unpack(rows, number) for number in numbers]
+        layout = self.layout
+        stored: dict[int, Array] = {}
+        for array, tiling, group in zip(self.arrays, layout.tilings, layout.groups, strict=True):
+            if wanted := [number for number in group if number in numbers]:
+                parts = gather_parts(tiling, array, slot, [layout.part(i) for i in wanted])
+                stored.update(zip(wanted, parts, strict=True))
+        return [_decode(stored[number], layout.fields[number].dtype) for number in numbers]
 
     def write_fields(self, slot: Array, fields: Fields) -> "DeviceStorage":
-        layout, target = self.layout, jnp.where(slot < self.capacity, slot, -1)
+        layout = self.layout
 
         def write(array: Array, tiling: Tiling, group: tuple[int, ...]) -> Array:
             if not fields.keys() & group:
                 return array
             others = tuple(i for i in group if i not in fields)  # They share the row.
             kept = dict(zip(others, self.read_fields(slot, others), strict=True)) if others else {}
-            return tiling.put(array, target, layout.join(group, fields | kept), unique=True)
+            rows = layout.join(group, fields | kept)
+            return scatter_rows(tiling, array, slot, rows, stop=layout.capacity)
 
         return DeviceStorage(tuple(map(write, self.arrays, layout.tilings, layout.groups)), layout)
 
@@ -138,10 +144,6 @@ class DeviceStorage(Storage):
 
     def _mapped(self, fn: Any) -> Any:
         return functools.reduce(lambda fn, _: jax.vmap(fn), self.stack, fn)
-
-    def _rows(self, slot: Array) -> list[Array]:
-        pairs = zip(self.layout.tilings, self.arrays, strict=True)
-        return [tiling.peek(array, slot) for tiling, array in pairs]
 
 
 def _encode(field: Array) -> Array:

@@ -204,7 +204,12 @@ def test_the_cycle_lowers_for_accelerators_with_no_host_callback(name):
 
 
 def equations(jaxpr):
+    """Those of a kernel's call are those of its reference."""
     for equation in jaxpr.eqns:
+        if equation.primitive.name == "jaxreplay_kernel":
+            specs = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
+            yield from equations(jax.make_jaxpr(equation.params["call"].reference)(*specs).jaxpr)
+            continue
         inner = list(jaxprs_in_params(equation.params))
         yield equation, bool(inner)
         for each in [] if equation.primitive.name.startswith("scatter") else inner:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import re
 from unittest import mock
 
 import jax
@@ -12,8 +13,11 @@ from any_jax import make_user_context
 from jax import lax
 from jax._src.lax import slicing
 
+from jaxreplay._backend import library
+
 # JAX keeps traces apart by this, so none leaks into another test.
 _PLATFORM = make_user_context(None)
+_NO_KERNELS = make_user_context(False)
 _scatter = slicing.scatter
 
 HAS_TPU, HAS_GPU = map(importlib.util.find_spec, ["libtpu", "jax_cuda12_plugin"])
@@ -21,6 +25,20 @@ tpu, gpu = (
     pytest.mark.skipif(not has, reason="needs the accelerators extra") for has in (HAS_TPU, HAS_GPU)
 )
 TARGETS = [None, pytest.param("tpu-v5e", marks=tpu), pytest.param("h100", marks=gpu)]
+
+needs_kernels = pytest.mark.skipif(library.why_unusable() is not None, reason="needs the kernels")
+
+
+def kernels_in(lowered):
+    """The names of the C++ kernels that a lowered program calls."""
+    return set(re.findall(rf"custom_call @{library.PREFIX}(\w+)", lowered.as_text()))
+
+
+@contextlib.contextmanager
+def without_kernels():
+    """Lowers to the JAX code, as an accelerator does, and a CPU under `JAXREPLAY_KERNELS=0`."""
+    with _NO_KERNELS(True), mock.patch.object(library, "why_unusable", return_value="of a test"):
+        yield
 
 
 @contextlib.contextmanager
@@ -35,6 +53,7 @@ def as_if_on(platform):
 
     with (
         _PLATFORM(platform),
+        without_kernels(),
         mock.patch.object(lax, "platform_dependent", choose),
         mock.patch.object(slicing, "scatter", _hostile_scatter),
         mock.patch.object(lax, "scatter", _hostile_scatter),  # An older JAX looks here.

@@ -1,0 +1,165 @@
+"""The seam between JAX code and the C++ kernels in `native/`, which do the same work on a CPU.
+
+A call is traced as one primitive, which holds both a kernel's name and its *reference* in JAX.
+Lowering picks one of them, so the reference is traced only where it is used: on an accelerator,
+across devices, in an export, under differentiation, or without the library.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
+
+from jaxreplay._backend import library, versions
+from jaxreplay._backend.jit import vary
+
+PyTree = Any
+
+
+def run_kernel(
+    name: str,
+    reference: Callable[..., Sequence[PyTree]],
+    *,
+    sizes: Sequence[int] = (),
+    updated: Sequence[PyTree] = (),
+    inputs: Sequence[PyTree],
+    results: Sequence[PyTree] = (),
+) -> list[PyTree]:
+    """Returns `reference(*updated, *inputs)`, which on a CPU the named kernel computes.
+
+    That is a list: the new `updated` arrays, which the kernel writes in place, and then arrays with
+    the shapes and dtypes of `results`. The kernel gets the `sizes`, and all leaves in order.
+    The reference must not close over arrays.
+    """
+    arguments, given = jax.tree.flatten([*updated, *inputs])
+    outputs, returned = jax.tree.flatten([*updated, *results])
+
+    def on_leaves(*leaves: Array) -> list[Array]:
+        return jax.tree.leaves(reference(*jax.tree.unflatten(given, leaves)))
+
+    call = Call(
+        name,
+        on_leaves,
+        tuple(sizes),
+        updated=len(jax.tree.leaves(updated)),
+        outputs=tuple(array_spec(output.shape, output.dtype) for output in outputs),
+    )
+    return jax.tree.unflatten(returned, _bind(call, list(map(jnp.asarray, arguments))))
+
+
+def array_spec(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Returns the shape and dtype of a result, to stand where a pytree has that array."""
+    return ShapeDtypeStruct(shape, dtype)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call:
+    """All of a kernel's call but its arrays."""
+
+    name: str
+    reference: Callable[..., list[Array]]
+    sizes: tuple[int, ...]
+    updated: int  # How many of the first arguments are updated in place.
+    outputs: tuple[ShapeDtypeStruct, ...]
+    # For each `vmap` around the call, from the innermost on: its size, and a bit for each argument
+    # that it maps over.
+    vmaps: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _bind(call: Call, arguments: Sequence[Array]) -> list[Array]:
+    if any(map(versions.explicit_sharding, arguments)):
+        # Only the reference can tell how its results are split.
+        return _run_reference(*arguments, call=call)
+    return _kernel_p.bind(*vary(arguments, like=arguments), call=call)
+
+
+def _run_reference(*arguments: Array, call: Call) -> list[Array]:
+    with jax.numpy_dtype_promotion("standard"):
+        return call.reference(*arguments)
+
+
+def _output_types(first: Any, *_: Any, call: Call) -> list[Any]:
+    return [versions.type_like(first, output) for output in call.outputs]
+
+
+def _map_over(arguments: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> Any:
+    """The rule for `vmap`. One call serves all instances, and what they share is not copied."""
+    size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
+    all_leading = [0] * len(call.outputs)
+    if any(map(versions.explicit_sharding, arguments)):
+        reference = jax.vmap(functools.partial(_run_reference, call=call), tuple(axes))
+        return reference(*arguments), all_leading
+
+    moved, new_axes = [], []
+    for number, (argument, axis) in enumerate(zip(arguments, axes, strict=True)):
+        if axis is None and number < call.updated:  # Each instance writes to an array of its own.
+            argument, axis = jnp.broadcast_to(argument, (size, *argument.shape)), 0
+        moved.append(argument if axis is None else jnp.moveaxis(argument, axis, 0))
+        new_axes.append(None if axis is None else 0)
+    mapped = sum(1 << number for number, axis in enumerate(new_axes) if axis is not None)
+    outer = dataclasses.replace(
+        call,
+        reference=jax.vmap(call.reference, tuple(new_axes)),
+        outputs=tuple(array_spec((size, *x.shape), x.dtype) for x in call.outputs),
+        vmaps=(*call.vmaps, size, mapped),
+    )
+    return _bind(outer, moved), all_leading
+
+
+def _differentiate(arguments: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+    """The rule for `jvp` and `grad`, which differentiates the reference."""
+    moving = {i: tangent for i, tangent in enumerate(tangents) if _is_moving(tangent)}
+
+    def of_moving(values: dict[int, Array]) -> list[Array]:
+        return _run_reference(*(values.get(i, x) for i, x in enumerate(arguments)), call=call)
+
+    outputs, moved = jax.jvp(of_moving, [{i: arguments[i] for i in moving}], [moving])
+    pairs = zip(outputs, moved, strict=True)
+    return outputs, [dot if _is_moving(dot) else versions.symbolic_zero(x) for x, dot in pairs]
+
+
+def _is_moving(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero) and jnp.issubdtype(tangent.dtype, jnp.inexact)
+
+
+_lower_reference = mlir.lower_fun(_run_reference, multiple_results=True)
+
+
+def _lower_for_cpu(context: Any, *operands: Any, call: Call) -> Any:
+    if not _can_call_kernels(context.module_context):
+        return _lower_reference(context, *operands, call=call)
+    aliases = {number: number for number in range(call.updated)}
+    lower = versions.ffi.ffi_lowering(library.PREFIX + call.name, operand_output_aliases=aliases)
+    sizes, vmaps = np.array(call.sizes, np.int64), np.array(call.vmaps, np.int64)
+    return lower(context, *operands, sizes=sizes, vmaps=vmaps)
+
+
+def _can_call_kernels(module: Any) -> bool:
+    # An exported program must run where jaxreplay is not installed. And XLA cannot split a kernel's
+    # work among devices, so it would gather the whole state on each.
+    if module.lowering_parameters.for_export or versions.is_partitioned(module.axis_context):
+        return False
+    return library.why_unusable() is None
+
+
+_kernel_p = Primitive("jaxreplay_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_impl(_run_reference)
+_kernel_p.def_abstract_eval(_output_types)
+batching.primitive_batchers[_kernel_p] = _map_over
+ad.primitive_jvps[_kernel_p] = _differentiate
+mlir.register_lowering(_kernel_p, _lower_reference)
+mlir.register_lowering(_kernel_p, _lower_for_cpu, platform="cpu")
+versions.allow_in_shard_map(_kernel_p)

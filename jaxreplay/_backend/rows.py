@@ -1,0 +1,69 @@
+"""Reads and writes the rows of a tiled array. On a CPU, `native/rows.cc` moves the short ones."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay._backend.kernels import array_spec, run_kernel
+from jaxreplay._backend.tiling import Tiling
+
+# Bytes. A longer row is copied at the speed of memory, and XLA shares that work among threads.
+_SHORT_ROW = 2048
+
+
+class Part(NamedTuple):
+    """Consecutive elements of a row, and the shape that they are given."""
+
+    start: int
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def gather_parts(tiling: Tiling, array: Array, index: Array, parts: Sequence[Part]) -> list[Array]:
+    """Returns some parts of the rows at an index of any shape, as `Tiling.peek` reads them."""
+
+    def in_jax(array: Array, index: Array) -> list[Array]:
+        rows = tiling.peek(array, index)
+        if parts[0].shape == tiling.shape:
+            return [rows, *(_part_of(rows, index, part) for part in parts[1:])]
+        return [_part_of(rows, index, part) for part in parts]
+
+    stride = _stride_in_bytes(tiling, array)
+    if not 0 < stride <= _SHORT_ROW:
+        return in_jax(array, index)
+    dtype = jnp.result_type(array.dtype, jnp.complex64) if tiling.complex else array.dtype
+    sizes = [tiling.rows, stride]
+    for part in parts:
+        sizes += [part.start * dtype.itemsize, part.size * dtype.itemsize]
+    results = [array_spec((*index.shape, *part.shape), dtype) for part in parts]
+    inputs = array, index.astype(jnp.int32)
+    return run_kernel("gather", in_jax, sizes=sizes, inputs=inputs, results=results)
+
+
+def scatter_rows(tiling: Tiling, array: Array, index: Array, rows: Array, *, stop: int) -> Array:
+    """Returns the array with rows at distinct indices, less those outside `range(stop)`."""
+
+    def in_jax(array: Array, index: Array, rows: Array) -> list[Array]:
+        target = index if stop == tiling.rows else jnp.where(index < stop, index, -1)
+        return [tiling.put(array, target, rows, unique=True)]
+
+    stride = _stride_in_bytes(tiling, array)
+    if not 0 < stride <= _SHORT_ROW:
+        return in_jax(array, index, rows)[0]
+    sizes = stop, stride, math.prod(tiling.shape) * rows.dtype.itemsize
+    inputs = index.astype(jnp.int32), rows
+    return run_kernel("scatter", in_jax, sizes=sizes, updated=[array], inputs=inputs)[0]
+
+
+def _part_of(rows: Array, index: Array, part: Part) -> Array:
+    return rows[..., part.start : part.start + part.size].reshape((*index.shape, *part.shape))
+
+
+def _stride_in_bytes(tiling: Tiling, array: Array) -> int:
+    return (tiling.stride or math.prod(tiling.shape)) * array.dtype.itemsize
