@@ -70,7 +70,7 @@ class Call:
     sizes: tuple[int, ...]
     updated: int  # How many of the first arguments are updated in place.
     outputs: tuple[ShapeDtypeStruct, ...]
-    # For each `vmap` around the call, from the innermost on: its size, and a bit for each argument
+    # For each `vmap` around the call, from the outermost on: its size, and a bit for each argument
     # that it maps over.
     vmaps: tuple[int, ...] = ()
 
@@ -113,7 +113,7 @@ def _map_over(arguments: Sequence[Array], axes: Sequence[int | None], *, call: C
         call,
         reference=jax.vmap(call.reference, tuple(new_axes)),
         outputs=tuple(array_spec((size, *x.shape), x.dtype) for x in call.outputs),
-        vmaps=(*call.vmaps, size, mapped),
+        vmaps=(size, mapped, *call.vmaps),
     )
     return _bind(outer, moved), all_leading
 

@@ -2,12 +2,14 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cassert>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <stdexcept>
 #include <type_traits>
+
+#include "threads.h"
 
 namespace jaxreplay {
 
@@ -59,16 +61,25 @@ struct PerRow {
 
 using Flag = uint8_t;  // A bool of JAX's. Any byte but 0 counts as true.
 
-// Under `vmap`, a kernel gets one of these for each instance. Each method takes the next of its kind,
-// and an array must have at least `least` elements. The updated arrays come first.
+// An array of any type.
+struct Bytes {
+  std::byte* data;
+  size_t size;
+  size_t element_size;
+};
+
+// Under `vmap`, a kernel gets one of these for each instance. Each method takes the next of its
+// kind, and an array must have at least `least` elements. The updated arrays come first.
 class Call {
  public:
-  virtual size_t Size() = 0;
-  virtual bool HasResult() const = 0;
+  Call(Threads& threads, Array<const int64_t> sizes, Array<Bytes> arguments, Array<Bytes> results)
+      : threads_(threads), sizes_(sizes), arguments_(arguments), results_(results) {}
 
-  // Runs `step(begin, end)` on blocks of `rows` that are small enough for the caches. Other threads
-  // may take some of them.
-  virtual void ForBlocks(size_t rows, const std::function<void(size_t, size_t)>& step) = 0;
+  size_t Size() {
+    int64_t size = TakeFirst(sizes_, "a size is missing");
+    Require(InRange(size, size_t{1} << 31), "a size is out of range");
+    return size;
+  }
 
   template <class T>
   Array<T> Updated(size_t least = 0) {
@@ -95,17 +106,30 @@ class Call {
     return As<T>(NextResult(), least);
   }
 
- protected:
-  struct Bytes {
-    std::byte* data;
-    size_t size;
-    size_t element_size;
-  };
+  size_t ResultsLeft() const { return results_.size; }
 
-  virtual Bytes NextArgument() = 0;
-  virtual Bytes NextResult() = 0;
+  // Runs `step(begin, end)` on blocks of `rows` that are small enough for the caches. Other threads
+  // may take some of them.
+  template <class Step>
+  void ForBlocks(size_t rows, const Step& step) {
+    constexpr size_t kBlock = 512;
+    ParallelFor(threads_, (rows + kBlock - 1) / kBlock, [&](size_t block) {
+      step(block * kBlock, std::min((block + 1) * kBlock, rows));
+    });
+  }
 
  private:
+  Bytes NextArgument() { return TakeFirst(arguments_, "an argument is missing"); }
+  Bytes NextResult() { return TakeFirst(results_, "a result is missing"); }
+
+  template <class T>
+  static T TakeFirst(Array<T>& array, const char* if_empty) {
+    Require(array.size > 0, if_empty);
+    T first = array[0];
+    array = array.Slice(1, array.size);
+    return first;
+  }
+
   template <class T>
   static Array<T> As(Bytes bytes, size_t least) {
     constexpr bool is_raw = std::is_same_v<const T, const std::byte>;
@@ -114,6 +138,11 @@ class Call {
     Require(size >= least, "an array is too small");
     return {reinterpret_cast<T*>(bytes.data), size};
   }
+
+  Threads& threads_;
+  Array<const int64_t> sizes_;
+  Array<Bytes> arguments_;
+  Array<Bytes> results_;
 };
 
 // The kernels. Each is described where it is defined.

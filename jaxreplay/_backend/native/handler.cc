@@ -1,9 +1,9 @@
 // The functions that XLA calls. Each runs one kernel, once for each instance of a `vmap`.
 
 #include <exception>
+#include <vector>
 
 #include "call.h"
-#include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxreplay {
@@ -13,90 +13,54 @@ namespace ffi = xla::ffi;
 
 using Numbers = ffi::Span<const int64_t>;
 
-constexpr size_t kBlock = 512;  // Rows.
+Bytes BytesOf(ffi::AnyBuffer array) {
+  size_t element_size = ffi::ByteWidth(array.element_type());
+  auto data = static_cast<std::byte*>(array.untyped_data());
+  return {data, array.element_count() * element_size, element_size};
+}
 
-// `vmaps` has two numbers for each `vmap` around the call, from the innermost on: its size, and a
+// Narrows each array, of arguments and then results, to the part that belongs to an instance.
+// `vmaps` has two numbers for each `vmap` around the call, from the outermost on: its size, and a
 // bit for each argument that it maps over. It maps over every result.
-class XlaCall final : public Call {
- public:
-  XlaCall(ffi::ThreadPool& pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-          Numbers sizes, Numbers vmaps, size_t instance)
-      : pool_(pool),
-        arguments_(arguments),
-        results_(results),
-        sizes_(sizes),
-        vmaps_(vmaps),
-        instance_(instance) {}
-
-  size_t Size() override {
-    Require(sizes_taken_ < sizes_.size(), "a size is missing");
-    int64_t size = sizes_[sizes_taken_++];
-    Require(InRange(size, size_t{1} << 31), "a size is out of range");
-    return size;
-  }
-
-  bool HasResult() const override { return results_taken_ < results_.size(); }
-
-  void ForBlocks(size_t rows, const std::function<void(size_t, size_t)>& step) override {
-    ParallelFor(pool_, (rows + kBlock - 1) / kBlock, [&](size_t block) {
-      step(block * kBlock, std::min((block + 1) * kBlock, rows));
-    });
-  }
-
- private:
-  Bytes NextArgument() override {
-    Require(arguments_taken_ < arguments_.size() && arguments_taken_ < 63, "an argument is missing");
-    size_t number = arguments_taken_++;
-    return OwnPart(*arguments_.get<ffi::AnyBuffer>(number), int64_t{1} << number);
-  }
-
-  Bytes NextResult() override {
-    Require(HasResult(), "a result is missing");
-    return OwnPart(**results_.get<ffi::AnyBuffer>(results_taken_++), ~int64_t{0});
-  }
-
-  // Returns the part of an array that belongs to this instance.
-  Bytes OwnPart(const ffi::AnyBuffer& array, int64_t bit) const {
-    size_t elements = array.element_count();
-    size_t part = 0;
-    size_t parts = 1;
-    size_t instance = instance_;
-    for (size_t i = 0; i + 1 < vmaps_.size(); i += 2) {
-      size_t size = vmaps_[i];
-      if (vmaps_[i + 1] & bit) {
-        part += instance % size * parts;
-        parts *= size;
-        elements /= size;
-      }
-      instance /= size;
+void KeepOwnParts(std::vector<Bytes>& arrays, size_t arguments, Numbers vmaps, size_t instance) {
+  for (size_t i = 0; i < vmaps.size(); i += 2) {
+    size_t size = vmaps[i];
+    uint64_t mapped = vmaps[i + 1];
+    for (size_t number = 0; number < arrays.size(); number++) {
+      if (number < arguments && !(mapped >> number & 1)) continue;
+      arrays[number].size /= size;
+      arrays[number].data += instance % size * arrays[number].size;
     }
-    size_t element_size = ffi::ByteWidth(array.element_type());
-    size_t bytes = elements * element_size;
-    return {static_cast<std::byte*>(array.untyped_data()) + part * bytes, bytes, element_size};
+    instance /= size;
   }
-
-  ffi::ThreadPool& pool_;
-  ffi::RemainingArgs arguments_;
-  ffi::RemainingRets results_;
-  Numbers sizes_;
-  Numbers vmaps_;
-  size_t instance_;
-  size_t arguments_taken_ = 0;
-  size_t results_taken_ = 0;
-  size_t sizes_taken_ = 0;
-};
+}
 
 template <void Kernel(Call&)>
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                Numbers sizes, Numbers vmaps) {
+  Threads threads = [&](std::function<void()> task) { pool.Schedule([task] { task(); }); };
   size_t instances = 1;
   for (size_t i = 0; i < vmaps.size(); i += 2) instances *= vmaps[i];
+
+  auto run_instance = [&](size_t instance) {
+    std::vector<Bytes> arrays;
+    arrays.reserve(arguments.size() + results.size());
+    for (size_t i = 0; i < arguments.size(); i++) {
+      arrays.push_back(BytesOf(*arguments.get<ffi::AnyBuffer>(i)));
+    }
+    for (size_t i = 0; i < results.size(); i++) {
+      arrays.push_back(BytesOf(**results.get<ffi::AnyBuffer>(i)));
+    }
+    KeepOwnParts(arrays, arguments.size(), vmaps, instance);
+    Array<Bytes> all{arrays.data(), arrays.size()};
+    Call call(threads, {sizes.begin(), sizes.size()}, all.Slice(0, arguments.size()),
+              all.Slice(arguments.size(), all.size));
+    Kernel(call);
+  };
   try {
+    Require(arguments.size() < 64, "there are too many arguments");
     // A kernel's checks are of shapes alone, so if any instance fails one, the first does.
-    ParallelFor(pool, instances, [&](size_t instance) {
-      XlaCall call(pool, arguments, results, sizes, vmaps, instance);
-      Kernel(call);
-    });
+    ParallelFor(threads, instances, run_instance);
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(std::string("In a kernel of jaxreplay, ") + error.what());
   }

@@ -54,7 +54,8 @@ void Gather(Call& call) {
   size_t n = index.size;
 
   std::vector<Part> parts;
-  while (call.HasResult()) {
+  parts.reserve(call.ResultsLeft());
+  while (call.ResultsLeft()) {
     size_t start = call.Size();
     size_t width = call.Size();
     Require(start + width <= stride, "a part lies outside its row");

@@ -5,17 +5,21 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <thread>
 
 namespace jaxreplay {
 
+// Has one of XLA's threads run a task.
+using Threads = const std::function<void(std::function<void()>)>;
+
 constexpr std::chrono::microseconds kWorkPerThread{20};
 
 // Runs `step(i)` for each `i` below `count`. The steps must be independent, and alike: the first
 // runs here, and its time tells how many threads the others need. Only the first may throw.
-template <class Pool, class Step>
-void ParallelFor(Pool& pool, size_t count, const Step& step) {
+template <class Step>
+void ParallelFor(Threads& schedule, size_t count, const Step& step) {
   if (count <= 1) {
     if (count == 1) step(0);
     return;
@@ -39,7 +43,7 @@ void ParallelFor(Pool& pool, size_t count, const Step& step) {
       progress->finished++;
     }
   };
-  for (size_t thread = 1; thread < threads; thread++) pool.Schedule([work] { work(); });
+  for (size_t thread = 1; thread < threads; thread++) schedule(work);
   work();
   while (progress->finished < count) std::this_thread::yield();
 }
