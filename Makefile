@@ -44,10 +44,10 @@ test-sanitized: SANITIZED := $(abspath .cache/sanitized)
 test-sanitized: $(VENV)/.dev
 	rm -rf $(SANITIZED)
 	$(BIN)/pip install -q --no-deps --target $(SANITIZED) --config-settings cmake.define.SANITIZE=ON .
-	ldd $(SANITIZED)/jaxreplay/_backend/native/*.so | grep libasan
+	PYTHONPATH=$(SANITIZED) $(BIN)/python -c 'from jaxreplay._backend import library; print(library.built_file())' \
+	| xargs ldd | grep libasan
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(SANITIZED) \
-	$(PYTEST) --capture sys -m "" $(SANITIZED_TESTS)
+	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(SANITIZED) $(PYTEST) --capture sys -m "" $(SANITIZED_TESTS)
 
 builds: $(VENV)/.dev
 	tests/environments/builds $(BIN)/python

@@ -40,7 +40,7 @@ def settle(values: Array) -> Array:
         return sums.reshape(values.shape)
 
     if CPU_KEEPS_BARRIERS:
-        return fence(values)
+        return on_cpu(lambda: barrier(values), lambda: values)
     return on_cpu(windowed_sum, lambda: values)
 
 
@@ -71,12 +71,6 @@ def pin_together(tree: T) -> T:
 def pin_off_cpu(tree: T) -> T:
     """For reads that a CPU has settled already."""
     return on_cpu(lambda: tree, lambda: barrier(tree))
-
-
-@jax.jit
-def fence(values: Array) -> Array:
-    """An optimization barrier, which also keeps XLA from splitting a gather among its users."""
-    return on_cpu(lambda: barrier(values), lambda: values)
 
 
 def chase(links: Array, longest: int) -> Array:

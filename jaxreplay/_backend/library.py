@@ -13,9 +13,8 @@ import numpy as np
 
 from jaxreplay._backend import versions
 
-PREFIX = (
-    "jaxreplay_"  # With a kernel's name, this is its symbol, and its name in compiled programs.
-)
+# With a kernel's name, this is its symbol, and its name in compiled programs.
+PREFIX = "jaxreplay_"
 KERNELS = [
     "gather",
     "scatter",
@@ -47,7 +46,7 @@ def why_unusable() -> str | None:
         return "JAXREPLAY_KERNELS=0"
     if not versions.FFI_CAN_ALIAS:
         return f"a native call cannot update an array in place in JAX {versions.JAX_VERSION}"
-    file = _built_file()
+    file = built_file()
     if file is None:
         return "the kernels are not built; install jaxreplay again, with a C++17 compiler at hand"
     try:
@@ -59,7 +58,7 @@ def why_unusable() -> str | None:
     return None
 
 
-def _built_file() -> Path | None:
+def built_file() -> Path | None:
     """Returns the library that was built from these very sources. `CMakeLists.txt` names it."""
     native = Path(__file__).with_name("native")
     sources = sorted([*native.glob("*.cc"), *native.glob("*.h")])

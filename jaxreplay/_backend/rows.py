@@ -24,15 +24,20 @@ class Part(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def of(self, rows: Array, row_shape: tuple[int, ...]) -> Array:
+        """Returns this part of each row. Only a flat row has more than one part."""
+        if self.shape == row_shape:
+            return rows
+        columns = rows[..., self.start : self.start + self.size]
+        return columns.reshape((*rows.shape[:-1], *self.shape))
+
 
 def gather_parts(tiling: Tiling, array: Array, index: Array, parts: Sequence[Part]) -> list[Array]:
     """Returns some parts of the rows at an index of any shape, as `Tiling.peek` reads them."""
 
     def in_jax(array: Array, index: Array) -> list[Array]:
         rows = tiling.peek(array, index)
-        if parts[0].shape == tiling.shape:
-            return [rows, *(_part_of(rows, index, part) for part in parts[1:])]
-        return [_part_of(rows, index, part) for part in parts]
+        return [part.of(rows, tiling.shape) for part in parts]
 
     stride = _stride_in_bytes(tiling, array)
     if not 0 < stride <= _SHORT_ROW:
@@ -59,10 +64,6 @@ def scatter_rows(tiling: Tiling, array: Array, index: Array, rows: Array, *, sto
     sizes = stop, stride, math.prod(tiling.shape) * rows.dtype.itemsize
     inputs = index.astype(jnp.int32), rows
     return run_kernel("scatter", in_jax, sizes=sizes, updated=[array], inputs=inputs)[0]
-
-
-def _part_of(rows: Array, index: Array, part: Part) -> Array:
-    return rows[..., part.start : part.start + part.size].reshape((*index.shape, *part.shape))
 
 
 def _stride_in_bytes(tiling: Tiling, array: Array) -> int:

@@ -39,9 +39,8 @@ def salts(key: Array, choices: int) -> Array:
         return jax.random.bits(key, shape, jnp.uint32)
 
     def in_jax(words: Array) -> list[Array]:
-        return [
-            jax.random.bits(jax.random.wrap_key_data(words, impl="threefry2x32"), shape, jnp.uint32)
-        ]
+        typed_key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        return [jax.random.bits(typed_key, shape, jnp.uint32)]
 
     results = [array_spec(shape, jnp.uint32)]
     return run_kernel("random_bits", in_jax, inputs=[jax.random.key_data(key)], results=results)[0]

@@ -6,7 +6,6 @@ the caches and page tables instead of one per field. A spare last row stays zero
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -60,15 +59,9 @@ class Layout(NamedTuple):
 
     def unpack(self, rows: Sequence[Array], number: int) -> Array:
         """One field, from rows of each array."""
-        field = self.fields[number]
-        array, group = next(
-            each for each in zip(rows, self.groups, strict=True) if number in each[1]
-        )
-        if not group[1:]:
-            return _decode(array, field.dtype)
-        start = sum(self.fields[i].size for i in itertools.takewhile(number.__ne__, group))
-        columns = _decode(array[..., start : start + field.size], field.dtype)
-        return columns.reshape((*array.shape[:-1], *field.shape))
+        place = next(i for i, group in enumerate(self.groups) if number in group)
+        stored = self.part(number).of(rows[place], self.tilings[place].shape)
+        return _decode(stored, self.fields[number].dtype)
 
 
 @description("layout")

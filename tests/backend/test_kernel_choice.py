@@ -137,7 +137,7 @@ def test_a_library_from_other_sources_is_not_loaded(tmp_path):
 @needs_kernels
 def test_a_library_that_does_not_load_is_passed_over(tmp_path):
     (file := tmp_path / "kernels.so").write_text("This is no library.")
-    with mock.patch.object(library, "_built_file", return_value=file):
+    with mock.patch.object(library, "built_file", return_value=file):
         assert "a trial of the kernels failed" in library.why_unusable.__wrapped__()
 
 

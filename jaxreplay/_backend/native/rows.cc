@@ -10,7 +10,7 @@ namespace jaxreplay {
 namespace {
 
 constexpr size_t kCacheLine = 64;  // Bytes.
-constexpr size_t kAhead = 12;      // A row is prefetched this many rows before it is copied.
+constexpr size_t kGroup = 16;      // While so many rows are copied, the next are prefetched.
 
 // Some bytes of each row, and the array to which they are copied.
 struct Part {
@@ -67,12 +67,19 @@ void Gather(Call& call) {
     return array.At(row * stride, stride);
   };
   call.ForBlocks(n, [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < std::min(begin + kAhead, end); i++) PrefetchAll(row_at(i), stride);
-    for (size_t i = begin; i < end; i++) {
-      if (i + kAhead < end) PrefetchAll(row_at(i + kAhead), stride);
-      const std::byte* row = row_at(i);
-      for (const Part& part : parts) {
-        CopyShort(part.result.At(i * part.width, part.width), row + part.start, part.width);
+    auto prefetch_group = [&](size_t first) {
+      for (size_t i = first; i < std::min(first + kGroup, end); i++) PrefetchAll(row_at(i), stride);
+    };
+    prefetch_group(begin);
+    for (size_t first = begin; first < end; first += kGroup) {
+      prefetch_group(first + kGroup);
+      size_t size = std::min(kGroup, end - first);
+      const std::byte* group[kGroup];
+      for (size_t i = 0; i < size; i++) group[i] = row_at(first + i);
+      for (auto [start, width, result] : parts) {
+        for (size_t i = 0; i < size; i++) {
+          CopyShort(result.At((first + i) * width, width), group[i] + start, width);
+        }
       }
     }
   });

@@ -138,7 +138,7 @@ __attribute__((target("avx2"))) size_t StepDownInEights(Array<const float> level
 
 #endif
 
-// Moves each row from its node to a child in `level`, and prefetches that one's children in `below`.
+// Moves each row from its node to a child in `level`, and prefetches its children in `below`.
 void StepDown(Array<const float> level, Array<const float> below, Fractions fractions,
               Array<uint32_t> node) {
   size_t row = 0;
