@@ -5,7 +5,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install -q $(PINS) -e
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
 CORE_TESTS := tests/backend tests/buffers tests/index tests/parts
-SANITIZED_TESTS := tests/backend/test_kernel*.py tests/buffers/test_laws.py
+SANITIZED_TESTS := tests/backend/test_kernel*.py tests/buffers/test_laws.py -k "not of_a_gpu"
+COMPILER_TESTS := tests/backend/test_compile_report.py tests/backend/test_in_place_everywhere.py
+BRIEF_LAWS := $(wildcard tests/buffers/test_*laws.py) tests/parts/test_probabilities.py
 OLD_PYTHON ?= python3.10
 # The newest JAX needs Python 3.12, and the newest PyArrow is allowed from 3.13 on.
 NEW_PYTHON ?= python3.13
@@ -13,7 +15,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard jaxreplay/_backend/native/*.
 # Each dependency at the lowest version that pyproject.toml allows.
 FLOORS := $(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 
-.PHONY: demo test test-slow test-oldest test-newest test-without-kernels test-sanitized builds environments soak lint docs bench accelerators compilers gpu notebooks refresh-notebooks
+.PHONY: demo test test-slow test-oldest test-newest test-without-kernels test-sanitized builds environments soak lint docs bench accelerators compilers h100 h100-figures gpu notebooks refresh-notebooks
 
 demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
@@ -83,18 +85,27 @@ accelerators:
 
 compilers: export JAX_PLATFORMS := cpu
 compilers: $(VENV)/.compilers
-	$(BIN)/pytest -q -m "" tests/backend/test_compile_report.py tests/backend/test_in_place_everywhere.py
+	$(BIN)/pytest -q -m "" $(COMPILER_TESTS)
 	$(BIN)/python benchmarks/accelerators.py
 
-# On a machine with an NVIDIA GPU: the laws, the benchmarks and a training run. JAX fails if it
-# finds none.
+# Fails if one of the H100 compiler's figures is worse than the recorded one. It needs no libtpu.
+h100:
+	$(MAKE) h100-figures VENV=$(VENV)-h100-0.12 PINS=jax==0.12.1 PYTHON=$(NEW_PYTHON)
+	$(MAKE) h100-figures VENV=$(VENV)-h100-0.10 PINS=jax==0.10.2 PYTHON=$(NEW_PYTHON)
+
+h100-figures: export JAX_PLATFORMS := cpu
+h100-figures: $(VENV)/.h100
+	$(PYTEST) -m "" -k h100 $(COMPILER_TESTS)
+	$(BIN)/python benchmarks/accelerators.py --check launches rounds gpu-training
+
+# The laws in brief and the main benchmarks, on an NVIDIA GPU. It runs this tree with the packages
+# that PYTHON has, and installs nothing. To try it without a GPU, pass JAX_PLATFORMS=cpu.
 gpu: export JAX_PLATFORMS := cuda,cpu
+gpu: export PYTHONPATH := $(CURDIR)
 gpu:
-	$(MAKE) VENV=$(VENV)-gpu PINS='jax[cuda12] pytest hypothesis scipy' $(VENV)-gpu/.bench
-	$(VENV)-gpu/bin/python -c 'import jax; print(jax.devices("gpu"))'
-	$(VENV)-gpu/bin/pytest -q -m "" $$(find tests -name 'test_*laws.py' -o -name test_probabilities.py)
-	$(VENV)-gpu/bin/python benchmarks/run.py
-	$(VENV)-gpu/bin/jaxreplay train --replay prioritized
+	$(PYTHON) -c 'import jax; print(jax.devices())'
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m pytest -q -n auto --maxprocesses 8 $(BRIEF_LAWS)
+	$(PYTHON) benchmarks/run.py gpu
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python notebooks/execute.py
@@ -122,6 +133,10 @@ $(VENV)/.bench: $(VENV)/.plain
 
 $(VENV)/.compilers: pyproject.toml | $(BIN)/python
 	$(INSTALL) ".[accelerators,dev]" "flashbax>=0.1.3"
+	@touch $@
+
+$(VENV)/.h100: pyproject.toml | $(BIN)/python
+	$(INSTALL) ".[h100,dev]"
 	@touch $@
 
 $(VENV)/.docs: pyproject.toml | $(BIN)/python

@@ -1,9 +1,11 @@
 """Checks what XLA's TPU and H100 compilers make of our steps and flashbax's. Nothing is timed.
 
 It keeps the figures for this JAX, rewrites their table in docs/performance.md, and fails if one
-misses its limit. Name some groups of checks to run and replace only those.
+misses its limit. Name some groups of checks to run and replace only those. With `--check` it writes
+nothing, and fails if a figure is worse than the one that is kept.
 """
 
+import argparse
 import json
 import re
 import sys
@@ -18,6 +20,7 @@ import numpy as np
 import steps
 from compiled import Compiled, Step, placed, tpu_mesh
 from jax import ShapeDtypeStruct as Spec
+from race import newest_first
 from steps import ADDED, VECTOR_STEP, VECTORS, ours, theirs
 
 import jaxreplay as jxr
@@ -244,21 +247,40 @@ def page(runs: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def main() -> None:
-    RESULTS.mkdir(exist_ok=True)
-    file, missed = RESULTS / "jax-{}.{}.json".format(*jax.__version_info__), False
-    run = (json.loads(file.read_bytes()) if file.exists() else {}) | {"jax": jax.__version__}
-    for group in sys.argv[1:] or GROUPS:
-        run[group] = []
-        for figure in GROUPS[group]():
-            print(*figure[1:], "MISSED" * figure.missed, sep=" | ", flush=True)
-            run[group].append(figure)
-            missed |= figure.missed
+def record(file: Path, run: dict[str, Any]) -> None:
     file.write_text(json.dumps(run).replace("], [", "],\n[") + "\n")
-    tables = page([json.loads(file.read_bytes()) for file in sorted(RESULTS.glob("*.json"))])
+    tables = page([json.loads(each.read_bytes()) for each in newest_first(RESULTS)])
     between = r"(?s)(?<=<!-- compilers -->\n).*(?=<!-- end of compilers -->)"
     text = re.sub(between, lambda _: f"{tables}\n\n", PAGE.read_text(encoding="utf-8"))
     PAGE.write_text(text, encoding="utf-8")
+
+
+def held_to_kept(figure: Figure, kept: list[Any]) -> Figure:
+    """Returns the figure, with the one that is kept for its case as its limit."""
+    amounts = {(each.table, each.case): each.ours for each in map(Figure._make, kept)}
+    return figure._replace(limit=amounts[figure.table, figure.case])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=", ".join(GROUPS))
+    parser.add_argument("--check", action="store_true")
+    options = parser.parse_args()
+
+    file = RESULTS / "jax-{}.{}.json".format(*jax.__version_info__)
+    kept = json.loads(file.read_bytes()) if file.exists() or options.check else {}
+    run = kept | {"jax": jax.__version__}
+    missed = False
+    for group in options.groups or GROUPS:
+        run[group] = []
+        for figure in GROUPS[group]():
+            if options.check:
+                figure = held_to_kept(figure, kept[group])
+            print(*figure[1:], "MISSED" * figure.missed, sep=" | ", flush=True)
+            run[group].append(figure)
+            missed |= figure.missed
+    if not options.check:
+        record(file, run)
     sys.exit(missed)
 
 

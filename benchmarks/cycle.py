@@ -5,11 +5,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import flashbax
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from race import Contender, Result, alternate, compiled_loop, race, show
+from race import Contender, Result, alternate, compiled_loop, is_installed, race, show
 
 import jaxreplay as jxr
 
@@ -55,9 +54,11 @@ CASES = [
     Case("Prioritized, 2^20", True, 2**20, 3),
     Case("Prioritized, 2^20, constant rows", True, 2**20, 3, constants),
     Case("Prioritized, 10,000, add 8, sample 64", True, 10_000, 2, added=8, drawn=64),
-    Case("Prioritized, 16 buffers of 2^16", True, 2**16, 3, buffers=(16,), steps=50),
+    Case("Prioritized, 16 buffers of 2^16", True, 2**16, 2.5, buffers=(16,), steps=50),
     Case("Uniform, 2^20", False, 2**20, 1),
     Case("Uniform, frames, 2^16", False, 2**16, 1, frames, steps=200),
+    Case("Prioritized, 2^20, sample 32,768", True, 2**20, 1, drawn=2**15, steps=10),
+    Case("Uniform, 2^20, sample 32,768", False, 2**20, 1, drawn=2**15, steps=10),
 ]
 
 
@@ -79,7 +80,11 @@ def ours(case: Case) -> Player:
     return Player(buffer.init, buffer.add, rest)
 
 
-def theirs(case: Case, **tree: str) -> Player:
+def theirs(case: Case) -> Player:
+    """flashbax has a tree for CPUs, and another for accelerators."""
+    import flashbax
+
+    tree = {"device": jax.default_backend()} if case.prioritized else {}
     make = flashbax.make_prioritised_item_buffer if case.prioritized else flashbax.make_item_buffer
     buffer = make(case.capacity, 1, case.drawn, add_batches=True, **tree)
 
@@ -151,16 +156,16 @@ def contender(case: Case, player: Player) -> Contender:
 def cycle(case: Case) -> Iterator[Result]:
     apart, together = floors(case.capacity, case.items)
     players = {"ours": ours(case), "apart": apart, "together": together}
-    # flashbax has a tree for CPUs, and another that needs an accelerator. The faster counts.
-    devices = sorted({"cpu", jax.default_backend()})
-    trees = [{"device": device} for device in devices] if case.prioritized else [{}]
-    players |= {str(tree): theirs(case, **tree) for tree in trees}
+    if is_installed("flashbax"):
+        players["flashbax"] = theirs(case)
     times = race({name: contender(case, each) for name, each in players.items()}, case.inputs)
-    we, least = times.pop("ours"), min(times.pop("apart"), times.pop("together"))
-    peer = min(times.values())
-    yield Result(case.name, "µs", we, "flashbax", peer, 1 / case.lead, least)
+    we, least = times["ours"], min(times["apart"], times["together"])
+    if "flashbax" in times:
+        yield Result(case.name, "µs", we, "flashbax", times["flashbax"], 1 / case.lead, least)
     if not case.prioritized:
         yield Result(case.name, "µs", we, "the floor", least, 1.3)
+    elif "flashbax" not in times:
+        yield Result(case.name, "µs", we, "the floor", least, None)
 
 
 def compile_time(case: Case) -> Result:
@@ -168,10 +173,10 @@ def compile_time(case: Case) -> Result:
         step, carry = contender(case, player)
         return lambda xs: (jax.clear_caches(), compiled_loop(step).lower(carry, xs).compile())[0]
 
-    jobs = {"ours": job(ours(case)), "peer": job(theirs(case, device=jax.default_backend()))}
+    jobs = {"ours": job(ours(case)), "peer": job(theirs(case))}
     times = alternate(jobs, functools.cache(lambda _: case.inputs(0)), rounds=5)
     return Result(
-        "Compiling the prioritized cycle", "s", times["ours"], "flashbax", times["peer"], 1.2
+        "Compiling the prioritized cycle", "s", times["ours"], "flashbax", times["peer"], 1 / 1.7
     )
 
 

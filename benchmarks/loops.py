@@ -35,10 +35,6 @@ def masked(buffer: jxr.Buffer, case: Case) -> Player:
     return Player(buffer.init, buffer.add, rest)
 
 
-def peer(case: Case) -> Player:
-    return theirs(case, **({"device": jax.default_backend()} if case.prioritized else {}))
-
-
 def conditions() -> Iterator[Result]:
     for name, make in (("uniform", jxr.uniform), ("prioritized", jxr.prioritized)):
         case, buffer = (
@@ -48,7 +44,7 @@ def conditions() -> Iterator[Result]:
         can_sample = flashbax.make_item_buffer(CAPACITY, LEAST, 1, add_batches=True).can_sample
         players = {
             "cond": guarded(ours(case), lambda state, b=buffer: b.can_sample(state, LEAST), case),
-            "peer": guarded(peer(case), can_sample, case),
+            "peer": guarded(theirs(case), can_sample, case),
         } | ({"mask=": masked(buffer, case)} if case.prioritized else {})
         times = race({form: contender(case, each) for form, each in players.items()}, case.inputs)
         they = times.pop("peer")
@@ -68,7 +64,7 @@ def learning_first() -> Iterator[Result]:
 
     for name in ("uniform", "prioritized"):
         case = Case(name, name != "uniform", CAPACITY, 1, steps=100)
-        both = {"ours": reordered(case, ours(case)), "peer": reordered(case, peer(case))}
+        both = {"ours": reordered(case, ours(case)), "peer": reordered(case, theirs(case))}
         we, they = race(both, case.inputs).values()
         yield Result(f"Learning before acting, {name}, 2^16", "µs", we, "flashbax", they, 1)
 

@@ -1,10 +1,12 @@
 """Times contenders against each other in one process, and holds the results."""
 
+import importlib.util
 import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -86,6 +88,19 @@ def race(
     steps = len(jax.tree.leaves(inputs(0))[0])
     times = alternate({name: job(each) for name, each in contenders.items()}, inputs, rounds)
     return {name: seconds / steps * 1e6 for name, seconds in times.items()}
+
+
+def is_installed(peer: str) -> bool:
+    return importlib.util.find_spec(peer) is not None
+
+
+def newest_first(folder: Path) -> list[Path]:
+    """Returns the files of results in a folder, by the JAX version in their names."""
+
+    def version(file: Path) -> list[int]:
+        return [int(number) for number in file.stem.rpartition("jax-")[2].split(".")]
+
+    return sorted(sorted(folder.glob("*.json")), key=version, reverse=True)
 
 
 def machine() -> str:

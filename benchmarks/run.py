@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 from matplotlib.figure import Figure
-from race import Result, machine
+from race import Result, machine, newest_first
 
 BENCHMARKS = [
     "cycle",
@@ -44,7 +44,7 @@ def measure(names: list[str]) -> None:
     version = ".".join(jax.__version__.split(".")[:2])
     RESULTS.mkdir(exist_ok=True)
     file = RESULTS / f"{jax.default_backend()}-jax-{version}.json"
-    if names != BENCHMARKS:
+    if names != BENCHMARKS and file.exists():
         earlier = json.loads(file.read_bytes())
         results = list({(row[0], row[3]): row for row in earlier["results"] + results}.values())
     rows = ",\n".join(json.dumps(row, ensure_ascii=False) for row in results)
@@ -52,7 +52,7 @@ def measure(names: list[str]) -> None:
 
 
 def kept() -> Runs:
-    runs = [json.loads(file.read_bytes()) for file in sorted(RESULTS.glob("*.json"))]
+    runs = [json.loads(file.read_bytes()) for file in newest_first(RESULTS)]
     return {
         run["machine"]: {
             (result.case, result.peer): result for result in map(Result._make, run["results"])

@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import cpprb
 import jax
 import jax.numpy as jnp
 import numpy as np
 from cycle import errors, vectors
-from race import Result, alternate, show
+from race import Result, alternate, is_installed, show
 
 import jaxreplay as jxr
 
@@ -39,8 +38,11 @@ def everything() -> Rows:
     return jax.tree.map(np.array, vectors(jax.random.key(99), CAPACITY))
 
 
-def fields_for_cpprb() -> dict[str, Any]:
-    return {name: {"shape": x.shape or 1, "dtype": x.dtype} for name, x in EXAMPLE.items()}
+def cpprb_buffer() -> Any:
+    import cpprb
+
+    fields = {name: {"shape": x.shape or 1, "dtype": x.dtype} for name, x in EXAMPLE.items()}
+    return cpprb.PrioritizedReplayBuffer(CAPACITY, fields)
 
 
 @jax.jit
@@ -76,9 +78,10 @@ class Ring:
 
 def prioritized() -> Iterator[Result]:
     replay = jxr.Stateful(jxr.prioritized(CAPACITY), EXAMPLE)
-    peer = cpprb.PrioritizedReplayBuffer(CAPACITY, fields_for_cpprb())
     replay.add(everything())
-    peer.add(**everything())
+    if is_installed("cpprb"):
+        peer = cpprb_buffer()
+        peer.add(**everything())
 
     def ours(drawn: int, steps: list[Any]) -> Any:
         for adds in steps:
@@ -99,11 +102,18 @@ def prioritized() -> Iterator[Result]:
             peer.update_priorities(indexes, np.array(priorities))
         return loss
 
+    def learner_alone(drawn: int, steps: list[Any]) -> Any:
+        batch = replay.sample(drawn)
+        return [learn_from(batch) for _ in steps][-1]
+
+    rival, run, limit = ("cpprb", theirs, 1)
+    if not is_installed("cpprb"):
+        rival, run, limit = ("the learner alone", learner_alone, None)
     for name, (lead, drawn) in CASES.items():
-        jobs = {"ours": partial(ours, drawn), "peer": partial(theirs, drawn)}
+        jobs = {"ours": partial(ours, drawn), "peer": partial(run, drawn)}
         times = alternate(jobs, partial(inputs, lead), ROUNDS)
         we, they = (seconds / STEPS * 1e6 for seconds in times.values())
-        yield Result(f"Stateful, prioritized, {name}", "µs", we, "cpprb", they, 1)
+        yield Result(f"Stateful, prioritized, {name}", "µs", we, rival, they, limit)
 
 
 def uniform() -> Iterator[Result]:
@@ -163,9 +173,7 @@ def adds() -> Iterator[Result]:
             "add": (jxr.prioritized(CAPACITY), EXAMPLE, "rows"),
             "step": (trajectories, as_step(EXAMPLE), "steps"),
         }
-        jobs = {
-            "cpprb": partial(theirs, cpprb.PrioritizedReplayBuffer(CAPACITY, fields_for_cpprb()))
-        }
+        jobs = {"cpprb": partial(theirs, cpprb_buffer())}
         for what, (buffer, example, form) in buffers.items():
             for where, storage in storages.items():
                 replay = jxr.Stateful(buffer, example, storage=storage(form))

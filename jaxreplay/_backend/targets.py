@@ -43,7 +43,7 @@ def devices(target: str, tpu_grid: str = "2x2") -> list[Any]:
     """One H100, or the chips of a TPU slice."""
     jax.devices()  # Finds the plugins, and starts any real device with its own settings.
     if target == "tpu-v5e":
-        _require("libtpu", target)
+        _require("libtpu", target, extra="accelerators")
         with _environment(_OFFLINE):
             return topologies.get_topology_desc(f"v5e:{tpu_grid}", "tpu").devices
 
@@ -54,15 +54,15 @@ def devices(target: str, tpu_grid: str = "2x2") -> list[Any]:
     try:
         return h100()
     except NotImplementedError:  # JAX drops a plugin that lacks libraries which only running needs.
-        _require("jax_cuda12_plugin", target)
+        _require("jax_cuda12_plugin", target, extra="h100")
     with _environment({"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}):
         importlib.import_module("jax_plugins.xla_cuda12").initialize()
     return h100()
 
 
-def _require(module: str, target: str) -> None:
+def _require(module: str, target: str, *, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise ImportError(f'target="{target}" needs its compiler: pip install ".[accelerators]"')
+        raise ImportError(f'target="{target}" needs its compiler: pip install ".[{extra}]"')
 
 
 @contextmanager
