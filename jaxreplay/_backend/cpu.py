@@ -69,7 +69,7 @@ def pin_together(tree: T) -> T:
 
 
 def pin_off_cpu(tree: T) -> T:
-    """For reads that a CPU has settled already."""
+    """A barrier for reads that only an accelerator would fuse into a later write."""
     return on_cpu(lambda: tree, lambda: barrier(tree))
 
 

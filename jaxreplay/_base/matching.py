@@ -7,7 +7,7 @@ The buffers and the readers of logs share this test.
 import functools
 import operator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +21,34 @@ _EPSILONS = 8
 _NARROW_EPSILONS = 2
 
 
+class Gap(NamedTuple):
+    """How far one field of two observations lies apart, in each row."""
+
+    widest: Any  # float[rows]; infinite if only one side is finite
+    allowed: Any  # float[rows]
+
+
 def observations_match(first: PyTree, second: PyTree, xp: ModuleType) -> Any:
     """Returns bool[rows]: whether every field of a row matches. `xp` is `numpy` or `jax.numpy`."""
-    with np.errstate(over="ignore"):  # A difference that overflows is simply no match.
-        by_field = jax.tree.map(functools.partial(_field_matches, xp), first, second)
-    return functools.reduce(operator.and_, jax.tree.leaves(by_field))
+    return all_allowed(gaps_between(first, second, xp))
 
 
-def _field_matches(xp: ModuleType, first: Any, second: Any) -> Any:
+def gaps_between(first: PyTree, second: PyTree, xp: ModuleType) -> list[Gap]:
+    """Returns each field's gap. Its two parts are independent, so one GPU kernel finds both."""
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return [_gap(xp, *pair) for pair in pairs]
+
+
+def all_allowed(gaps: list[Gap]) -> Any:
+    return functools.reduce(operator.and_, [gap.widest <= gap.allowed for gap in gaps])
+
+
+def _gap(xp: ModuleType, first: Any, second: Any) -> Gap:
     elements = tuple(range(1, first.ndim))
     if not jnp.issubdtype(first.dtype, jnp.inexact):
-        return (first == second).all(elements)
+        differs = (first != second).any(elements).astype("float32")
+        return Gap(differs, xp.zeros_like(differs))
 
     info = jnp.finfo(first.dtype)
     epsilons = _EPSILONS if info.bits >= 32 else _NARROW_EPSILONS
@@ -40,9 +57,8 @@ def _field_matches(xp: ModuleType, first: Any, second: Any) -> Any:
         second = second.astype("float32")
 
     # An infinity matches only itself, and does not widen the tolerance of its neighbours.
-    finite_first = xp.where(xp.isfinite(first), first, 0)
-    magnitude = xp.abs(finite_first).max(elements, initial=1, keepdims=True)
-    tolerance = epsilons * float(info.eps) * magnitude
-    close = xp.abs(finite_first - second) <= tolerance
-    both_nan = xp.isnan(first) & xp.isnan(second)
-    return ((close & xp.isfinite(first)) | (first == second) | both_nan).all(elements)
+    is_equal = (first == second) | (xp.isnan(first) & xp.isnan(second))
+    distance = xp.where(is_equal, 0, xp.abs(first - second))
+    widest = xp.where(xp.isnan(distance), np.inf, distance).max(elements, initial=0)
+    magnitude = xp.abs(xp.where(xp.isfinite(first), first, 0)).max(elements, initial=1)
+    return Gap(widest, epsilons * float(info.eps) * magnitude)

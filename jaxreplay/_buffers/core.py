@@ -286,7 +286,9 @@ class Core(Engine):
         given = {numbers.index(path): rows for path, rows in fields.items()}
         rows, fits, _ = cast(Rows(given, mask, None, None), {i: specs[i] for i in given})
         index, slot = self._claim(state.index, ids, rows.mask, fits)
-        store = state.store.write_fields(slot, rows.items)
+        # The new rows may come from the store. A GPU would read them within the write, and copy it.
+        new = pin_off_cpu(rows.items) if state.store.traceable else rows.items
+        store = state.store.write_fields(slot, new)
         return dataclasses.replace(state, store=store, index=index)
 
     def fetch(self, state: Any, batch: Batch) -> Batch:

@@ -14,7 +14,7 @@ from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import compiled, largest_of_all
 from jaxreplay._backend.versions import fori_loop
 from jaxreplay._base.batch import Receipt
-from jaxreplay._base.matching import observations_match
+from jaxreplay._base.matching import all_allowed, gaps_between
 from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.records import Step
 from jaxreplay._base.stats import TrajectoryStats
@@ -133,9 +133,9 @@ class TrajectoryCore(EnvCore):
         def latest(tip: Array, next_obs: Array) -> Array:
             return carry(offered, tip, self.by_time(next_obs))[:-1].reshape(next_obs.shape)
 
-        same = observations_match(jax.tree.map(latest, tip, next_obs), obs, jnp)
+        gaps = gaps_between(jax.tree.map(latest, tip, next_obs), obs, jnp)
         # Pinned, or XLA might read the old observations again after they are written.
-        return pin(self.by_time(same).astype(jnp.int32)) > 0
+        return self.by_time(all_allowed(jax.tree.map(pin, gaps)))
 
     # Steps on the index.
 

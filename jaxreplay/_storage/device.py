@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from jaxreplay._backend.cpu import pin_off_cpu
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import bit_width
 from jaxreplay._backend.rows import Part, gather_parts, scatter_rows
@@ -109,7 +110,8 @@ class DeviceStorage(Storage):
             if not fields.keys() & group:
                 return array
             others = tuple(i for i in group if i not in fields)  # They share the row.
-            kept = dict(zip(others, self.read_fields(slot, others), strict=True)) if others else {}
+            old = pin_off_cpu(self.read_fields(slot, others)) if others else []
+            kept = dict(zip(others, old, strict=True))
             rows = layout.join(group, fields | kept)
             return scatter_rows(tiling, array, slot, rows, stop=layout.capacity)
 
