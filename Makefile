@@ -83,7 +83,9 @@ accelerators:
 	$(MAKE) compilers VENV=$(VENV)-compilers-0.10 PINS=jax==0.10.2
 	$(MAKE) compilers VENV=$(VENV)-compilers-0.12 PINS=jax==0.12.1 PYTHON=$(NEW_PYTHON)
 
-compilers: export JAX_PLATFORMS := cpu
+# JAX cannot read a program for an absent chip back from its cache.
+compilers h100-figures: export JAX_ENABLE_COMPILATION_CACHE := false
+compilers h100-figures: export JAX_PLATFORMS := cpu
 compilers: $(VENV)/.compilers
 	$(BIN)/pytest -q -m "" $(COMPILER_TESTS)
 	$(BIN)/python benchmarks/accelerators.py
@@ -93,7 +95,6 @@ h100:
 	$(MAKE) h100-figures VENV=$(VENV)-h100-0.12 PINS=jax==0.12.1 PYTHON=$(NEW_PYTHON)
 	$(MAKE) h100-figures VENV=$(VENV)-h100-0.10 PINS=jax==0.10.2 PYTHON=$(NEW_PYTHON)
 
-h100-figures: export JAX_PLATFORMS := cpu
 h100-figures: $(VENV)/.h100
 	$(PYTEST) -m "" -k h100 $(COMPILER_TESTS)
 	$(BIN)/python benchmarks/accelerators.py --check launches rounds gpu-training
