@@ -15,8 +15,9 @@ target_include_directories(kernels SYSTEM PRIVATE "${jaxlib}/include")
 find_package(Threads REQUIRED)
 target_link_libraries(kernels PRIVATE Threads::Threads)
 target_compile_features(kernels PRIVATE cxx_std_17)
-# A product that is fused into a sum would round differently from JAX's.
-target_compile_options(kernels PRIVATE -ffp-contract=off)
+# Whatever CXXFLAGS asks for, a sum that is reordered or fused would round differently from JAX's.
+target_compile_options(kernels PRIVATE -fno-fast-math -ffp-contract=off)
+target_link_options(kernels PRIVATE -fno-fast-math)
 target_compile_options(kernels PRIVATE -fno-trapping-math -fvisibility=hidden -Wall)
 if(SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)

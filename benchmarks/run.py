@@ -16,6 +16,7 @@ from race import Result, machine, newest_first
 
 BENCHMARKS = [
     "cycle",
+    "kernels",
     "loops",
     "trajectory",
     "stateful",

@@ -121,13 +121,28 @@ def _map_over(arguments: Sequence[Array], axes: Sequence[int | None], *, call: C
 def _differentiate(arguments: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
     """The rule for `jvp` and `grad`, which differentiates the reference."""
     moving = {i: tangent for i, tangent in enumerate(tangents) if _is_moving(tangent)}
-
-    def of_moving(values: dict[int, Array]) -> list[Array]:
-        return _run_reference(*(values.get(i, x) for i, x in enumerate(arguments)), call=call)
-
-    outputs, moved = jax.jvp(of_moving, [{i: arguments[i] for i in moving}], [moving])
+    values = {i: arguments[i] for i in moving}
+    outputs, moved = jax.jvp(_reference_of_some(call, arguments), [values], [moving])
     pairs = zip(outputs, moved, strict=True)
     return outputs, [dot if _is_moving(dot) else versions.symbolic_zero(x) for x, dot in pairs]
+
+
+def _transpose(cotangents: Sequence[Any], *arguments: Any, call: Call) -> list[Array | None]:
+    """The rule for `linear_transpose`. Storing and reading rows is linear in them."""
+    linear = {i: x for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
+    zeros = {i: ad.instantiate_zeros(ad.Zero(x.aval)) for i, x in linear.items()}
+    _, pull_back = jax.vjp(_reference_of_some(call, arguments), zeros)
+    [pulled] = pull_back([ad.instantiate_zeros(cotangent) for cotangent in cotangents])
+    return [pulled.get(i) for i in range(len(arguments))]
+
+
+def _reference_of_some(call: Call, arguments: Sequence[Array]) -> Callable[..., list[Array]]:
+    """Returns the reference as a function of a dict, which replaces some arguments by number."""
+
+    def run(replacements: dict[int, Array]) -> list[Array]:
+        return _run_reference(*(replacements.get(i, x) for i, x in enumerate(arguments)), call=call)
+
+    return run
 
 
 def _is_moving(tangent: Any) -> bool:
@@ -160,6 +175,7 @@ _kernel_p.def_impl(_run_reference)
 _kernel_p.def_abstract_eval(_output_types)
 batching.primitive_batchers[_kernel_p] = _map_over
 ad.primitive_jvps[_kernel_p] = _differentiate
+ad.primitive_transposes[_kernel_p] = _transpose
 mlir.register_lowering(_kernel_p, _lower_reference)
 mlir.register_lowering(_kernel_p, _lower_for_cpu, platform="cpu")
 versions.allow_in_shard_map(_kernel_p)

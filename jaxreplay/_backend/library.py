@@ -30,7 +30,8 @@ KERNELS = [
 def kernel_status() -> str:
     """Returns a line that says whether buffers on a CPU use the native kernels, and if not, why.
 
-    The results are the same either way, and the kernels are faster.
+    The results are the same either way, and the kernels are faster. It starts JAX's backends, so
+    call it after any setting that must come before that.
     """
     reason = why_unusable()
     return "native CPU kernels" if reason is None else f"JAX code on the CPU, since {reason}"
@@ -48,7 +49,7 @@ def why_unusable() -> str | None:
         return f"a native call cannot update an array in place in JAX {versions.JAX_VERSION}"
     file = built_file()
     if file is None:
-        return "the kernels are not built; install jaxreplay again, with a C++17 compiler at hand"
+        return "the kernels are not built from these sources; install again, with a C++17 compiler"
     try:
         # A new thread is outside the caller's trace, mesh and other contexts.
         with ThreadPoolExecutor(1) as pool:

@@ -104,6 +104,24 @@ def test_a_gradient_counts_how_often_each_item_was_drawn():
     assert gradient.tolist() == [[times] * 2 for times in np.bincount(drawn, minlength=4)]
 
 
+@pytest.mark.parametrize("how", ["linear_transpose", "custom_jvp"])
+def test_a_transpose_counts_how_often_each_item_was_drawn(how):
+    def draw(items):
+        return BUFFER.sample(BUFFER.add(BUFFER.init(np.zeros(2)), items), KEY, 8)
+
+    def rows(items):
+        return draw(items).data
+
+    if how == "linear_transpose":
+        [transposed] = jax.linear_transpose(rows, ITEMS[0])(jnp.ones((8, 2)))
+    else:
+        linear = jax.custom_jvp(rows)
+        linear.defjvp(lambda primals, tangents: (rows(*primals), rows(*tangents)))
+        transposed = jax.grad(lambda items: linear(items).sum())(ITEMS[0])
+    counts = np.bincount(draw(ITEMS[0]).ids.slot, minlength=4)
+    assert transposed.tolist() == [[times] * 2 for times in counts]
+
+
 def test_a_gradient_flows_through_the_tree_to_alpha():
     def total(alpha):
         buffer = jxr.prioritized(32, alpha=alpha, epsilon=0)
