@@ -9,8 +9,8 @@
 namespace jaxreplay {
 namespace {
 
-constexpr size_t kCacheLine = 64;  // Bytes.
-constexpr size_t kGroup = 16;      // While so many rows are copied, the next are prefetched.
+constexpr size_t kCacheLine = 64;      // Bytes.
+constexpr size_t kPrefetched = 16384;  // Bytes at a time, so that they fit the nearest cache.
 
 // Some bytes of each row, and the array to which they are copied.
 struct Part {
@@ -66,19 +66,16 @@ void Gather(Call& call) {
     size_t row = std::clamp<int64_t>(index[i], 0, rows - 1);
     return array.At(row * stride, stride);
   };
+  size_t group = kPrefetched / stride + 1;
   call.ForBlocks(n, [&](size_t begin, size_t end) {
-    auto prefetch_group = [&](size_t first) {
-      for (size_t i = first; i < std::min(first + kGroup, end); i++) PrefetchAll(row_at(i), stride);
-    };
-    prefetch_group(begin);
-    for (size_t first = begin; first < end; first += kGroup) {
-      prefetch_group(first + kGroup);
-      size_t size = std::min(kGroup, end - first);
-      const std::byte* group[kGroup];
-      for (size_t i = 0; i < size; i++) group[i] = row_at(first + i);
-      for (auto [start, width, result] : parts) {
-        for (size_t i = 0; i < size; i++) {
-          CopyShort(result.At((first + i) * width, width), group[i] + start, width);
+    // Memory keeps up best with a loop that does nothing but prefetch.
+    for (size_t first = begin; first < end; first += group) {
+      size_t last = std::min(first + group, end);
+      for (size_t i = first; i < last; i++) PrefetchAll(row_at(i), stride);
+      for (size_t i = first; i < last; i++) {
+        const std::byte* row = row_at(i);
+        for (auto [start, width, result] : parts) {
+          CopyShort(result.At(i * width, width), row + start, width);
         }
       }
     }
