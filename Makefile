@@ -100,11 +100,11 @@ h100-figures: $(VENV)/.h100
 	$(BIN)/python benchmarks/accelerators.py --check launches rounds gpu-training
 
 # The laws in brief and the main benchmarks, on an NVIDIA GPU. It runs this tree with the packages
-# that PYTHON has, and installs nothing. To try it without a GPU, pass JAX_PLATFORMS=cpu.
+# that PYTHON has, and installs nothing. It fails without a GPU, unless you pass JAX_PLATFORMS=cpu.
 gpu: export JAX_PLATFORMS := cuda,cpu
 gpu: export PYTHONPATH := $(CURDIR)
 gpu:
-	$(PYTHON) -c 'import jax; print(jax.devices())'
+	$(PYTHON) -c 'import jax; print(jax.devices("$(JAX_PLATFORMS)".split(",")[0]))'
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m pytest -q -n auto --maxprocesses 8 $(BRIEF_LAWS)
 	$(PYTHON) benchmarks/run.py gpu
 
