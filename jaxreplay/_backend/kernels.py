@@ -153,7 +153,7 @@ _lower_reference = mlir.lower_fun(_run_reference, multiple_results=True)
 
 
 def _lower_for_cpu(context: Any, *operands: Any, call: Call) -> Any:
-    if not _can_call_kernels(context.module_context):
+    if not _can_call_kernel(call, context.module_context):
         return _lower_reference(context, *operands, call=call)
     aliases = {number: number for number in range(call.updated)}
     lower = versions.ffi.ffi_lowering(library.PREFIX + call.name, operand_output_aliases=aliases)
@@ -161,10 +161,13 @@ def _lower_for_cpu(context: Any, *operands: Any, call: Call) -> Any:
     return lower(context, *operands, sizes=sizes, vmaps=vmaps)
 
 
-def _can_call_kernels(module: Any) -> bool:
+def _can_call_kernel(call: Call, module: Any) -> bool:
     # An exported program must run where jaxreplay is not installed. And XLA cannot split a kernel's
     # work among devices, so it would gather the whole state on each.
     if module.lowering_parameters.for_export or versions.is_partitioned(module.axis_context):
+        return False
+    # A device's part of a state is usually reshaped, and XLA then copies it for a kernel to update.
+    if call.updated and versions.is_per_device(module.axis_context):
         return False
     return library.why_unusable() is None
 

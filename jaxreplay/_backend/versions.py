@@ -343,6 +343,11 @@ def is_partitioned(axes: Any) -> bool:
     return getattr(axes, "num_devices", 1) > 1  # An older `pmap` has none, and splits nothing.
 
 
+def is_per_device(axes: Any) -> bool:
+    """Returns whether the code that is lowered in this context is within `shard_map` or `pmap`."""
+    return hasattr(axes, "manual_axes") or not hasattr(axes, "num_devices")
+
+
 def allow_in_shard_map(primitive: Any) -> None:
     """Tells an older `shard_map` that results vary between devices as the arguments do."""
     if _VERSION < (0, 6, 1):

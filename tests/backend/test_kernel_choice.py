@@ -72,6 +72,34 @@ def test_each_device_of_a_map_calls_the_kernels(how, expected):
     assert bits(program(ITEMS, keys(2))) == expected
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize("how", ["pmap", "shard_map"])
+def test_each_device_of_a_map_updates_its_state_in_place(how):
+    buffer = jxr.prioritized(2**16)
+
+    def step(state, key):
+        state = buffer.add(state, jnp.ones((8, 2)))
+        batch = buffer.sample(state, key, 8)
+        return buffer.update_priorities(state, batch.ids, batch.data[:, 0])
+
+    def on_shard(*stacked):
+        state = step(*jax.tree.map(lambda leaf: leaf[0], stacked))
+        return jax.tree.map(lambda leaf: leaf[None], state)
+
+    def loop(states, keys):
+        mapped = versions.shard_map(on_shard, two_devices(), P("data"), P("data"), check=False)
+        return jax.lax.fori_loop(0, 3, lambda _, states: mapped(states, keys), states)
+
+    states = jax.vmap(buffer.init)(ITEMS[:, 0])
+    if how == "pmap":
+        program = jax.pmap(step, donate_argnums=0)
+    else:
+        states = jax.device_put(states, NamedSharding(two_devices(), P("data")))
+        program = jax.jit(loop, donate_argnums=0)
+    memory = program.lower(states, keys(2)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < buffer.capacity  # The leanest array has 4 bytes a slot.
+
+
 def test_sharded_inputs_stay_on_their_devices(expected):
     split = NamedSharding(two_devices(), P("data"))
     arguments = jax.device_put((ITEMS, keys(2)), split)
