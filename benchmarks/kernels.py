@@ -6,7 +6,7 @@ from unittest import mock
 
 import jax
 from cycle import CASES, Case, contender, ours
-from race import Result, alternate, compiled_loop, show
+from race import Result, alternate, compiled_loop, job_of, show
 
 from jaxreplay._backend import library
 
@@ -15,13 +15,7 @@ def job(case: Case, *, native: bool) -> Callable[[Any], Any]:
     step, carry = contender(case, ours(case))
     with mock.patch.object(library, "why_unusable", return_value=None if native else "of a race"):
         loop = compiled_loop(step).lower(carry, case.inputs(0)).compile()
-
-    def run(xs: Any) -> Any:
-        nonlocal carry
-        carry = loop(carry, xs)
-        return carry
-
-    return run
+    return job_of(loop, carry)
 
 
 def results() -> Iterator[Result]:

@@ -70,23 +70,25 @@ def compiled_loop(step: Callable[[Any, Any], Any]) -> Any:
     return jax.jit(loop, donate_argnums=0)
 
 
+def job_of(loop: Callable[[Any, Any], Any], carry: Any) -> Callable[[Any], Any]:
+    """Returns a job that runs the loop on its inputs, and keeps the carry for its next turn."""
+
+    def run(xs: Any) -> Any:
+        nonlocal carry
+        carry = loop(carry, xs)
+        return carry
+
+    return run
+
+
 def race(
     contenders: dict[str, Contender], inputs: Callable[[int], Any], rounds: int = 21
 ) -> dict[str, float]:
     """The median microseconds a step, in a `lax.scan` over the inputs with the carry donated."""
 
-    def job(contender: Contender) -> Callable[[Any], Any]:
-        loop, carry = compiled_loop(contender.step), contender.carry
-
-        def run(xs: Any) -> Any:
-            nonlocal carry
-            carry = loop(carry, xs)
-            return carry
-
-        return run
-
     steps = len(jax.tree.leaves(inputs(0))[0])
-    times = alternate({name: job(each) for name, each in contenders.items()}, inputs, rounds)
+    jobs = {name: job_of(compiled_loop(each.step), each.carry) for name, each in contenders.items()}
+    times = alternate(jobs, inputs, rounds)
     return {name: seconds / steps * 1e6 for name, seconds in times.items()}
 
 

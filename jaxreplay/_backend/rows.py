@@ -14,7 +14,7 @@ from jaxreplay._backend.tiling import Tiling
 _SHORT_ROW = 2048
 
 
-class Part(NamedTuple):
+class RowPart(NamedTuple):
     """Consecutive elements of a row, and the shape that they are given."""
 
     start: int
@@ -32,7 +32,9 @@ class Part(NamedTuple):
         return columns.reshape((*rows.shape[:-1], *self.shape))
 
 
-def gather_parts(tiling: Tiling, array: Array, index: Array, parts: Sequence[Part]) -> list[Array]:
+def gather_parts(
+    tiling: Tiling, array: Array, index: Array, parts: Sequence[RowPart]
+) -> list[Array]:
     """Returns some parts of the rows at an index of any shape, as `Tiling.peek` reads them."""
 
     def in_jax(array: Array, index: Array) -> list[Array]:

@@ -38,8 +38,8 @@ def salts(key: Array, choices: int) -> Array:
     if not is_plain_threefry(key):
         return jax.random.bits(key, shape, jnp.uint32)
 
-    def in_jax(words: Array) -> list[Array]:
-        typed_key = jax.random.wrap_key_data(words, impl="threefry2x32")
+    def in_jax(key_data: Array) -> list[Array]:
+        typed_key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
         return [jax.random.bits(typed_key, shape, jnp.uint32)]
 
     results = [array_spec(shape, jnp.uint32)]

@@ -241,28 +241,31 @@ class BufferCore(Core):
         self, index: Index, rows: Arrivals, real: Array, found: Array | None, key: Any
     ) -> tuple[Index, Array, Receipt]:
         """Also the slot to which each row is to be written."""
-        table, ring = index.table, index.ring
-        wanted = offered = rows.wanted & real
+        table = index.table
+        ring = index.ring
+        offered = rows.wanted & real
         if isinstance(self.overflow, DropOldest | Reject) and found is None:
             table, ring, new = append(
                 table,
                 self.specs,
                 ring,
-                wanted,
+                offered,
                 rows.priority,
                 rows.version,
                 overwrites=not self.rejects,
             )
         else:
             place = placer(self.overflow, table, ring, rows.priority, key)
+            wanted = offered
             if found is not None:
-                wanted = newcomers(rows.keys, found, self.capacity, wanted, place)
+                wanted = newcomers(rows.keys, found, self.capacity, offered, place)
             placement = place(wanted)
             free = self.capacity - ring.size
             table, new = insert(
                 table, self.specs, free, wanted, placement, rows.priority, rows.version
             )
-            table, ring = table.tally(refused_duplicate=count(offered & ~wanted)), placement.ring
+            table = table.tally(refused_duplicate=count(offered & ~wanted))
+            ring = placement.ring
         if index.hashes is not None and rows.heads is not None:
             index = index.having(hashes=index.hashes.move(new.target, rows.heads))
         return index.having(table=table, ring=ring), new.target, receipt_of(new.accepted, new.ids)

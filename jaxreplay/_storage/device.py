@@ -18,7 +18,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxreplay._backend.cpu import pin_off_cpu
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import bit_width
-from jaxreplay._backend.rows import Part, gather_parts, scatter_rows
+from jaxreplay._backend.rows import RowPart, gather_parts, scatter_rows
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._backend.versions import while_loop
 from jaxreplay._base.pytrees import PyTree, description, paths
@@ -52,11 +52,11 @@ class Layout(NamedTuple):
         ]
         return jnp.concatenate(columns, axis=1, dtype=first.dtype)
 
-    def part(self, number: int) -> Part:
+    def part(self, number: int) -> RowPart:
         """Returns where a field lies in the rows of its array."""
         group = next(group for group in self.groups if number in group)
         start = sum(self.fields[i].size for i in group[: group.index(number)])
-        return Part(start, self.fields[number].shape)
+        return RowPart(start, self.fields[number].shape)
 
     def unpack(self, rows: Sequence[Array], number: int) -> Array:
         """One field, from rows of each array."""
