@@ -16,6 +16,8 @@ from jaxreplay_agents._cli.convert import convert
 from jaxreplay_agents._cli.evaluate import evaluate
 from jaxreplay_agents._cli.inspect import inspect
 from jaxreplay_agents._cli.offline import offline as train_offline
+from jaxreplay_agents._cli.plain_progress import plain_without_terminal
+from jaxreplay_agents._cli.record import absolute
 from jaxreplay_agents._cli.settings import LONGEST_N_STEP, REPLAYS
 from jaxreplay_agents._cli.train import train as train_online
 from jaxreplay_agents._cli.trainers import STORAGES
@@ -29,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns the exit status."""
     try:
         args = _parser().parse_args(argv)
-        return args.command(args)
+        with plain_without_terminal():
+            return args.command(args)
     except (InputError, OSError) as error:
         print(f"jaxreplay: error: {error}", file=sys.stderr)
         return MISTAKE
@@ -55,11 +58,11 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _count(text: str, most: int = 2**31 - 1) -> int:
+def _count(text: str, least: int = 1, most: int = 2**31 - 1) -> int:
     with contextlib.suppress(ValueError):
-        if 1 <= int(text) <= most:
+        if least <= int(text) <= most:
             return int(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
 
 
 def _seconds(text: str) -> float:
@@ -78,7 +81,7 @@ def _command(
 
 
 def _parser() -> argparse.ArgumentParser:
-    # No abbreviations: `--seed 3` would silently mean three seeds.
+    # A flag that `--resume` can take from a run has its default in `record.py`, and None here.
     parser = _Parser("jaxreplay", description="Train and evaluate agents.", allow_abbrev=False)
     about = "print the version, and whether a CPU uses the native kernels"
     parser.add_argument("--version", action=_Version, nargs=0, help=about)
@@ -88,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     train = _command(group, "train", train_online, "Train an agent in an environment.")
     add = train.add_argument
     envs = "CartPole-v1 (the default), any name of gymnax or Gymnasium, or MODULE:NAME"
-    add("--env", default="CartPole-v1", help=envs)
+    add("--env", help=envs)
     agents = [name for name, spec in AGENTS.items() if "train" in spec.recipes]
     add("--agent", choices=agents, help="default: dqn, or td3 for continuous actions")
     add("--replay", choices=REPLAYS, help="default: the agent's")
@@ -98,13 +101,14 @@ def _parser() -> argparse.ArgumentParser:
     logs = "a log that gives half of each batch; with sac, this is RLPD"
     add("--offline-data", nargs="+", type=Path, metavar="FILE", help=logs)
     where = "where the buffer lies (default: device); host and disk train in Gymnasium"
-    add("--storage", choices=STORAGES, default="device", help=where)
-    add("--devices", **count, default=1, help="how many share the work (default: 1)")
+    add("--storage", choices=STORAGES, help=where)
+    add("--devices", **count, help="how many share the work (default: 1)")
+    add("--init", type=absolute, metavar="RUN", help="start from this run's policy and scaling")
 
     offline = _command(group, "offline", train_offline, "Train an agent on logged episodes.")
     add = offline.add_argument
     kinds = "Minari, LeRobot, RLDS, HDF5, NPZ, CSV, Parquet, or a robot's YAML"
-    add("files", nargs="+", type=Path, metavar="FILE", help=kinds)
+    add("files", nargs="*", type=Path, metavar="FILE", help=kinds)
     add("--env", help="the Gymnasium environment to evaluate in (default: none)")
     agents = [name for name, spec in AGENTS.items() if "offline" in spec.recipes]
     default = "default: dqn, or td3bc for continuous actions, or bc without rewards"
@@ -114,10 +118,18 @@ def _parser() -> argparse.ArgumentParser:
     for add in (train.add_argument, offline.add_argument):
         change = "change a setting, as in hidden=256,256; a wrong name lists them all"
         add("--set", action="append", default=[], metavar="NAME=VALUE", help=change)
-        add("--seeds", **count, default=1, help="how many seeds (default: 1)")
+        seed = functools.partial(_count, least=0, most=10**9)
+        add("--seed", type=seed, metavar="N", help="the first seed (default: 0)")
+        add("--seeds", **count, help="how many seeds (default: 1)")
         add("--out", type=Path, metavar="DIR", help="where to write (default: a new one in runs/)")
-        add("--resume", action="store_true", help="go on from the run's checkpoint, if it has one")
-        add("--checkpoint-every", type=_seconds, default=60, metavar="SECONDS", help="default: 60")
+        resume = "go on with the run in --out, by its own flags; a larger --steps extends it"
+        add("--resume", action="store_true", help=resume)
+        add("--checkpoint-every", type=_seconds, metavar="SECONDS", help="default: 60")
+        board = "also write the metrics for TensorBoard"
+        add("--tensorboard", action="store_true", default=None, help=board)
+        for flag, end in [("--low", "least"), ("--high", "greatest")]:
+            limit = f"a robot's {end} command, as V W (default: its log's)"
+            add(flag, nargs="+", type=float, metavar="X", help=limit)
 
     add = _command(group, "evaluate", evaluate, "Play a saved policy.").add_argument
     add("folder", type=Path, metavar="DIR", help="the --out of a run")

@@ -15,7 +15,7 @@ from jaxreplay._base.disk import PathLike
 from jaxreplay._base.matching import observations_match
 from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
-from jaxreplay.datasets import _collect, _columns, _fill, _save
+from jaxreplay.datasets import _collect, _columns, _fill, _holdout, _save
 from jaxreplay.datasets._origins import Origin, join_origins
 
 NO_TRANSITION = "there is no transition: every episode is cut short after one row."
@@ -45,6 +45,7 @@ class Episodes:
     _: KW_ONLY
     missing: tuple[str, ...] = ()
     _origins: tuple[Origin | None, ...] = ()  # For `save`: one an episode, if any is Minari's.
+    _stepless: tuple[int, ...] = ()  # For `holdout`: the episodes whose one row gave no step.
 
     @classmethod
     def from_arrays(
@@ -135,6 +136,17 @@ class Episodes:
         """Counts, returns and each field's type, as plain values. `steps` is the logged rows."""
         return summarize([self])
 
+    def holdout(self, fraction: float, seed: int = 0) -> tuple["Episodes", "Episodes"]:
+        """Returns `(train, validation)`, of whole episodes in their order. Both are copies.
+
+        `validation` has that fraction of the episodes, drawn at random, and each side at least
+        one. An episode that gave no step goes to `train`.
+        """
+        _holdout.check_arguments(fraction, seed)
+        sides = _holdout.draw(_holdout.count_episodes(self), fraction, seed)
+        (train,), (validation,) = (_holdout.select([self], side) for side in sides)
+        return train, validation
+
     def fill(
         self,
         buffer: Any,
@@ -178,6 +190,7 @@ def split(logged: Step) -> Episodes:
     terminated = logged.terminated
     ends = terminated | logged.truncated
     ends[-1] = True
+    lacks_next = np.zeros_like(ends)
     if logged.next_obs is None:
         lacks_next = ends & ~terminated
         kept = np.flatnonzero(~lacks_next)
@@ -194,7 +207,8 @@ def split(logged: Step) -> Episodes:
         steps = logged._replace(obs=obs, truncated=ends & ~terminated)
     starts = np.flatnonzero(np.roll(ends, 1))
     returns = np.add.reduceat(logged.reward, starts, dtype=np.float64)
-    return Episodes(steps, returns, len(ends), has_rewards)
+    stepless = tuple(np.flatnonzero(lacks_next[starts]).tolist())
+    return Episodes(steps, returns, len(ends), has_rewards, _stepless=stepless)
 
 
 def alike(parts: Iterable[tuple[str, Episodes]]) -> Generator[Episodes, None, None]:
@@ -230,13 +244,24 @@ def join(source: Iterable[Episodes]) -> Episodes:
     returns = np.concatenate([part.returns for part in parts])
     whole = Episodes(steps, returns, rows, parts[0].has_rewards)
     missing = tuple(dict.fromkeys(text for part in parts for text in part.missing))
-    whole = replace(whole, missing=missing, _origins=join_origins(parts))
+    whole = replace(
+        whole, missing=missing, _origins=join_origins(parts), _stepless=_join_stepless(parts)
+    )
     while parts:  # Each is freed once it is copied, so that the steps are never held twice.
         part = parts.pop()
         for into, column in zip(*map(jax.tree.leaves, (steps, part.steps)), strict=True):
             into[count - part.transitions : count] = column
         count -= part.transitions
     return whole
+
+
+def _join_stepless(parts: list[Episodes]) -> tuple[int, ...]:
+    stepless: list[int] = []
+    first = 0
+    for part in parts:
+        stepless += [first + episode for episode in _holdout.stepless(part)]
+        first += len(part)
+    return tuple(stepless)
 
 
 def summarize(parts: Iterable[Episodes]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`Stream` and `load`: the episodes of several files, with the file named in every error."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 import warnings
@@ -14,7 +15,7 @@ from jaxreplay._base import checks
 from jaxreplay._base.disk import PathLike
 from jaxreplay._base.records import Step
 from jaxreplay._host.stateful import Stateful
-from jaxreplay.datasets import _fill, _save
+from jaxreplay.datasets import _fill, _holdout, _save
 from jaxreplay.datasets._episodes import NO_TRANSITION, Episodes, alike, join, summarize
 from jaxreplay.datasets._fields import Fields, Given
 from jaxreplay.datasets._formats import detect
@@ -107,6 +108,7 @@ class Stream:
         self._lone_lengths: list[int] | None = None
         self._warned: set[str] = set()
         self._missing: list[str] = []  # What the latest pass over the files has found missing.
+        self._selections: tuple[_holdout.Selection, ...] = ()  # One for each `holdout`, in turn.
         self.notes: list[str] = []
 
     def __iter__(self) -> Iterator[Episodes]:
@@ -129,6 +131,16 @@ class Stream:
     def summary(self) -> dict[str, Any]:
         """As `Episodes.summary`. Its `transitions` and `episodes` give the capacity for `fill`."""
         return summarize(self)
+
+    def holdout(self, fraction: float, seed: int = 0) -> tuple["Stream", "Stream"]:
+        """Returns `(train, validation)`, with the episodes that `Episodes.holdout` would pick.
+
+        It reads the files once, to count their episodes.
+        """
+        _holdout.check_arguments(fraction, seed)
+        count = sum(map(_holdout.count_episodes, self))
+        train, validation = map(self._selecting, _holdout.draw(count, fraction, seed))
+        return train, validation
 
     def fill(self, replay: Stateful, *, allow_loss: bool = False, source: int = 0) -> Stateful:
         """Adds every step to a new `Stateful` of one environment, and returns that.
@@ -155,6 +167,12 @@ class Stream:
         with contextlib.closing(self._read_to_save(allow_partial)) as parts:
             _save.save(path, parts, self._missing, allow_partial=allow_partial)
 
+    def _selecting(self, selection: _holdout.Selection) -> "Stream":
+        stream = copy.copy(self)
+        stream._selections = (*self._selections, selection)
+        stream._missing = []
+        return stream
+
     def _read_to_save(self, allow_partial: bool) -> Generator[Episodes, None, None]:
         if not allow_partial:
             # A folder lists its contents, so a late one need not wait for the others to be written.
@@ -179,7 +197,10 @@ class Stream:
             for part in self._file(path, in_memory, allow_partial)
         )
         with contextlib.closing(files):
-            yield from alike(files)
+            parts = alike(files)
+            for selection in self._selections:
+                parts = _holdout.select(parts, selection)
+            yield from parts
 
     def _file(
         self, path: Path, in_memory: bool, allow_partial: bool

@@ -1,11 +1,16 @@
 """The two kinds of action: one of several choices, or a vector within bounds."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+
+from jaxreplay_agents._base.errors import InputError
+
+NO_BOUND = 1e9  # A space's bound beyond this stands for infinity, as the largest int32 does.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +63,11 @@ class Bounds:
     def within(self, other: "Actions") -> bool:
         if not isinstance(other, Bounds) or len(other.low) != len(self.low):
             return False
-        return other.count_beyond(np.array([self.low, self.high])) == 0
+        return not other.beyond(np.array([self.low, self.high])).any()
 
-    def count_beyond(self, actions: np.ndarray) -> int:
-        return int(np.any((actions < self.low) | (actions > self.high), axis=1).sum())
+    def beyond(self, actions: np.ndarray) -> np.ndarray:
+        """Returns which parts of a batch of actions lie outside the bounds."""
+        return (actions < self.low) | (actions > self.high)
 
     def explore(self, key: jax.Array, actions: jax.Array, epsilon: ArrayLike) -> jax.Array:
         """A batch of actions, plus normal noise whose deviation is `epsilon` in unit form."""
@@ -76,7 +82,8 @@ class Bounds:
                 f"{(len(self.low),)}."
             )
         low, high = np.array([[self.low], [self.high]], np.float32)
-        return jnp.clip(2 * (actions - low) / np.where(high > low, high - low, 1) - 1, -1, 1)
+        half = high / 2 - low / 2  # The whole range may overflow.
+        return jnp.clip((actions - low) / np.where(half > 0, half, 1) - 1, -1, 1)
 
     def from_unit(self, unit: jax.Array) -> jax.Array:
         """The way back, for one action or any batch of them."""
@@ -87,7 +94,18 @@ class Bounds:
         low, high = np.array([self.low, self.high], np.float32).reshape(
             2, *[1] * (unit.ndim - 1), -1
         )
-        return jnp.clip(low + (unit + 1) / 2 * (high - low), low, high)
+        return jnp.clip(low + (unit + 1) * (high / 2 - low / 2), low, high)
 
 
 Actions = Choices | Bounds
+
+
+def bounds_of_env(name: str, low: Any, high: Any) -> Bounds:
+    """Returns an environment's bounds, unless they are so wide that no action would be of use."""
+    widest = np.abs(np.array([*np.ravel(low), *np.ravel(high)], np.float64)).max()
+    if widest > NO_BOUND:
+        raise InputError(
+            f"{name} bounds its actions at {widest:g}, but the agents spread theirs over the whole "
+            f"range, and take bounds up to {NO_BOUND:g}. Give its space the range that is of use."
+        )
+    return Bounds.of(low, high)

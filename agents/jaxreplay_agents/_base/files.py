@@ -14,6 +14,9 @@ import numpy as np
 
 from jaxreplay_agents._base.errors import InputError
 
+# What reading raises where an archive's header and arrays do not fit together.
+MISFITS = (ArithmeticError, AttributeError, KeyError, TypeError, ValueError)
+
 
 def write_archive(path: Path, header: dict[str, Any], arrays: dict[str, Any]) -> None:
     with replace_atomically(path) as file:
@@ -46,7 +49,7 @@ def as_damaged(path: Path) -> Iterator[None]:
     """Around code that interprets an archive's header and arrays."""
     try:
         yield
-    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except MISFITS as error:
         raise InputError(f"{path} is damaged: its arrays do not match its header.") from error
 
 
@@ -62,3 +65,12 @@ def replace_atomically(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_matching(folder: Path, pattern: str) -> None:
+    """Removes the files that match, and then the folders that this has emptied, up to `folder`."""
+    for path in list(folder.glob(pattern)):
+        path.unlink(missing_ok=True)
+        for parent in path.relative_to(folder).parents:
+            with contextlib.suppress(OSError):  # It holds other files.
+                (folder / parent).rmdir()

@@ -14,20 +14,23 @@ import numpy as np
 from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.actions import Actions, Bounds, Choices
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._base.observations import shape_of
-from jaxreplay_agents._cli import sources
+from jaxreplay_agents._base.observations import arrays_in, cast_exactly, shape_of
+from jaxreplay_agents._cli import old_runs, sources
 from jaxreplay_agents._learners.registry import AGENTS, agents_for
 from jaxreplay_agents._training.evaluators import Evaluator
+from jaxreplay_agents.robot import RobotEpisodes
 
 _ADVICE = "Pass the --env that the log was recorded in."
+_ROWS_AT_ONCE = 1024
 _MOST_CHOICES = 100_000  # Past this the actions are ids, and an output for each would not fit.
 
 
-class _Reading(NamedTuple):
+class Reading(NamedTuple):
     log: Episodes  # As agents take it.
-    actions: Actions
+    actions: Actions  # The policy's.
     agent: str
     remarks: list[str]  # For the user.
+    limits: Any  # A robot's, for which the actions -1 and 1 stand. None for other logs.
 
 
 def read(
@@ -36,39 +39,52 @@ def read(
     env: Evaluator | None,
     agent: str | None,
     begun_with: str | None,
-) -> tuple[Episodes, Actions, str, dict[str, Any]]:
-    """Returns the log as agents take it, the policy's actions, the agent's name, and the counts.
+) -> Reading:
+    """Returns the log, and prints what was concluded about it.
 
     Args:
         begun_with: The checksum of the log with which a resumed run began.
     """
+    if begun_with is None:
+        _check_limits(files, args, env)
     with sources.reporting():
         reading = _read(files, args, env, agent, env_limit=env.time_limit if env else None)
         if begun_with is not None and checksum(reading.log) != begun_with:
             reading = _read_as_begun(files, args, env, agent, begun_with) or reading
-    log, actions, name, remarks = reading
-    if AGENTS[name].needs_rewards:
-        _refuse_dropped_rewards(log, name)
-    if env is None and sources.is_robot_log(files):
-        actions = Bounds.of([-1, -1], [1, 1])  # Its commands are scaled to the robot's limits.
+    log, actions = reading.log, reading.actions
+    if AGENTS[reading.agent].needs_rewards:
+        _refuse_dropped_rewards(log, reading.agent)
+    if env is not None and begun_with is None:
+        _refuse_other_units(log, env)
+
     returns = f"mean return {log.mean_return:.1f}" if log.has_rewards else "no rewards"
     print(
         f"Read {log.rows:,} rows, {len(log):,} episodes, {returns}, "
         f"{log.transitions:,} transitions."
     )
-    for remark in remarks:
+    for remark in reading.remarks:
         print(remark)
     if unusable := log.rows - log.transitions:
         print(f"Rows that give no transition, such as a truncated episode's last: {unusable:,}.")
+    if reading.limits is not None:
+        actions = Bounds.of(*reading.limits)
     if env is None:
         print(f"Without --env nothing is evaluated, and the policy takes the log's {actions}.")
-    elif isinstance(actions, Bounds) and (beyond := actions.count_beyond(log.steps.action)):
-        print(f"Actions beyond the bounds of {env.name}, which count as on them: {beyond:,}.")
-    if isinstance(actions, Bounds) and any(x.ndim == 4 for x in jax.tree.leaves(log.steps.obs)):
-        print("For continuous actions, images are flattened. --fields can leave them out.")
+    if env is not None and isinstance(env.actions, Bounds):
+        beyond = env.actions.beyond(log.steps.action).any(axis=1).sum()
+        if beyond:
+            print(f"Actions beyond the bounds of {env.name}, which count as on them: {beyond:,}.")
+    return reading
+
+
+def facts(files: list[Path], log: Episodes) -> dict[str, Any]:
+    """Returns what a run's summary says of its log."""
     counts = {"rows": log.rows, "episodes": len(log), "transitions": log.transitions}
-    source = {"files": list(map(str, files)), **counts, "mean_return": log.mean_return}
-    return log, actions, name, source
+    return {"files": list(map(str, files)), **counts, "mean_return": log.mean_return}
+
+
+def largest_size(field: np.ndarray) -> float:
+    return max(-float(field.min(initial=0)), float(field.max(initial=0)))
 
 
 def checksum(log: Episodes) -> str:
@@ -84,14 +100,18 @@ def _read(
     env: Evaluator | None,
     agent: str | None,
     **changes: Any,
-) -> _Reading:
+) -> Reading:
     log, remarks = sources.load(files, args, **changes)
+    limits = log.limits if isinstance(log, RobotEpisodes) else None
     if not log.has_rewards:
         agent = _without_rewards(files, agent)
     if not isinstance(log.steps.action, np.ndarray):
         log, order = _with_flat_action(log)
         remarks.append(f"The policy's action is these fields, flattened and side by side: {order}.")
-    return _Reading(*_match(log, env, agent), remarks)
+    log, actions, agent = _match(log, env, agent)
+    if limits is not None and env is None:
+        actions = Bounds.of([-1] * len(limits[0]), [1] * len(limits[0]))
+    return Reading(log, actions, agent, remarks, limits)
 
 
 def _read_as_begun(
@@ -100,17 +120,21 @@ def _read_as_begun(
     env: Evaluator | None,
     agent: str | None,
     begun_with: str,
-) -> _Reading | None:
+) -> Reading | None:
     """Returns the reading that has a run's checksum, if some `--done` and `--split` give it.
 
     This is the migration of checkpoints whose runs took no time limit from `--env`, read every
-    split of robomimic, or did not tell by the lengths why an episode ended.
+    split of robomimic, did not tell by the lengths why an episode ended, or assumed a robot's
+    limits.
     """
     dones = [args.done] if args.done else ["truncated", None, "terminated"]
     splits = [args.split] if args.split else [None, "all"]
-    for split, done in itertools.product(splits, dones):
+    ways = [{"done": done, "split": split} for split, done in itertools.product(splits, dones)]
+    if sources.is_robot_log(files):
+        ways = [{"robot_options": old_runs.ROBOT_READING}]
+    for way in ways:
         with contextlib.suppress(ValueError):
-            reading = _read(files, args, env, agent, done=done, split=split)
+            reading = _read(files, args, env, agent, **way)
             if checksum(reading.log) == begun_with:
                 remark = "This run goes on reading its log as it began to. A new one would not."
                 return reading._replace(remarks=[*reading.remarks, remark])
@@ -129,6 +153,42 @@ def _refuse_dropped_rewards(log: Episodes, agent: str) -> None:
             "--done terminated, or name their flag with --fields terminated=NAME. If not, log the "
             f"next observations, or use offline --agent {' or '.join(_imitators())}."
         )
+
+
+def _check_limits(files: list[Path], args: argparse.Namespace, env: Evaluator | None) -> None:
+    if not sources.is_robot_log(files):
+        if args.low or args.high:
+            raise InputError("--low and --high are the limits of a robot's log, and this is none.")
+    elif env is not None and not (args.low and args.high):
+        raise InputError(
+            f"a robot's commands are scaled to [-1, 1]. Pass as --low and --high the commands for "
+            f"which those actions stand in {env.name}."
+        )
+
+
+def _refuse_other_units(log: Episodes, env: Evaluator) -> None:
+    """Raises if the log's numbers cannot be those that the environment gives and takes."""
+    if isinstance(env.actions, Bounds):
+        # A few actions lie outside wherever a policy's were logged before they were clipped.
+        action = log.steps.action
+        shares = env.actions.beyond(action).mean(axis=0)
+        if shares.max() > 0.5:
+            worst = action[:, shares.argmax()]
+            raise InputError(
+                f"{shares.max():.0%} of the log's actions lie beyond the bounds: part "
+                f"{shares.argmax()} runs from {worst.min():g} to {worst.max():g}, but {env.name} "
+                f"has {env.actions}. Scale or clip them to those, or pass another --env."
+            )
+    for obs in (log.steps.obs, log.steps.next_obs):
+        fields = zip(arrays_in(obs), arrays_in(env.obs), env.obs_limits, strict=True)
+        for field, like, limit in fields:
+            for rows in np.array_split(field, len(field) // _ROWS_AT_ONCE + 1):
+                cast_exactly("the log's observation", rows, like.dtype)
+            if field.ndim > 2 and (largest := largest_size(field)) > 2 * limit:
+                raise InputError(
+                    f"the log's frames reach {largest:g}, but those of {env.name} at most "
+                    f"{limit:g}. Scale them to that, or pass another --env."
+                )
 
 
 def _without_rewards(files: list[Path], agent: str | None) -> str:

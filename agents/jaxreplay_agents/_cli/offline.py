@@ -1,63 +1,98 @@
 """`jaxreplay offline`: learning from logged episodes."""
 
 import argparse
-import dataclasses
 from typing import Any
 
 import jax
+import numpy as np
 
 import jaxreplay as jxr
-from jaxreplay_agents._base.actions import Choices
-from jaxreplay_agents._base.observations import shape_of
-from jaxreplay_agents._cli import logs, resume, sources
-from jaxreplay_agents._cli.fit import CHANNELS_FIRST, Job, fit
-from jaxreplay_agents._cli.outputs import default_folder
-from jaxreplay_agents._cli.settings import parse, settings_of, with_settings
-from jaxreplay_agents._learners.dqn import default_network
+from jaxreplay.datasets import Episodes
+from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._base.observations import arrays_in, shape_of
+from jaxreplay_agents._cli import logs, old_runs
+from jaxreplay_agents._cli.fit import Job, find_resumed, fit
+from jaxreplay_agents._cli.outputs import default_name
+from jaxreplay_agents._cli.record import Record, fill_in, with_all_settings
+from jaxreplay_agents._cli.settings import parse, pixel_scales, settings_of, with_settings
+from jaxreplay_agents._learners.agent import Recipe
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._training import evaluators
+from jaxreplay_agents._training.curve import Curve
 from jaxreplay_agents._training.offline import OfflineTrainer
-from jaxreplay_agents.robot._load import HIGH, LOW
 
 
 def offline(args: argparse.Namespace) -> int:
+    resumed = find_resumed(args, _name(args) if args.env or args.files else None)
+    fill_in(args, resumed, "offline")
+    if not args.files:
+        raise InputError("name the log, as FILE. See 'jaxreplay offline --help'.")
     evaluator = evaluators.for_logs(args.env) if args.env else None
-    subject = args.env or args.files[0].absolute().stem
-    folder = args.out or default_folder(f"{subject}-offline", latest=args.resume)
-    flags, stored = resume.begun_with(folder) if args.resume else ({}, {})
-    begun_with = flags.get(resume.LOG)
-    log, actions, name, source = logs.read(args.files, args, evaluator, args.agent, begun_with)
+    begun_with = resumed.flags[old_runs.LOG] if resumed else None
+    reading = logs.read(args.files, args, evaluator, args.agent, begun_with)
+    log, args.agent = reading.log, reading.agent
     example = jax.tree.map(lambda column: column[0], log.steps)
 
-    recipe = AGENTS[name].recipes["offline"](shape_of(example.obs), actions)
-    defaults = settings_of(recipe, online=False)
-    changes = parse(args.set, {"steps": args.steps}, defaults)
-    read_as_last = flags and CHANNELS_FIRST not in flags and defaults.get("channels_first")
-    if read_as_last and isinstance(actions, Choices):
-        print("This run read its images as channel-last, and goes on so. A new one would not.")
-        agent: Any = recipe.agent
-        network = default_network(shape_of(example.obs), actions, last=True)
-        recipe = recipe._replace(agent=dataclasses.replace(agent, network=network))
-    # Never on resuming: a run that recorded no settings began with the recipe's own.
-    fitted = {} if flags else dict(AGENTS[name].for_log(log.steps, actions))
-    for setting in fitted.keys() - changes.keys():
-        print(f"For this log, {setting} is {fitted[setting]:g}.")
-    recipe = with_settings(recipe, fitted | stored | changes)
+    make_recipe = AGENTS[args.agent].recipes["offline"]
+    resumed = with_all_settings(resumed, make_recipe, shape_of(example.obs), reading.actions)
+    recipe = _adjusted(make_recipe(shape_of(example.obs), reading.actions), args, reading, resumed)
+    training, held_out = _split(log, recipe.holdout)
 
-    buffer = jxr.uniform(log.transitions)
+    buffer = jxr.uniform(training.transitions)
     trainer = OfflineTrainer(recipe.agent, buffer, steps=recipe.steps, batch_size=recipe.batch_size)
-    filled = log.fill(buffer)
+    filled = training.fill(buffer)
     job = Job(
-        title=f"{recipe.title} on {subject}",
-        folder=folder,
+        title=f"{recipe.title} on {_subject(args)}",
+        name=_name(args),
         trainer=trainer,
-        init=lambda seed: trainer.init(jax.random.key(seed), filled),
-        evaluator=evaluator and evaluator._replace(curve_episodes=recipe.curve_episodes),
+        init=lambda seed, folder: trainer.init(jax.random.key(seed), filled),
+        curve=Curve(recipe.curve_points, evaluator, recipe.curve_episodes, held_out),
         obs=example.obs,
         example=example,
         settings=settings_of(recipe, online=False),
-        flags={"--agent": name, resume.LOG: logs.checksum(log)},
-        facts={"command": "offline", "log": source, "agent": name},
-        limits=(LOW, HIGH) if sources.is_robot_log(args.files) else None,
+        flags={"--agent": args.agent, old_runs.LOG: logs.checksum(log)},
+        facts={"command": "offline", "log": logs.facts(args.files, log), "agent": args.agent},
+        resumed=resumed,
+        limits=reading.limits,
     )
     return fit(args, job)
+
+
+def _subject(args: argparse.Namespace) -> str:
+    return args.env or args.files[0].absolute().stem
+
+
+def _name(args: argparse.Namespace) -> str:
+    return default_name(f"{_subject(args)}-offline", args.seed)
+
+
+def _adjusted(
+    recipe: Recipe, args: argparse.Namespace, reading: logs.Reading, resumed: Record | None
+) -> Recipe:
+    """Returns the recipe with what suits the log, or a resumed run's settings, and the user's."""
+    changes = parse(args.set, {"steps": args.steps}, settings_of(recipe, online=False))
+    if resumed is not None:
+        return with_settings(recipe, resumed.settings | changes)
+    steps = reading.log.steps
+    fitted: dict[str, Any] = dict(AGENTS[args.agent].for_log(steps, reading.actions))
+    for setting in fitted.keys() - changes.keys():
+        print(f"For this log, {setting} is {fitted[setting]:g}.")
+    limits = [logs.largest_size(field) for field in arrays_in(steps.obs)]
+    fitted |= pixel_scales(with_settings(recipe, changes), shape_of(steps.obs, skip=1), limits)
+    return with_settings(recipe, fitted | changes)
+
+
+def _split(log: Episodes, fraction: float) -> tuple[Episodes, jxr.Step | None]:
+    """Returns the episodes to train on, and the steps to report a loss on, if there are any."""
+    if not fraction:
+        return log, None
+    episodes = np.count_nonzero(log.steps.terminated | log.steps.truncated)
+    if episodes < 2:
+        print("The log has one episode, so none is held out.")
+        return log, None
+    training, held_out = log.holdout(fraction)
+    print(
+        f"Held out from training, for the reported loss: {len(held_out):,} of {len(log):,} "
+        "episodes. To train on all, pass --set holdout=0."
+    )
+    return training, held_out.steps

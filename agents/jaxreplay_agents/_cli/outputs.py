@@ -1,8 +1,11 @@
 """A run's folder: the check before training, and the files after it."""
 
+import contextlib
 import io
+import itertools
 import json
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,21 +13,40 @@ from pathlib import Path
 import numpy as np
 
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._base.files import is_archive, replace_atomically
-from jaxreplay_agents._learners.policy import POLICY_FILE, POLICY_FORMAT, Policy
-from jaxreplay_agents._training.driver import Point
+from jaxreplay_agents._base.files import is_archive, remove_matching, replace_atomically
+from jaxreplay_agents._cli.metrics import EARLIER_METRICS, METRICS, is_metrics_file
+from jaxreplay_agents._training.curve import Point
+from jaxreplay_agents._training.policy import POLICY_FILE, POLICY_FORMAT, Policy
 
-_METRICS, _CURVE, _SUMMARY = "metrics.csv", "learning_curve.png", "summary.json"
+_CURVE, _SUMMARY = "learning_curve.png", "summary.json"
 
 
-def default_folder(name: str, *, latest: bool) -> Path:
-    """Of `runs/name`, `runs/name-2`, ...: the first that does not exist, or the one before it."""
-    previous = folder = Path("runs", name)
-    number = 1
-    while os.path.lexists(folder):
-        number += 1
-        previous, folder = folder, Path("runs", f"{name}-{number}")
-    return previous if latest else folder
+def default_name(subject: str, seed: int | None) -> str:
+    """Returns a folder's name. The jobs of an array differ by their seed, and so do their names."""
+    name = re.sub("[/:]", "-", subject)
+    return f"{name}-seed{seed}" if seed else name
+
+
+def latest_folder(name: str) -> Path | None:
+    """Returns the last of `runs/name`, `runs/name-2`, ... that exists."""
+    existing = list(itertools.takewhile(os.path.lexists, _numbered(name)))
+    return existing[-1] if existing else None
+
+
+def new_folder(name: str) -> Path:
+    """Makes the first of `runs/name`, `runs/name-2`, ... that is free. No other job can get it."""
+    Path("runs").mkdir(exist_ok=True)
+    folders = _numbered(name)
+    while True:
+        folder = next(folders)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+
+
+def _numbered(name: str) -> "itertools.chain[Path]":
+    later = (Path("runs", f"{name}-{number}") for number in itertools.count(2))
+    return itertools.chain([Path("runs", name)], later)
 
 
 def prepare_folder(folder: Path) -> bool:
@@ -32,9 +54,11 @@ def prepare_folder(folder: Path) -> bool:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, but --out needs a folder.")
     earlier_run = is_archive(folder / POLICY_FILE, POLICY_FORMAT)
-    for name in (POLICY_FILE, _METRICS, _CURVE, _SUMMARY):
+    for name in (POLICY_FILE, METRICS, EARLIER_METRICS, _CURVE, _SUMMARY):
         path = folder / name
-        if path.is_dir() or (os.path.lexists(path) and not earlier_run):
+        # A run that was killed has left its metrics, and no policy.
+        is_ours = path.is_file() and (earlier_run or (name == METRICS and is_metrics_file(path)))
+        if os.path.lexists(path) and not is_ours:
             raise InputError(
                 f"{path} exists and is not from a jaxreplay run. Move it, or pass another --out."
             )
@@ -50,6 +74,13 @@ def require_writable(folder: Path, *, out: Path) -> None:
         raise InputError(f"cannot write to {out}: {error.strerror}. Pass another --out.") from error
 
 
+def remove_storage(folder: Path) -> None:
+    """Removes the working space of `--storage disk`, which a killed run leaves too."""
+    for path in folder.glob("storage-*"):
+        if re.fullmatch(r"storage-\d+", path.name):
+            remove_matching(path, "**/jaxreplay-*")
+
+
 def write_run(
     folder: Path, policy: Policy, points: list[Point], summary: object, *, title: str, unit: str
 ) -> None:
@@ -57,38 +88,37 @@ def write_run(
     policy.save(folder)
     for name, content in [
         (_SUMMARY, (json.dumps(summary, indent=2) + "\n").encode()),
-        (_METRICS, _table(points).encode()),
         (_CURVE, _plot(points, title, unit)),
     ]:
         with replace_atomically(folder / name) as file:
             file.write(content)
 
 
-def _table(points: Sequence[Point]) -> str:
-    lines = ["step,seed,greedy_return,training_return,loss"]
-    for point in points:
-        rows = zip(point.greedy_return, point.training_return, point.loss, strict=True)
-        for seed, values in enumerate(rows):
-            cells = ",".join("" if np.isnan(value) else f"{value:g}" for value in values)
-            lines.append(f"{point.step},{seed},{cells}")
-    return "\n".join(lines) + "\n"
-
-
 def _plot(points: Sequence[Point], title: str, unit: str) -> bytes:
     # Imported late, as it takes half a second. A bare Figure needs no display.
     from matplotlib.figure import Figure
 
+    def column(name: str) -> np.ndarray:
+        return np.stack([point.figures[name] for point in points])
+
     steps = [point.step for point in points]
-    values, label = np.stack([point.greedy_return for point in points]), "mean greedy return"
-    if np.isnan(values).all():
-        values, label = np.stack([point.loss for point in points]), "loss"
-    seeds = values.shape[1]
+    curves, label = {"": column("greedy_return")}, "mean greedy return"
+    if np.isnan(curves[""]).all():
+        curves, label = {"": column("loss")}, "loss"
+        if "holdout_loss" in points[0].figures:
+            curves = {"training": column("loss"), "held out": column("holdout_loss")}
+
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(steps, np.median(values, axis=1), "o-", markersize=3, label=f"median of {seeds}")
+    for name, values in curves.items():
+        seeds = values.shape[1]
+        legend = ", ".join(filter(None, [name, f"median of {seeds}" if seeds > 1 else ""]))
+        axes.plot(steps, np.median(values, axis=1), "o-", markersize=3, label=legend)
+        if seeds > 1:
+            each_seed = axes.plot(steps, values, color="0.7", linewidth=0.8, zorder=1)
     if seeds > 1:
-        each = axes.plot(steps, values, color="0.7", linewidth=0.8, zorder=1)
-        each[0].set_label("each seed")
+        each_seed[0].set_label("each seed")
+    if seeds > 1 or len(curves) > 1:
         axes.legend()
     axes.set(title=title, xlabel=unit, ylabel=label)
     axes.xaxis.set_major_formatter("{x:,.0f}")

@@ -1,6 +1,7 @@
 """`jaxreplay recommend train` and `jaxreplay recommend top`."""
 
 import argparse
+import contextlib
 import csv
 import dataclasses
 import json
@@ -8,6 +9,7 @@ import logging
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ import numpy as np
 from jaxreplay_agents._base.errors import INTERRUPTED, InputError
 from jaxreplay_agents._base.files import is_archive
 from jaxreplay_agents._cli.outputs import require_writable
-from jaxreplay_agents.recommend import Columns, Estimate, Recommender, read_impressions
+from jaxreplay_agents.recommend import Columns, Estimate, Impressions, Recommender, read_impressions
 from jaxreplay_agents.recommend._columns import DATE_ORDERS, DECIMALS
 from jaxreplay_agents.recommend._model import MODEL_FORMAT
 from jaxreplay_agents.recommend._recommender import LOGGER
@@ -34,7 +36,7 @@ def train(args: argparse.Namespace) -> int:
     columns, model = Columns(**named), Recommender(**_given(args, Recommender))
     if not 0 <= args.holdout < 1:
         raise InputError(f"--holdout is {args.holdout}, but it must be from 0 to below 1.")
-    _check_out(args.out)
+    _check_out(args.out, overwrite=args.overwrite)
     log = read_impressions(args.logs, columns)
     _say(f"Read {log}.")
     if log.user is None:
@@ -44,33 +46,66 @@ def train(args: argparse.Namespace) -> int:
         if empty.any():
             _say(f"Rows where {name!r} is empty, and so counts as unknown: {empty.sum():,}.")
     earlier = log.earliest(1 - args.holdout)
-    _say(f"Training on the earliest {len(earlier):,}. Compiling...")
 
-    def show(epoch: int, total: int, loss: float, *_: float) -> None:
-        _say(f"Epoch {epoch} of {total}: loss {loss:.4g}")
-
-    LOGGER.addHandler(advice := logging.StreamHandler())
+    report = None
+    latest = model, earlier  # What Ctrl-C saves, if it has finished an epoch.
     try:
-        cap = args.max_steps_per_epoch
-        model.train(earlier, epochs=args.epochs, max_steps_per_epoch=cap, callback=show)
+        if len(earlier) < len(log):
+            _say(f"Training on the earliest {len(earlier):,}, to report on the rest. Compiling...")
+            with _logging_to(logging.NullHandler()):  # The report says what this one did.
+                _fit(model, earlier, args)
+            report = model.evaluate(log)
+            model = Recommender(**_given(args, Recommender))
+        _say(f"Training the model to save, on all {len(log):,} rows. Compiling...")
+        with _logging_to(logging.StreamHandler()):
+            _fit(model, log, args)
     except KeyboardInterrupt:
-        if not model.losses:
+        if model is not latest[0] and model.losses:
+            latest = model, log
+        if not latest[0].losses:
             raise
-        model.save(args.out)
-        _say(f"Interrupted. Wrote the model of epoch {len(model.losses)} to {args.out}")
+        _save_interrupted(*latest, args.out)
         return INTERRUPTED
-    finally:
-        LOGGER.removeHandler(advice)
     model.save(args.out)
     _say(f"Wrote the model to {args.out}")
 
-    report = model.evaluate(log) if len(earlier) < len(log) else None
     if args.json:
         facts = {} if report is None else {**vars(report), "verdict": report.verdict}
-        print(json.dumps({"losses": model.losses, "report": _plain(facts) or None}, indent=2))
+        print(
+            json.dumps(
+                {"gamma": model.gamma, "losses": model.losses, "report": _plain(facts) or None},
+                indent=2,
+            )
+        )
     else:
         print(report or "No rows were held out, so there is no report.")
     return 0
+
+
+def _fit(model: Recommender, log: Impressions, args: argparse.Namespace) -> None:
+    def show(epoch: int, total: int, loss: float, *_: float) -> None:
+        if epoch == 1 and args.gamma is None and log.user is not None:
+            why = "a discount leads to" if model.gamma else "a discount leads to no"
+            _say(f"Validation chose gamma {model.gamma:g}: {why} more reward later.")
+        _say(f"Epoch {epoch} of {total}: loss {loss:.4g}")
+
+    cap = args.max_steps_per_epoch
+    model.train(log, epochs=args.epochs, max_steps_per_epoch=cap, callback=show)
+
+
+@contextlib.contextmanager
+def _logging_to(handler: logging.Handler) -> Iterator[None]:
+    LOGGER.addHandler(handler)
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(handler)
+
+
+def _save_interrupted(model: Recommender, log: Impressions, path: Path) -> None:
+    model.save(path)
+    epoch = len(model.losses)
+    _say(f"Interrupted. Wrote the model of epoch {epoch}, on {len(log):,} rows, to {path}")
 
 
 def top(args: argparse.Namespace) -> int:
@@ -115,10 +150,11 @@ def _as_text(item: str | int) -> str | int:
     return f"'{item}" if isinstance(item, str) and item[:1] in "=+-@" else item
 
 
-def _check_out(path: Path) -> None:
-    """Makes sure, before training, that the model can be saved and will replace no other file."""
+def _check_out(path: Path, *, overwrite: bool) -> None:
+    """Makes sure, before training, that the model can be saved and will cost no file unasked."""
     if is_archive(path, MODEL_FORMAT):
-        _say(f"This run will replace the model in {path}.")
+        if not overwrite:
+            raise InputError(f"{path} holds a model. Pass another --out, or --overwrite.")
     elif os.path.lexists(path):
         raise InputError(f"{path} exists and is not a model. Pass another --out.")
     require_writable(path.parent, out=path)
@@ -164,7 +200,7 @@ def add_flags(train: argparse.ArgumentParser, top: argparse.ArgumentParser) -> N
     add("--no-header", dest="header", action="store_false", help="each NAME is a number, from 1")
 
     add = train.add_argument_group("training").add_argument
-    add("--gamma", type=float, metavar="X", help="the discount (default: 0.9)")
+    add("--gamma", type=float, metavar="X", help="the discount (default: 0.9 or 0, by validation)")
     add("--max-history", type=int, metavar="N", help="impressions in a state (default: 10)")
     add("--truncate", action="store_true", help="a user's last row is cut short, not terminal")
     add("--epochs", type=int, default=10, metavar="N", help="default: 10")
@@ -173,6 +209,7 @@ def add_flags(train: argparse.ArgumentParser, top: argparse.ArgumentParser) -> N
     add("--seed", type=int, metavar="N", help="default: 0")
     add("--holdout", type=float, default=0.2, metavar="X", help="share to report on (default: 0.2)")
     add("--out", type=Path, default="recommender.npz", metavar="FILE", help="default: %(default)s")
+    add("--overwrite", action="store_true", help="replace the model that --out holds")
     add("--json", action="store_true", help="print the losses and the report as JSON")
 
     add = top.add_argument

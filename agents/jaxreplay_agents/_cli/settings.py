@@ -3,27 +3,33 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._base.observations import Shape, array_shapes
 from jaxreplay_agents._envs.catalog import suggest
 from jaxreplay_agents._learners.agent import Recipe, Recurrent
+from jaxreplay_agents._learners.bc import BC
+from jaxreplay_agents._learners.images import Convolutions
 from jaxreplay_agents._learners.networks import fields_of
 
 Settings = dict[str, Any]
 
 REPLAYS = ("uniform", "prioritized")
 LONGEST_N_STEP = 1000
-_OFFLINE = ("steps", "batch_size", "curve_episodes")
+_OFFLINE = ("steps", "batch_size", "curve_episodes", "curve_points", "holdout")
 _RECURRENT = ("length", "period", "burn_in")
 # The environment decides the first three, and the others are no values that one could type.
 _FIXED = ("num_actions", "low", "high", "network", "optimizer", "title", "agent")
 # A float is at least 0, and an integer at least 1, unless it is listed here.
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("gamma", "target_rate", "exploration_share", "expectile", "beta"), (0, 1)),
-    **dict.fromkeys(("min_value", "max_value", "target_entropy"), (-math.inf, math.inf)),
+    **dict.fromkeys(("epsilon", "final_epsilon"), (0, 1)),
+    **dict.fromkeys(("min_value", "max_value"), (-math.inf, math.inf)),
     **dict.fromkeys(("warmup_steps", "burn_in"), (0, 2**31 - 1)),
+    "target_entropy": (-math.inf, 0.69),  # No policy has more than a uniform one, log(2).
+    "holdout": (0, 0.99),
     "temperature": (1e-9, math.inf),
     "n_step": (1, LONGEST_N_STEP),
 }
@@ -31,12 +37,36 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 def settings_of(recipe: Recipe, *, online: bool) -> Settings:
     agent: Any = recipe.agent
-    unused = () if isinstance(agent, Recurrent) else _RECURRENT
-    names = [name for name in (Recipe._fields if online else _OFFLINE) if name not in unused]
+    names = Recipe._fields if online else _OFFLINE
     values = {name: getattr(recipe, name) for name in names}
-    for part in (agent, agent.network):
-        values |= {name: getattr(part, name) for name in fields_of(part)}
-    return {name: value for name, value in values.items() if name not in _FIXED}
+    values |= {name: getattr(agent, name) for name in fields_of(agent)}
+    values |= network_settings(agent.network)
+    unused = {*_FIXED}
+    if not isinstance(agent, Recurrent):
+        unused |= {*_RECURRENT}
+    if not isinstance(agent, BC):
+        unused.add("holdout")
+    if not online:
+        unused.add("anchor_weight")
+    return {name: value for name, value in values.items() if name not in unused}
+
+
+def network_settings(network: Any) -> Settings:
+    return {name: getattr(network, name) for name in fields_of(network)}
+
+
+def pixel_scales(recipe: Recipe, obs_shape: Shape, limits: Sequence[float]) -> Settings:
+    """Returns the setting that scales each image to at most 1, from each field's largest size."""
+    agent: Any = recipe.agent
+    if "channels" not in fields_of(agent.network):
+        return {}
+    is_image = Convolutions.of(agent.network).is_image
+    fields = zip(array_shapes(obs_shape), limits, strict=True)
+    image_limits = [limit for shape, limit in fields if is_image(shape)]
+    scales = tuple(1 / limit if 0 < limit < math.inf else 1.0 for limit in image_limits)
+    if not scales:
+        return {}
+    return {"pixel_scale": scales[0] if len(set(scales)) == 1 else scales}
 
 
 def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
@@ -79,13 +109,15 @@ def _value(name: str, text: str, default: Any) -> Any:
         if text.lower() not in words:
             raise InputError(f"{name} is {text!r}, but must be {' or '.join(words)}.")
         return words[text.lower()]
+    parts = list(filter(None, text.strip("()[]").split(",")))
+    if name == "pixel_scale" and len(parts) > 1:
+        return tuple(_number(name, part, float) for part in parts)
     if isinstance(default, tuple):
-        parts = filter(None, text.strip("()[]").split(","))
-        return tuple(_number(f"each of {name}", part, int) for part in parts)
+        return tuple(_number(name, part, int, subject=f"each of {name}") for part in parts)
     return _number(name, text, type(default))
 
 
-def _number(name: str, text: str, kind: type) -> Any:
+def _number(name: str, text: str, kind: type, subject: str | None = None) -> Any:
     least, most = _RANGES.get(name, (1, 2**31 - 1) if kind is int else (0, math.inf))
     with contextlib.suppress(ValueError):
         if math.isfinite(value := float(text)) and least <= value == kind(value) <= most:
@@ -93,4 +125,6 @@ def _number(name: str, text: str, kind: type) -> Any:
     rule = "a whole number" if kind is int else "a number"
     if math.isfinite(least):
         rule += f" from {least:g}" + (f" to {most}" if math.isfinite(most) else " up")
-    raise InputError(f"{name} is {text!r}, but must be {rule}.")
+    elif math.isfinite(most):
+        rule += f" up to {most}"
+    raise InputError(f"{subject or name} is {text!r}, but must be {rule}.")

@@ -11,6 +11,7 @@ from typing import Any
 from jaxreplay import datasets
 from jaxreplay_agents import robot
 from jaxreplay_agents._base.errors import InputError, as_input_error
+from jaxreplay_agents.robot._load import read_commands
 
 _MOST_NOTES = 10
 
@@ -31,27 +32,35 @@ def is_robot_log(paths: list[Path]) -> bool:
 def stream(
     paths: list[Path], args: argparse.Namespace, **changes: Any
 ) -> datasets.Episodes | datasets.Stream:
-    """Returns the log, not yet read if it need not fit in memory. `changes` are for `Stream`."""
+    """Returns the log, not yet read if it need not fit in memory. `changes` are for `Stream`.
+
+    A robot's commands stay in its own units, since a data set has no place for its limits.
+    """
     if not is_robot_log(paths):
         return datasets.Stream(paths, **_options(args) | changes)
-    if args.fields:
-        raise InputError(f"{paths[0]} is a robot's log, which takes no --fields.")
-    if args.split not in (None, "all"):
-        raise InputError(f"{paths[0]} is a robot's log, which has no splits. Leave out --split.")
-    return robot.load(paths)
+    _check_robot_flags(paths, args)
+    return read_commands(paths)
 
 
 def load(
-    paths: list[Path], args: argparse.Namespace, **changes: Any
+    paths: list[Path],
+    args: argparse.Namespace,
+    robot_options: dict[str, Any] | None = None,
+    **changes: Any,
 ) -> tuple[datasets.Episodes, list[str]]:
-    """Returns the whole log, and the notes on what was concluded."""
-    log = stream(paths, args, **changes)
-    episodes = log.load() if isinstance(log, datasets.Stream) else log
-    return episodes, shortened(notes_of(log))
+    """Returns the whole log to train on, and the notes on what was concluded."""
+    if is_robot_log(paths):
+        _check_robot_flags(paths, args)
+        episodes = robot.load(paths, **robot_options or {"low": args.low, "high": args.high})
+        return episodes, notes_of(episodes)
+    log = datasets.Stream(paths, **_options(args) | changes)
+    return log.load(), shortened(log.notes)
 
 
 def notes_of(log: datasets.Episodes | datasets.Stream) -> list[str]:
-    """Returns what was concluded as a log was read. A robot's log leaves nothing open."""
+    """Returns what was concluded as a log was read."""
+    if isinstance(log, robot.RobotEpisodes) and log.resets:
+        return [f"Jumps that were taken for resets, and so end an episode: {log.resets:,}."]
     return log.notes if isinstance(log, datasets.Stream) else []
 
 
@@ -61,6 +70,13 @@ def shortened(notes: list[str]) -> list[str]:
         return list(notes)
     rest = f"There are {len(notes):,} notes in all. Inspect a file to see its own."
     return [*notes[:_MOST_NOTES], rest]
+
+
+def _check_robot_flags(paths: list[Path], args: argparse.Namespace) -> None:
+    if args.fields:
+        raise InputError(f"{paths[0]} is a robot's log, which takes no --fields.")
+    if args.split not in (None, "all"):
+        raise InputError(f"{paths[0]} is a robot's log, which has no splits. Leave out --split.")
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:

@@ -2,117 +2,164 @@
 
 import argparse
 import contextlib
-import re
+import functools
+from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-import jaxreplay as jxr
+from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.errors import InputError, as_input_error
-from jaxreplay_agents._cli import logs, resume, trainers
-from jaxreplay_agents._cli.fit import Job, fit
-from jaxreplay_agents._cli.outputs import default_folder
-from jaxreplay_agents._cli.settings import Settings, parse, settings_of, with_settings
+from jaxreplay_agents._cli import initial, logs, trainers
+from jaxreplay_agents._cli.evaluate import env_of, require_fit
+from jaxreplay_agents._cli.fit import Job, find_resumed, fit
+from jaxreplay_agents._cli.old_runs import HOSTED, LOG
+from jaxreplay_agents._cli.outputs import default_name
+from jaxreplay_agents._cli.record import Record, fill_in, with_all_settings
+from jaxreplay_agents._cli.settings import Settings, parse, pixel_scales, settings_of, with_settings
 from jaxreplay_agents._envs import gym
 from jaxreplay_agents._envs.catalog import is_in_jax, make_env
 from jaxreplay_agents._envs.interface import blank_step
 from jaxreplay_agents._learners.agent import Recipe, Recurrent
 from jaxreplay_agents._learners.registry import AGENTS, agents_for
+from jaxreplay_agents._learners.sac import SAC
 from jaxreplay_agents._training import evaluators
+from jaxreplay_agents._training.curve import Curve
 from jaxreplay_agents._training.evaluators import Evaluator
 from jaxreplay_agents._training.hosted import GymnasiumTrainer
 from jaxreplay_agents._training.interaction import stored_example
 from jaxreplay_agents._training.offline import OfflineTrainer
 from jaxreplay_agents._training.online import OnlineTrainer
+from jaxreplay_agents._training.policy import Policy, load_policy
+from jaxreplay_agents._training.run import Run
+
+DEFAULT_ENV = "CartPole-v1"
+_FROM_POLICY = (
+    "low",
+    "high",
+    "limits",
+)  # Recorded, so that resuming does not need `--init`'s file.
 
 
 def train(args: argparse.Namespace) -> int:
-    mesh = trainers.mesh_of(args.devices)
-    folder = args.out or default_folder(re.sub("[/:]", "-", args.env), latest=args.resume)
-    flags, stored = resume.begun_with(folder) if args.resume else ({}, {})
-    begun_with = flags.get(resume.LOG)
-    # A run stays where it began, though gymnax has been installed since.
-    needs_host = args.storage != "device" or not is_in_jax(args.env)
-    hosted = flags.get(resume.HOSTED, False) if flags else needs_host
+    folder_name = _name(args)
+    resumed = find_resumed(args, folder_name)
+    fill_in(args, resumed, "train")
+    mesh = trainers.mesh_of(args.devices)  # Before a policy is loaded, since that starts JAX.
+    has_checkpoint = resumed is not None and resumed.done is not None
+    policy = load_policy(args.init) if args.init and not has_checkpoint else None
+    args.env = args.env or _default_env(policy)
+    args.agent = args.agent or (policy and initial.default_agent(policy))
+    hosted = _is_hosted(args, resumed, policy)
     _check_flags(args, hosted)
-    name = args.agent or flags.get("--agent")
-    evaluator = evaluators.for_training(args.env, hosted, _frames(name))
-    suited = agents_for("train", type(evaluator.actions))
-    if (name := name or suited[0]) not in suited:
-        raise InputError(
-            f"{args.env} has {evaluator.actions}, so --agent must be {' or '.join(suited)}."
-        )
-    atari = hosted and gym.is_atari(args.env)
-    recipe = _recipe(args, name, evaluator, stored, atari)
-    history = (_frames(name) if atari else 1) if hosted else None
+    evaluator = evaluators.for_training(args.env, hosted, _frames(args.agent))
+    args.agent = _agent_for(evaluator, args.agent)
+    if policy is not None:
+        require_fit(policy, evaluator)
 
-    with as_input_error():
-        buffer = trainers.live_buffer(recipe, mesh, history=history)
-    facts = {"command": "train", "agent": name, "gymnasium": hosted}
-    flags = {"--agent": name, "--devices": args.devices, resume.HOSTED: hosted, resume.LOG: None}
+    recipes = AGENTS[args.agent].recipes
+    command: Any = "train --offline-data" if args.offline_data else "train"
+    make_recipe = recipes.get(command, recipes["train"])
+    resumed = with_all_settings(resumed, make_recipe, evaluator.obs_shape, evaluator.actions)
+    atari = hosted and gym.is_atari(args.env)
+    recipe = make_recipe(evaluator.obs_shape, evaluator.actions)
+    chosen = _chosen_settings(args, recipe, evaluator, resumed, policy, atari)
+    recipe = with_settings(recipe, chosen)
+    settings = settings_of(recipe, online=True)
+    settings |= {name: chosen[name] for name in _FROM_POLICY if name in chosen}
+
+    facts = {"command": "train", "agent": args.agent, "gymnasium": hosted, "init": args.init}
+    facts |= {"replay": recipe.replay, "n_step": settings["n_step"]}
+    flags = {"--agent": args.agent, "--devices": args.devices, "--init": args.init}
+    flags |= {HOSTED: hosted, LOG: None}
+    log = None
     if args.offline_data:
         if isinstance(recipe.agent, Recurrent) or atari:
             raise InputError("--offline-data cannot be used with r2d2 or with Atari.")
-        log, _, _, facts["log"] = logs.read(args.offline_data, args, evaluator, name, begun_with)
-        flags[resume.LOG] = logs.checksum(log)
+        begun_with = resumed.flags.get(LOG) if resumed else None
+        log = logs.read(args.offline_data, args, evaluator, args.agent, begun_with).log
+        flags[LOG], facts["log"] = logs.checksum(log), logs.facts(args.offline_data, log)
         log = trainers.typed_like(log, evaluator.obs)
-        logged = trainers.logged_buffer(log, buffer)
-        buffer = jxr.Mixed([buffer, logged])
-    arguments = trainers.loop_settings(recipe) | {"buffer": buffer}
+
+    history = (_frames(args.agent) if atari else 1) if hosted else None
+    make_buffer = functools.partial(trainers.buffer_for, mesh=mesh, history=history, log=log)
+    arguments = trainers.loop_settings(recipe) | {"buffer": make_buffer(recipe)}
     trainer: Any = (
         GymnasiumTrainer(**arguments)
         if hosted
         else OnlineTrainer(env=make_env(args.env), **arguments)
     )
+    smaller_buffer = None
+    if resumed is not None and resumed.settings["capacity"] < recipe.capacity:
+        smaller_buffer = make_buffer(recipe._replace(capacity=resumed.settings["capacity"]))
 
-    def init_in_jax(seed: int) -> Any:
-        key = jax.random.key(seed)
-        if not args.offline_data:
-            return trainer.init(key)
-        # An untrained agent, which standardizes as the log asks.
-        start = OfflineTrainer(recipe.agent, logged, steps=1).init(key, log.fill(logged))
-        return trainer.init(start.key, start)
+    def init(seed: int, folder: Path) -> Run:
+        if hosted:
+            run = _init_on_host(args, trainer, log, seed, folder, opened)
+        else:
+            run = _init_in_jax(trainer, log, seed)
+        if not args.init:
+            return run
+        # A checkpoint will replace the parameters, and only needs a state of this form.
+        params = run.params if policy is None else initial.params_for(policy, seed)
+        return run._replace(agent_state=_warm_start(trainer.agent, run.agent_state, params))
 
-    def init_on_host(seed: int) -> Any:
-        key = jax.random.key(seed)
-        start = None
-        if args.offline_data:
-            start = trainers.untrained_run(recipe, log, key)
-            key = start.key
-        envs = gym.open_vector(args.env, recipe.num_envs, frames=_frames(name))
-        opened.callback(envs.close)
-        path = folder / f"storage-{seed}"
-        storage = trainers.open_storage(args.storage, path, with_log=bool(args.offline_data))
-        with as_input_error():
-            run = trainer.init(key, envs, start, storage=opened.enter_context(storage))
-            if args.offline_data:
-                log.fill(run.buffer_state, source=1)
-        return run
-
-    init = init_on_host if hosted else init_in_jax
-    settings = settings_of(recipe, online=True)
-    facts |= {"replay": recipe.replay, "n_step": settings["n_step"]}
-    flags |= {"--replay": recipe.replay, "--n-step": settings["n_step"]}
     kind = recipe.title if recipe.n_step == 1 else f"{recipe.n_step}-step {recipe.title}"
-    title = f"{kind} on {args.env}{' in Gymnasium' * hosted}, {recipe.replay} replay"
     example: Any = stored_example(trainer, blank_step(evaluator.obs, evaluator.actions))
-    example = (example, example) if args.offline_data else example
-    evaluator = evaluator._replace(curve_episodes=recipe.curve_episodes)
     job = Job(
-        title, folder, trainer, init, evaluator, evaluator.obs, example, settings, flags, facts
+        title=f"{kind} on {args.env}{' in Gymnasium' * hosted}, {recipe.replay} replay",
+        name=folder_name,
+        trainer=trainer,
+        init=init,
+        curve=Curve(recipe.curve_points, evaluator, recipe.curve_episodes),
+        obs=evaluator.obs,
+        example=example if log is None else (example, example),
+        settings=settings,
+        flags=flags,
+        facts=facts,
+        resumed=resumed,
+        smaller_buffer=smaller_buffer,
+        limits=settings.get("limits"),
+        measures_start=policy is not None,
     )
     with contextlib.ExitStack() as opened:
         return fit(args, job)
+
+
+def _name(args: argparse.Namespace) -> str:
+    if args.init and not args.env:
+        return default_name(f"{Path(args.init).stem}-online", args.seed)
+    return default_name(args.env or DEFAULT_ENV, args.seed)
+
+
+def _default_env(policy: Policy | None) -> str:
+    return DEFAULT_ENV if policy is None else env_of(policy)
+
+
+def _is_hosted(args: argparse.Namespace, resumed: Record | None, policy: Policy | None) -> bool:
+    if resumed is not None:  # A run stays where it began, though gymnax has been installed since.
+        return resumed.flags[HOSTED]
+    if policy is not None and policy.gymnasium and policy.env_name == args.env:
+        return True
+    return args.storage != "device" or not is_in_jax(args.env)
 
 
 def _frames(agent: str | None) -> int:
     return AGENTS[agent].frames if agent in AGENTS else AGENTS["dqn"].frames
 
 
+def _agent_for(env: Evaluator, name: str | None) -> str:
+    suited = agents_for("train", type(env.actions))
+    if name not in (None, *suited):
+        raise InputError(f"{env.name} has {env.actions}, so --agent must be {' or '.join(suited)}.")
+    return name or suited[0]
+
+
 def _check_flags(args: argparse.Namespace, hosted: bool) -> None:
     if args.devices > 1 and (hosted or args.offline_data):
         raise InputError("--devices needs an environment in JAX, and no --offline-data.")
+    if (args.low or args.high) and not args.offline_data:
+        raise InputError("--low and --high are the limits of a robot's log, in --offline-data.")
     if args.storage == "device":
         return
     if not hosted or (is_in_jax(args.env) and not gym.has_name(args.env)):
@@ -122,25 +169,85 @@ def _check_flags(args: argparse.Namespace, hosted: bool) -> None:
         )
 
 
-def _recipe(
-    args: argparse.Namespace, name: str, env: Evaluator, stored: Settings, atari: bool
-) -> Recipe:
-    """Each over the one before: the defaults, a resumed run's settings, and the user's."""
-    recipes = AGENTS[name].recipes
-    make = recipes.get("train --offline-data" if args.offline_data else "train", recipes["train"])
-    recipe = make(env.obs_shape, env.actions)
+def _chosen_settings(
+    args: argparse.Namespace,
+    recipe: Recipe,
+    env: Evaluator,
+    resumed: Record | None,
+    policy: Policy | None,
+    atari: bool,
+) -> Settings:
+    """Returns a resumed run's settings, or those that suit a new one, and over them the user's."""
     flags = {"steps": args.steps, "replay": args.replay, "n_step": args.n_step}
     changes = parse(args.set, flags, settings_of(recipe, online=True))
-    steps = (stored | changes).get("steps", recipe.steps)
-    fitted: Settings = {
-        "capacity": min(recipe.capacity, steps),
-        "warmup_steps": min(recipe.warmup_steps, steps // 10),
-    }
-    if atari:
-        fitted["reward_clip"] = 0.0 if isinstance(recipe.agent, Recurrent) else 1.0
-    if any(len(one.shape) == 3 and one.dtype == np.uint8 for one in jax.tree.leaves(env.obs)):
-        fitted["pixel_scale"] = 1 / 255
-    recipe = with_settings(recipe, fitted | stored | changes)
-    if recipe.replay == "uniform" and (idle := sorted({"alpha", "beta"} & set(changes))):
+    if resumed is None:
+        settings = _fitted_settings(recipe, changes, env, atari)
+    else:
+        settings = dict(resumed.settings)
+        if settings["capacity"] == settings["steps"]:  # It was cut down to the run's length.
+            longer = min(recipe.capacity, changes.get("steps", 0))
+            settings["capacity"] = max(settings["capacity"], longer)
+    if resumed is None and policy is not None:
+        settings |= initial.settings_for(policy, recipe, changes)
+    settings |= changes
+
+    is_uniform = settings.get("replay", recipe.replay) == "uniform"
+    if is_uniform and (idle := sorted({"alpha", "beta"} & set(changes))):
         raise InputError(f"{idle[0]} is a setting of prioritized replay. Add --replay prioritized.")
-    return recipe
+    if "anchor_weight" in changes and not args.init:
+        raise InputError(
+            "anchor_weight is a setting of a run that starts from another. Add --init."
+        )
+    return settings
+
+
+def _fitted_settings(recipe: Recipe, changes: Settings, env: Evaluator, atari: bool) -> Settings:
+    changed = with_settings(recipe, changes)
+    fitted: Settings = {
+        "capacity": min(recipe.capacity, changed.steps),
+        "warmup_steps": min(recipe.warmup_steps, changed.steps // 10),
+        **pixel_scales(changed, env.obs_shape, env.obs_limits),
+    }
+    if atari and not isinstance(recipe.agent, Recurrent):
+        fitted |= {"reward_clip": 1.0, "min_value": -10.0, "max_value": 10.0}  # As in Rainbow.
+    if isinstance(recipe.agent, SAC) and recipe.agent.actor_follows_mean:
+        # RLPD's actor learns once for each step of an environment.
+        fitted["actor_period"] = max(1, changed.updates // changed.num_envs)
+    return fitted
+
+
+def _init_in_jax(trainer: OnlineTrainer, log: Episodes | None, seed: int) -> Run:
+    key = jax.random.key(seed)
+    if log is None:
+        return trainer.init(key)
+    # An untrained agent, which standardizes as the log asks.
+    logged = trainer.buffer.buffers[1]
+    start = OfflineTrainer(trainer.agent, logged, steps=1).init(key, log.fill(logged))
+    return trainer.init(start.key, start)
+
+
+def _init_on_host(
+    args: argparse.Namespace,
+    trainer: GymnasiumTrainer,
+    log: Episodes | None,
+    seed: int,
+    folder: Path,
+    opened: contextlib.ExitStack,
+) -> Run:
+    key, start = jax.random.key(seed), None
+    if log is not None:
+        start = trainers.untrained_run(trainer, log, key)
+        key = start.key
+    envs = gym.open_vector(args.env, trainer.num_envs, frames=_frames(args.agent))
+    opened.callback(envs.close)
+    storage = trainers.storage_of(args.storage, folder / f"storage-{seed}", with_log=bool(start))
+    with as_input_error():
+        run = trainer.init(key, envs, start, storage=storage)
+        if log is not None:
+            log.fill(run.buffer_state, source=1)
+    return run
+
+
+@jax.jit
+def _warm_start(agent: Any, untrained: Any, params: Any) -> Any:
+    return agent.warm_start(untrained, params)

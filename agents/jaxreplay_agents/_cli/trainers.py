@@ -1,10 +1,7 @@
 """From a recipe to the online trainer and its buffers."""
 
-import contextlib
 import dataclasses
 import os
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,7 @@ from jax.sharding import Mesh
 
 import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
-from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._base.errors import InputError, as_input_error
 from jaxreplay_agents._learners.agent import Recipe, Recurrent
 from jaxreplay_agents._learners.networks import fields_of
 from jaxreplay_agents._learners.updates import GAMMA
@@ -48,7 +45,16 @@ def loop_settings(recipe: Recipe) -> dict[str, Any]:
     return {name: getattr(recipe, name) for name in fields_of(Interaction) if name != "buffer"}
 
 
-def live_buffer(recipe: Recipe, mesh: Mesh | None, *, history: int | None) -> Any:
+def buffer_for(
+    recipe: Recipe, *, mesh: Mesh | None, history: int | None, log: Episodes | None
+) -> Any:
+    """Returns the buffer for new steps, or with a log a `Mixed` of that and one for the log."""
+    with as_input_error():
+        live = _live_buffer(recipe, mesh, history=history)
+    return live if log is None else jxr.Mixed([live, _logged_buffer(log, live)])
+
+
+def _live_buffer(recipe: Recipe, mesh: Mesh | None, *, history: int | None) -> Any:
     """With a `history`, it stores each observation once, even for one-step targets."""
     shards = 1 if mesh is None else mesh.size
     for count, name in [(recipe.num_envs, "environments"), (recipe.batch_size, "rows of a batch")]:
@@ -71,21 +77,17 @@ def live_buffer(recipe: Recipe, mesh: Mesh | None, *, history: int | None) -> An
     return buffer if mesh is None else jxr.Sharded(buffer, mesh, "data")
 
 
-@contextlib.contextmanager
-def open_storage(kind: str, path: Path, *, with_log: bool) -> Iterator[Any]:
-    """Yields what `jxr.Stateful` takes as its `storage`. On disk it is working space, at `path`."""
+def storage_of(kind: str, path: Path, *, with_log: bool) -> Any:
+    """Returns the `storage` for a `jxr.Stateful`. On disk it is working space, at `path`."""
     if kind != "disk":
-        yield jxr.HostStorage() if kind == "host" else None
-        return
+        return jxr.HostStorage() if kind == "host" else None
     if with_log:
-        yield jxr.DiskStorage(path / "live"), jxr.DiskStorage(path / "log")
-    else:
-        yield jxr.DiskStorage(path)
-    shutil.rmtree(path)
+        return jxr.DiskStorage(path / "live"), jxr.DiskStorage(path / "log")
+    return jxr.DiskStorage(path)
 
 
 def typed_like(log: Episodes, obs_like: Any) -> Episodes:
-    """Returns the log with its observations in the dtypes of the environment's."""
+    """Returns the log with its observations in the environment's dtypes, which can hold them."""
 
     def typed(obs: Any) -> Any:
         return jax.tree.map(lambda rows, like: np.asarray(rows, like.dtype), obs, obs_like)
@@ -94,21 +96,21 @@ def typed_like(log: Episodes, obs_like: Any) -> Episodes:
     return dataclasses.replace(log, steps=steps)
 
 
-def logged_buffer(log: Episodes, live: Any) -> Any:
+def _logged_buffer(log: Episodes, live: Any) -> Any:
     """Returns a uniform buffer with room for the log, whose draws have the form of `live`'s."""
     if isinstance(live, jxr.TrajectoryBuffer) and isinstance(live.view, jxr.NStep):
         return jxr.TrajectoryBuffer(log.transitions + len(log) + live.view.n, view=live.view)
     return jxr.uniform(log.transitions)
 
 
-def untrained_run(recipe: Recipe, log: Episodes, key: jax.Array) -> Run:
+def untrained_run(trainer: Interaction, log: Episodes, key: jax.Array) -> Run:
     """Returns a run with no buffer, whose agent standardizes as the log asks.
 
     Only a sample of the log goes to the device, where all of it may not fit.
     """
     key, agent_key, sample_key = jax.random.split(key, 3)
     first = jax.tree.map(lambda rows: rows[0], log.steps.obs)
-    count = observations_for_init(first, recipe.batch_size)
+    count = observations_for_init(first, trainer.batch_size)
     chosen = np.asarray(jax.random.randint(sample_key, (count,), 0, log.transitions))
     obs = jax.tree.map(lambda rows: rows[chosen], log.steps.obs)
-    return Run(jax.jit(recipe.agent.init)(agent_key, obs), None, None, key, jnp.int32(0))
+    return Run(jax.jit(trainer.agent.init)(agent_key, obs), None, None, key, jnp.int32(0))

@@ -154,6 +154,13 @@ def make_env(name: str) -> Any:
     return _Gymnax(name, None, (bounds.low, bounds.high), max_steps, states, env, params)
 
 
+def name_of(env: Any) -> str | None:
+    """Returns the name by which `make_env` gives this environment, if it does."""
+    if isinstance(env, _Gymnax):
+        return env.name
+    return next((name for name, known in _BUILT_IN.items() if known == env), None)
+
+
 def suggest(name: str, known: Iterable[str]) -> str | None:
     close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f"Did you mean {close[0]}?" if close else None

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay as jxr
-from jaxreplay_agents._base.actions import Actions, Bounds, Choices
+from jaxreplay_agents._base.actions import Actions, Choices, bounds_of_env
 
 Outcome = tuple[Any, Any, jax.Array, jax.Array]  # state, obs, reward, terminated
 
@@ -36,7 +36,7 @@ class Environment(Protocol):
 def actions_of(env: Environment) -> Actions:
     # Users' environments may lack either attribute, set it to None, or forward it to another.
     if (bounds := getattr(env, "action_bounds", None)) is not None:
-        return Bounds.of(*bounds)
+        return bounds_of_env(type(env).__name__, *bounds)
     if (count := getattr(env, "num_actions", None)) is not None:
         return Choices(count)
     raise ValueError(f"{type(env).__name__} needs either num_actions or action_bounds.")

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 import jaxreplay as jxr
-from jaxreplay_agents._envs.gym import actions_in, obs_example, require_autoreset_modes
+from jaxreplay_agents._envs.gym import require_autoreset_modes
+from jaxreplay_agents._envs.spaces import actions_in, obs_example, to_agent, to_env
 
 
 class Stepped(NamedTuple):
@@ -37,7 +38,7 @@ class VectorEpisodes:
         self.obs = self._typed(envs.reset(seed=seed)[0])
 
     def step(self, actions: np.ndarray, memory: Any) -> Stepped:
-        obs, rewards, terminated, truncated, info = self.envs.step(actions)
+        obs, rewards, terminated, truncated, info = self._send(actions)
         before, real = self.obs, ~self._resetting
         ended = real & (terminated | truncated)
         self.obs = next_obs = self._typed(obs)
@@ -46,7 +47,7 @@ class VectorEpisodes:
         elif self._mode == "SAME_STEP":
             next_obs = self._typed(obs)
             for i in np.flatnonzero(ended):
-                last = jax.tree.leaves(info["final_obs"][i])
+                last = jax.tree.leaves(self._typed(info["final_obs"][i]))
                 for rows, row in zip(jax.tree.leaves(next_obs), last, strict=True):
                     rows[i] = row
         else:
@@ -72,7 +73,7 @@ class VectorEpisodes:
         """
         way = json.loads(snapshot["way"])
         self._seeds, self._taken = way["seeds"], way["actions"]
-        lengths, space = np.array(list(map(len, self._taken))), self.envs.single_action_space
+        lengths = np.array(list(map(len, self._taken)))
         ended, lost = np.ones(len(lengths), bool), np.zeros(len(lengths), bool)
         # Each starts so late that all arrive together, and until then takes any action.
         filler = next(itertools.chain(*self._taken), None)
@@ -81,7 +82,7 @@ class VectorEpisodes:
             self._reset(ended | (lengths == left))
             if left:
                 actions = [taken[-left] if len(taken) >= left else filler for taken in self._taken]
-                obs, _, terminated, truncated, _ = self.envs.step(np.array(actions, space.dtype))
+                obs, _, terminated, truncated, _ = self._send(actions)
                 self.obs, ended = self._typed(obs), terminated | truncated
         for rows, saved in zip(*map(jax.tree.leaves, (self.obs, snapshot["obs"])), strict=True):
             lost |= (rows != saved).reshape(len(lost), -1).any(axis=1)
@@ -100,6 +101,8 @@ class VectorEpisodes:
             obs, _ = self.envs.reset(seed=self._seeds, options={"reset_mask": where})
             self.obs = self._typed(obs)
 
+    def _send(self, actions: Any) -> Any:
+        return self.envs.step(to_env(self.envs.single_action_space, actions))
+
     def _typed(self, obs: Any) -> Any:
-        """A copy, since an environment may write its next observations into the same arrays."""
-        return jax.tree.map(lambda like, rows: np.array(rows, like.dtype), self.example, obs)
+        return to_agent(self.example, obs)

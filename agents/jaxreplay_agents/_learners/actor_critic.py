@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 import jaxreplay as jxr
 from jaxreplay_agents._base.observations import count_rows
 from jaxreplay_agents._base.pytrees import STATIC
+from jaxreplay_agents._learners.images import Convolutions
 from jaxreplay_agents._learners.networks import Actor, Critic, bounds_of
 from jaxreplay_agents._learners.updates import (
     GAMMA,
@@ -21,6 +22,7 @@ from jaxreplay_agents._learners.updates import (
     anneal,
     as_transitions,
 )
+from jaxreplay_agents._learners.warm_start import restarted
 
 
 class ActorCriticState(NamedTuple):
@@ -28,6 +30,7 @@ class ActorCriticState(NamedTuple):
     critics: TrainState  # Every array has a leading axis of 2.
     value: TrainState | None = None  # IQL's alone.
     log_temperature: TrainState | None = None  # SAC's alone.
+    anchor: Any = None  # After `warm_start`: the actor's parameters as they were then.
 
     @property
     def params(self) -> Any:
@@ -55,14 +58,30 @@ class ActorCritic:
     gamma: ArrayLike = GAMMA
     target_rate: ArrayLike = 0.02
     optimizer: Optimizer = dataclasses.field(default=None, metadata=STATIC)
+    anchor_weight: ArrayLike = 0.5
+
+    _actor_has_target: ClassVar[bool] = False
 
     def init(self, key: Array, obs: Any) -> ActorCriticState:
         """An untrained state. Its networks will standardize observations as this batch asks."""
         keys = jax.random.split(key, 3)
         action = jnp.zeros((count_rows(obs), len(self.network.low)))
         critics = jax.vmap(lambda key: self._critic.init(key, obs, action))(keys[1:])
-        actor = TrainState.of(self._init_actor(keys[0], obs), self.optimizer)
+        params = self._init_actor(keys[0], obs)
+        actor = TrainState.of(params, self.optimizer, with_target=self._actor_has_target)
         return ActorCriticState(actor, TrainState.of(critics, self.optimizer))
+
+    def warm_start(self, untrained: ActorCriticState, params: Any) -> ActorCriticState:
+        """Returns a state from `init` whose actor has the `params` of another agent's.
+
+        The critics stay untrained, but standardize observations as that actor does.
+        """
+        actor = restarted(untrained.actor, params, self.optimizer)
+        critics = self._with_scaling(untrained.critics, params)
+        value = untrained.value and self._with_scaling(untrained.value, params)
+        return untrained._replace(
+            actor=actor, critics=critics, value=value, anchor=jax.tree.map(jnp.copy, actor.params)
+        )
 
     def act(self, params: Any, obs: Any) -> Array:
         """The action for each of a batch of observations, within the actor's bounds."""
@@ -73,7 +92,32 @@ class ActorCritic:
 
     @property
     def _critic(self) -> Critic:
-        return Critic(self.network.hidden)
+        return Critic(self.network.hidden, convolutions=Convolutions.of(self.network))
+
+    def _with_scaling(self, critic: TrainState, actor_params: Any) -> TrainState:
+        layers = critic.params["params"]
+        if "obs" not in layers:  # Every field is an image.
+            return critic
+        # Twin critics each get a copy.
+        scaling = jax.tree.map(jnp.full_like, layers["obs"], actor_params["params"]["obs"])
+        return restarted(critic, {"params": layers | {"obs": scaling}}, self.optimizer)
+
+    def _anchored(
+        self, losses: Array, state: ActorCriticState, params: Any, obs: Any, progress: ArrayLike
+    ) -> Array:
+        """Returns the actor's losses, plus after a warm start a pull towards the policy of then."""
+        if state.anchor is None:
+            return losses
+        actions, anchors = self._propose(params, obs), self._propose(state.anchor, obs)
+        # It never reaches 0: the critics stay wrong about states that a good policy avoids.
+        weight = anneal(self.anchor_weight, self.anchor_weight / 20, progress)
+        # In units of the losses' spread, it depends on no scale or shift of the rewards.
+        spread = jax.lax.stop_gradient(losses.std())
+        return losses + weight * spread * jax.vmap(imitation_loss)(actions, anchors)
+
+    def _mean_q(self, state: ActorCriticState, data: jxr.Transition, weights: Array) -> Array:
+        q = self._twin_values(state.critics.params, data.obs, data.action)
+        return jnp.average(q.mean(axis=1), weights=weights)
 
     def _transitions(self, data: Data) -> jxr.Transition:
         action = bounds_of(self.network).to_unit(data.action)

@@ -1,5 +1,6 @@
 """What an agent is: the methods that the loops call, and the spec that registers it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -28,7 +29,7 @@ class Feedforward(Protocol):
 
 @runtime_checkable
 class Stochastic(Protocol):
-    """An agent that explores by itself, before a trainer adds its epsilon."""
+    """An agent that draws its actions while it trains, before a trainer adds any epsilon."""
 
     def sample_actions(self, params: Any, key: jax.Array, obs: Any) -> jax.Array: ...
 
@@ -46,6 +47,22 @@ class Recurrent(Protocol):
     def learn(
         self, state: Any, key: jax.Array, data: Any, weights: jax.Array, progress: ArrayLike
     ) -> tuple[Any, jax.Array, jax.Array, jax.Array]: ...
+
+
+@runtime_checkable
+class Measuring(Protocol):
+    """An agent that reports on its networks. `DQN` documents the method."""
+
+    def measure(
+        self, state: Any, key: jax.Array, data: Any, weights: jax.Array
+    ) -> dict[str, jax.Array]: ...
+
+
+@runtime_checkable
+class WarmStarting(Protocol):
+    """An agent that can go on from another kind's networks. `DQN` documents the method."""
+
+    def warm_start(self, untrained: Any, params: Any) -> Any: ...
 
 
 Agent = Feedforward | Recurrent
@@ -66,6 +83,13 @@ def choose(
     return agent.act(params, obs), None
 
 
+def slower_on_images(agent: Any) -> Any:
+    """Returns the agent, with a lower learning rate if it convolves: its units would die."""
+    if not agent.network.channels:
+        return agent
+    return dataclasses.replace(agent, learning_rate=3e-4)
+
+
 class Recipe(NamedTuple):
     """The agent and the hyperparameters of a command's run. docs/agents.md lists them."""
 
@@ -74,6 +98,8 @@ class Recipe(NamedTuple):
     steps: int
     batch_size: int = 64
     curve_episodes: int = 20
+    curve_points: int = 20
+    holdout: float = 0.0  # For an agent that only imitates.
     # The rest apply online only.
     capacity: int = 400_000
     num_envs: int = 16

@@ -12,9 +12,17 @@ from jaxreplay_agents._base.actions import Actions, Choices
 from jaxreplay_agents._base.observations import Shape
 from jaxreplay_agents._base.pytrees import STATIC, register
 from jaxreplay_agents._learners.actor_critic import imitation_loss
-from jaxreplay_agents._learners.agent import AgentSpec, Recipe
-from jaxreplay_agents._learners.dqn import cql_penalty, default_network
-from jaxreplay_agents._learners.networks import ACTOR, Q_NETWORK, Actor, QNetwork, bounds_of
+from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
+from jaxreplay_agents._learners.dqn import cql_penalty
+from jaxreplay_agents._learners.networks import (
+    ACTOR,
+    Q_NETWORK,
+    Actor,
+    QNetwork,
+    bounds_of,
+    default_actor,
+    default_q_network,
+)
 from jaxreplay_agents._learners.updates import Data, Optimizer, TrainState, anneal
 
 
@@ -41,7 +49,7 @@ class BC:
         """An untrained state, from a batch of observations."""
         if isinstance(self.network, QNetwork) and (self.network.atoms > 1 or self.network.noise):
             raise ValueError("behaviour cloning takes a network with no atoms and no noise.")
-        return TrainState.of(self.network.init(key, obs), self.optimizer)
+        return TrainState.of(self.network.init(key, obs), self.optimizer, with_target=False)
 
     def act(self, params: Any, obs: Any) -> Array:
         """For each of a batch of observations, the likeliest action, or the mean one."""
@@ -54,14 +62,15 @@ class BC:
         """One update: the new state, the loss, and each row's loss as its priority."""
 
         def loss_fn(params: Any) -> tuple[Array, Array]:
-            losses = self._losses(params, data)
+            losses = self.losses(params, data)
             return jnp.mean(weights * losses), losses
 
         (loss, losses), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
         rate = anneal(self.learning_rate, self.final_learning_rate, progress)
         return state.descend(grads, rate, 1.0, self.optimizer), loss, losses
 
-    def _losses(self, params: Any, data: Data) -> Array:
+    def losses(self, params: Any, data: Data) -> Array:
+        """Returns each row's loss, without an update, as for rows that were held out."""
         if isinstance(self.network, Actor):
             unit = jnp.asarray(self.network.apply(params, data.obs, unit=True))
             return jax.vmap(imitation_loss)(unit, bounds_of(self.network).to_unit(data.action))
@@ -72,10 +81,11 @@ class BC:
 def _offline(obs_shape: Shape, actions: Actions) -> Recipe:
     network: Actor | QNetwork
     if not isinstance(actions, Choices):
-        network = Actor(actions.low, actions.high)
-    elif not (network := default_network(obs_shape, actions)).channels:
+        network = default_actor(obs_shape, actions)
+    elif not (network := default_q_network(obs_shape, actions)).channels:
         network = QNetwork(actions.count, standardize=True)
-    return Recipe("Behaviour cloning", BC(network), steps=20_000, batch_size=128)
+    agent = slower_on_images(BC(network))
+    return Recipe("Behaviour cloning", agent, steps=20_000, batch_size=128, holdout=0.1)
 
 
 SPEC = AgentSpec("bc", BC, (Q_NETWORK, ACTOR), {"offline": _offline}, needs_rewards=False)

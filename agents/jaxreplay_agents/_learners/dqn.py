@@ -11,11 +11,12 @@ from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
 from jaxreplay_agents._base.actions import Choices
-from jaxreplay_agents._base.observations import Shape, array_shapes, count_rows
+from jaxreplay_agents._base.observations import Shape, count_rows
 from jaxreplay_agents._base.pytrees import STATIC, register
-from jaxreplay_agents._learners.agent import AgentSpec, Recipe
-from jaxreplay_agents._learners.layers import has_channels_first, track_statistics
-from jaxreplay_agents._learners.networks import Q_NETWORK, QNetwork
+from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
+from jaxreplay_agents._learners.images import Convolutions, has_large_images
+from jaxreplay_agents._learners.layers import track_statistics
+from jaxreplay_agents._learners.networks import Q_NETWORK, QNetwork, default_q_network
 from jaxreplay_agents._learners.updates import (
     GAMMA,
     Data,
@@ -25,6 +26,7 @@ from jaxreplay_agents._learners.updates import (
     as_transitions,
     value_of,
 )
+from jaxreplay_agents._learners.warm_start import restarted
 
 
 def td_target(reward: Array, discount: Array, next_q_chooser: Array, next_q: Array) -> Array:
@@ -40,6 +42,13 @@ def categorical_target(
     moved = jnp.clip(reward + discount * support, support[0], support[-1])
     distances = jnp.abs(moved[None] - support[:, None]) / (support[1] - support[0])
     return (jnp.maximum(1 - distances, 0) * probabilities[None]).sum(axis=1)
+
+
+def widened(support: Array, returns: Array, counts: Array) -> Array:
+    """Returns the bounds that hold both `support` and those of the `returns` that count."""
+    lowest = jnp.min(returns, where=counts, initial=support[0])
+    highest = jnp.max(returns, where=counts, initial=support[1])
+    return jnp.stack([lowest, highest]).astype(support.dtype)
 
 
 def kl_divergence(target: Array, logits: Array) -> Array:
@@ -70,6 +79,9 @@ class DQN:
         cql_weight: The weight of the conservative penalty (Kumar et al., 2020), for logged data.
         double: Whether the online network picks the next action (van Hasselt et al., 2016).
         optimizer: Any optax transformation, in place of Adam and both learning rates.
+        widen_support: Whether the atoms spread out to reach any target whose mean lies beyond them.
+            The state's `support` then has their lowest and highest return. Otherwise such targets
+            are clipped, as in the paper, and all returns beyond a bound look alike.
     """
 
     network: nn.Module = dataclasses.field(metadata=STATIC)
@@ -81,10 +93,22 @@ class DQN:
     cql_weight: ArrayLike = 0.0
     double: bool = dataclasses.field(default=True, metadata=STATIC)
     optimizer: Optimizer = dataclasses.field(default=None, metadata=STATIC)
+    widen_support: bool = dataclasses.field(default=True, metadata=STATIC)
 
     def init(self, key: Array, obs: Any) -> TrainState:
         """An untrained state, from a batch of observations."""
-        return TrainState.of(self.network.init(key, obs), self.optimizer)
+        state = TrainState.of(self.network.init(key, obs), self.optimizer)
+        atoms = self._atoms()
+        if atoms is None or not self.widen_support:
+            return state
+        return state._replace(support=jnp.stack([atoms[0], atoms[-1]]))
+
+    def warm_start(self, untrained: TrainState, params: Any) -> TrainState:
+        """Returns a state from `init` with the `params` of another agent, and a new optimizer.
+
+        Its standardization then stays as it is.
+        """
+        return restarted(untrained, params, self.optimizer)._replace(is_warm=jnp.bool_(True))
 
     def act(self, params: Any, obs: Any) -> Array:
         """The greedy action for each of a batch of observations."""
@@ -109,65 +133,85 @@ class DQN:
         discount = as_transitions(data, self.gamma).discount
         following = self._outputs(state.target_params, data.next_obs, keys[0])
         chooser = self._outputs(state.params, data.next_obs, keys[1]) if self.double else following
-        rows, support = (data.reward, discount, self._means(chooser), following), self._support
-        if support is None:
-            target = jax.vmap(td_target)(*rows)
+        atoms = self._atoms(state.support)
+        rows = data.reward, discount, _means(chooser, atoms)
+        mean_target = jax.vmap(td_target)(*rows, _means(following, atoms))
+        if atoms is None:
+            target = mean_target
         else:
-            target = jax.vmap(categorical_target, (0, 0, 0, 0, None))(*rows, support)
+            target = jax.vmap(categorical_target, (0, 0, 0, 0, None))(*rows, following, atoms)
 
         def loss_fn(params: Any) -> tuple[Array, Array]:
             outputs = self._outputs(params, data.obs, keys[2])
             taken = jax.vmap(value_of)(outputs, data.action)
-            if support is None:
+            if atoms is None:
                 errors = target - taken
                 losses = errors**2 / 2
             else:
                 losses = errors = jax.vmap(kl_divergence)(target, taken)
-            losses += self.cql_weight * jax.vmap(cql_penalty)(self._means(outputs), data.action)
+            losses += self.cql_weight * jax.vmap(cql_penalty)(_means(outputs, atoms), data.action)
             return jnp.mean(weights * losses), jnp.abs(errors)
 
         (loss, priorities), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
         rate = anneal(self.learning_rate, self.final_learning_rate, progress)
         state = state.descend(grads, rate, self.target_rate, self.optimizer)
-        if isinstance(self.network, QNetwork) and self.network.standardize:
-            tracked = track_statistics(state.params, data.obs, 1 / state.optimizer.count)
+        if state.support is not None:
+            state = state._replace(support=widened(state.support, mean_target, weights > 0))
+        fields = self._standardized_fields(data.obs)
+        if fields and state.is_warm is None:
+            tracked = track_statistics(state.params, fields, 1 / state.optimizer.count)
             state = state._replace(params=tracked)
         return state, loss, priorities
+
+    def measure(
+        self, state: TrainState, key: Array, data: Data, weights: Array
+    ) -> dict[str, Array]:
+        """Returns figures to log, by name. `q_value` is the mean value of a batch's actions."""
+        values = _means(self._outputs(state.params, data.obs), self._atoms(state.support))
+        taken = jax.vmap(value_of)(values, data.action)
+        figures = {"q_value": jnp.average(taken, weights=weights)}
+        if state.support is not None:
+            figures |= {"support_min": state.support[0], "support_max": state.support[1]}
+        return figures
 
     @property
     def _is_noisy(self) -> bool:
         return isinstance(self.network, QNetwork) and self.network.noise > 0
 
-    @property
-    def _support(self) -> Array | None:
-        """The returns that a categorical network gives logits for."""
+    def _standardized_fields(self, obs: Any) -> list[Any]:
+        if not isinstance(self.network, QNetwork) or not self.network.standardize:
+            return []
+        return Convolutions.of(self.network).other_fields(obs)
+
+    def _atoms(self, support: Array | None = None) -> Array | None:
+        """Returns the returns that a categorical network gives logits for, and else None."""
         network = self.network
         if not isinstance(network, QNetwork) or network.atoms == 1:
             return None
-        return jnp.linspace(network.min_value, network.max_value, network.atoms, dtype=jnp.float32)
+        lowest, highest = (network.min_value, network.max_value) if support is None else support
+        return jnp.linspace(lowest, highest, network.atoms, dtype=jnp.float32)
 
     def _outputs(self, params: Any, obs: Any, key: Array | None = None) -> Array:
         streams: Any = {} if key is None else {"rngs": {"noise": key}}
         return jnp.asarray(self.network.apply(params, obs, **streams))
 
-    def _means(self, outputs: Array) -> Array:
-        if (support := self._support) is None:
-            return outputs
-        return (jax.nn.softmax(outputs) * support[None, None]).sum(axis=-1)
-
     def _best(self, outputs: Array) -> Array:
-        return jnp.argmax(self._means(outputs), axis=-1).astype(jnp.int32)
+        # Widening the support keeps the order of the means, so acting need not know of it.
+        return jnp.argmax(_means(outputs, self._atoms()), axis=-1).astype(jnp.int32)
+
+
+def _means(outputs: Array, atoms: Array | None) -> Array:
+    if atoms is None:
+        return outputs
+    return (jax.nn.softmax(outputs) * atoms[None, None]).sum(axis=-1)
 
 
 def online_recipe(obs_shape: Shape, actions: Choices) -> Recipe:
-    network = default_network(obs_shape, actions)
+    network = default_q_network(obs_shape, actions)
     if not network.channels:
         return Recipe("DQN", DQN(network), steps=400_000)
-    if all(min(sorted(shape)[1:]) >= 64 for shape in array_shapes(obs_shape) if len(shape) == 3):
-        # The network and the sizes of Mnih et al. (2015), with Adam and a moving target.
-        network = network.clone(
-            channels=(32, 64, 64), kernels=(8, 4, 3), strides=(4, 2, 1), hidden=(512,)
-        )
+    if has_large_images(obs_shape):
+        # The sizes of Mnih et al. (2015), with Adam and a moving target.
         return Recipe(
             "DQN",
             DQN(network, learning_rate=1e-4, final_learning_rate=1e-4, target_rate=0.001),
@@ -195,18 +239,8 @@ def online_recipe(obs_shape: Shape, actions: Choices) -> Recipe:
 
 def _offline(obs_shape: Shape, actions: Choices) -> Recipe:
     # The penalty competes with squared errors, so it needs more weight than beside a Huber loss.
-    agent = DQN(default_network(obs_shape, actions), cql_weight=15.0)
-    return Recipe("Offline DQN (CQL)", agent, steps=20_000)
-
-
-def default_network(obs_shape: Shape, actions: Choices, *, last: bool = False) -> QNetwork:
-    """With `last`, an image's channels are taken to be last whatever its shape."""
-    shapes = [shape for shape in array_shapes(obs_shape) if len(shape) == 3]
-    first = {not last and has_channels_first(shape) for shape in shapes}
-    if first == {True} or (shapes and all(min(shape[:2]) >= 3 for shape in shapes)):  # Images.
-        order = first.pop() if len(first) == 1 else None
-        return QNetwork(actions.count, hidden=(128,), channels=(16,), channels_first=order)
-    return QNetwork(actions.count, layer_norm=True, dueling=True, value_scale=10.0)
+    agent = DQN(default_q_network(obs_shape, actions), cql_weight=15.0)
+    return Recipe("Offline DQN (CQL)", slower_on_images(agent), steps=20_000)
 
 
 SPEC = AgentSpec("dqn", DQN, (Q_NETWORK,), {"train": online_recipe, "offline": _offline})

@@ -1,6 +1,7 @@
 """Implicit Q-learning (Kostrikov et al., 2021)."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -9,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+import jaxreplay as jxr
 from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.observations import Shape
 from jaxreplay_agents._base.pytrees import register
 from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState, imitation_loss
-from jaxreplay_agents._learners.agent import AgentSpec, Recipe
-from jaxreplay_agents._learners.networks import ACTOR, Actor
+from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
+from jaxreplay_agents._learners.networks import ACTOR, default_actor
 from jaxreplay_agents._learners.updates import Data, TrainState
 
 
@@ -43,6 +45,8 @@ class IQL(ActorCritic):
         gamma: The discount of a `Step`. A `Transition` brings its own, as for `DQN`.
         target_rate: The share of the way to its network that a target moves per update.
         optimizer: Any optax transformation, in place of Adam and both learning rates.
+        anchor_weight: After `warm_start`, the pull towards the policy that it started from. It
+            falls to a twentieth over the run. Without it, untrained critics mislead the actor.
         expectile: 0.5 values a state by its mean logged action, and near 1 by its best.
         temperature: The advantage, in units of reward, that makes an action count e times as
             much: 1 / beta in the paper. A high one imitates all actions alike.
@@ -54,38 +58,63 @@ class IQL(ActorCritic):
     def init(self, key: Array, obs: Any) -> ActorCriticState:
         """An untrained state. Its networks will standardize observations as this batch asks."""
         key, value_key = jax.random.split(key)
-        value = TrainState.of(self._critic.init(value_key, obs), self.optimizer)
+        value = TrainState.of(self._critic.init(value_key, obs), self.optimizer, with_target=False)
         return super().init(key, obs)._replace(value=value)
 
     def learn(
         self, state: ActorCriticState, key: Array, data: Data, weights: Array, progress: ArrayLike
     ) -> tuple[ActorCriticState, Array, Array]:
         """One update: the new state, the critics' loss, and each row's absolute TD error."""
-        if state.value is None:
-            raise ValueError("this state is from TD3BC, and lacks the value network of IQL.")
-        data = self._transitions(data)
-        q = self._twin_values(state.critics.target_params, data.obs, data.action).min(axis=1)
-        advantage = q - self._value(state.value.params, data.obs)
-        bc_weights = advantage_weight(advantage, self.temperature)
-        next_value = self._value(state.value.params, data.next_obs)
-
-        def value_losses(params: Any) -> Array:
-            return expectile_loss(q - self._value(params, data.obs), self.expectile)
+        value, data = _value_of(state), self._transitions(data)
+        q = self._target_q(state, data)
+        next_value = self._value(value.params, data.next_obs)
+        value_losses = functools.partial(self._value_losses, q, data)
 
         def actor_losses(params: Any) -> Array:
-            action = self._propose(params, data.obs)
-            return bc_weights * jax.vmap(imitation_loss)(action, data.action)
+            own = self._actor_losses(q, _value_of(state).params, data, params)
+            return self._anchored(own, state, params, data.obs, progress)
 
-        value = self._fit(state.value, value_losses, weights, progress)
+        value = self._fit(value, value_losses, weights, progress)
         actor = self._fit(state.actor, actor_losses, weights, progress)
         critics, loss, priorities = self._fit_critics(
             state.critics, data, next_value, weights, progress
         )
-        return ActorCriticState(actor, critics, value), loss, priorities
+        return state._replace(actor=actor, critics=critics, value=value), loss, priorities
+
+    def measure(
+        self, state: ActorCriticState, key: Array, data: Data, weights: Array
+    ) -> dict[str, Array]:
+        """Returns figures to log, by name: a batch's mean `q_value`, and the other two losses."""
+        value, data = _value_of(state), self._transitions(data)
+        q = self._target_q(state, data)
+        actor_losses = self._actor_losses(q, value.params, data, state.params)
+        return {
+            "q_value": self._mean_q(state, data, weights),
+            "actor_loss": jnp.average(actor_losses, weights=weights),
+            "value_loss": jnp.average(self._value_losses(q, data, value.params), weights=weights),
+        }
+
+    def _target_q(self, state: ActorCriticState, data: jxr.Transition) -> Array:
+        return self._twin_values(state.critics.target_params, data.obs, data.action).min(axis=1)
+
+    def _value_losses(self, q: Array, data: jxr.Transition, params: Any) -> Array:
+        return expectile_loss(q - self._value(params, data.obs), self.expectile)
+
+    def _actor_losses(self, q: Array, value: Any, data: jxr.Transition, params: Any) -> Array:
+        advantage = q - self._value(value, data.obs)
+        errors = jax.vmap(imitation_loss)(self._propose(params, data.obs), data.action)
+        return advantage_weight(advantage, self.temperature) * errors
+
+
+def _value_of(state: ActorCriticState) -> TrainState:
+    if state.value is None:
+        raise ValueError("this state is from TD3BC, and lacks the value network of IQL.")
+    return state.value
 
 
 def _offline(obs_shape: Shape, actions: Bounds) -> Recipe:
-    return Recipe("IQL", IQL(Actor(actions.low, actions.high)), steps=20_000, batch_size=128)
+    agent = IQL(default_actor(obs_shape, actions))
+    return Recipe("IQL", slower_on_images(agent), steps=20_000, batch_size=128)
 
 
 SPEC = AgentSpec("iql", IQL, (ACTOR,), {"offline": _offline})

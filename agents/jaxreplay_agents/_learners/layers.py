@@ -93,50 +93,7 @@ def _deviation(x: jax.Array) -> jax.Array:
     return jnp.minimum(jnp.maximum(x.std(axis=0), farthest / 10), jnp.ptp(x, axis=0))
 
 
-def has_channels_first(shape: tuple[int, ...]) -> bool:
-    """Whether an observation of this shape is, by all appearances, a channel-first image."""
-    if len(shape) != 3:
-        return False
-    channels, side = shape[0], min(shape[1:])
-    return channels < side and side >= (3 if shape[1] == shape[2] else 16)
-
-
-def encode(
-    obs: Any,
-    channels: Sequence[int],
-    kernels: Sequence[int],
-    strides: Sequence[int],
-    *,
-    channels_first: bool | None,
-    pixel_scale: float,
-) -> jax.Array:
-    """float32[batch, features]: images go through convolutions, and all is flattened."""
-    fields = jax.tree.leaves(obs)
-    images = [i for i, field in enumerate(fields) if channels and field.ndim == 4]
-    if channels and not images:
-        shapes = ", ".join(str(field.shape[1:]) for field in fields)
-        raise ValueError(
-            f"an observation has shape {shapes}, but convolutions need three axes: "
-            f"height, width and channels."
-        )
-    kernels, strides = kernels or [3] * len(channels), strides or [1] * len(channels)
-    if channels and not len(channels) == len(kernels) == len(strides):
-        raise ValueError(
-            f"channels is {channels}, kernels {kernels} and strides {strides}, but each needs one "
-            f"number for each convolution."
-        )
-    for number, i in enumerate(images):
-        x = jnp.asarray(fields[i])
-        if has_channels_first(x.shape[1:]) if channels_first is None else channels_first:
-            x = jnp.moveaxis(x, 1, -1)
-        x, prefix = x.astype(jnp.float32) * pixel_scale, f"image_{number}_" if number else ""
-        for depth, sizes in enumerate(zip(channels, kernels, strides, strict=True)):
-            x = nn.relu(_Convolution(*sizes, name=f"{prefix}conv_{depth}")(x))
-        fields[i] = x
-    return flatten(fields)
-
-
-class _Convolution(nn.Module):
+class Convolution(nn.Module):
     """Unpadded. Its kernel is that of a dense layer on a window's rows, columns and channels."""
 
     features: int

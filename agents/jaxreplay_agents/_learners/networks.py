@@ -11,7 +11,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay_agents._base.actions import Actions, Bounds, Choices
-from jaxreplay_agents._learners.layers import NoisyDense, Standardize, dense, encode, hidden_layers
+from jaxreplay_agents._base.observations import Shape, array_shapes
+from jaxreplay_agents._learners.images import (
+    Convolutions,
+    default_convolutions,
+    encode,
+    has_large_images,
+)
+from jaxreplay_agents._learners.layers import NoisyDense, dense, hidden_layers
 
 
 class QNetwork(nn.Module):
@@ -21,7 +28,7 @@ class QNetwork(nn.Module):
         num_actions: The number of outputs.
         hidden: The width of each dense ReLU layer.
         channels: The channels of each unpadded ReLU convolution. These come first, and need an
-            image, with an axis of channels. In a dict, each field with three axes has its own.
+            image. In a dict, each image has its own.
         layer_norm: Whether to normalize each dense layer before its ReLU.
         dueling: Whether to sum a state value and centred advantages (Wang et al., 2016).
         value_scale: Multiplies that state value. Where returns dwarf the gaps between actions,
@@ -31,15 +38,18 @@ class QNetwork(nn.Module):
             are equal or both at least 16, as in (4, 84, 84).
         kernels: The side of each convolution's kernel. By default all are 3.
         strides: The stride of each. By default all are 1.
-        pixel_scale: Multiplies images, as 1 / 255 does for bytes.
+        pixel_scale: Multiplies images, as 1 / 255 does for bytes. A tuple has a factor for each
+            image of a dict, in the order of their names.
         atoms: Above 1, the outputs are logits `[batch, num_actions, atoms]` over that many evenly
             spaced returns (Bellemare et al., 2017).
-        min_value: The lowest of those returns.
+        min_value: The lowest of those returns, until `DQN` widens them.
         max_value: The highest.
         noise: Above 0, the dense layers are noisy (Fortunato et al., 2018), and this is the paper's
             sigma_0. They draw from the stream "noise", and have no noise without it.
         standardize: Whether to scale each feature by a mean and a deviation, which `DQN` averages
-            over its batches. It is for vectors whose features differ in size, and not for images.
+            over its batches. It leaves images as they are.
+        image_axes: The numbers of axes that make a field an image: 2 for a grey one, 3 for one with
+            channels, and 4 for a stack of those, whose frames become channels too.
     """
 
     num_actions: int
@@ -51,12 +61,13 @@ class QNetwork(nn.Module):
     channels_first: bool | None = None
     kernels: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
-    pixel_scale: float = 1.0
+    pixel_scale: float | tuple[float, ...] = 1.0
     atoms: int = 1
     min_value: float = -10.0
     max_value: float = 10.0
     noise: float = 0.0
     standardize: bool = False
+    image_axes: tuple[int, ...] = (3, 4)
 
     @nn.compact
     def __call__(self, obs: Any) -> jax.Array:
@@ -64,9 +75,7 @@ class QNetwork(nn.Module):
             raise ValueError(
                 f"min_value is {self.min_value}, but must be below max_value, {self.max_value}."
             )
-        obs = Standardize(name="obs")(obs) if self.standardize else obs
-        sizes = self.channels, self.kernels, self.strides
-        x = encode(obs, *sizes, channels_first=self.channels_first, pixel_scale=self.pixel_scale)
+        x = encode(obs, Convolutions.of(self), standardize=self.standardize)
         layer = self._noisy_layers(x.shape[1]) if self.noise else dense
         x = hidden_layers(x, self.hidden, layer_norm=self.layer_norm, layer=layer)
         shape = (len(x), -1, self.atoms) if self.atoms > 1 else (len(x), -1)
@@ -105,11 +114,19 @@ class Actor(nn.Module):
         low: The least value of each part of an action.
         high: The greatest.
         hidden: The width of each dense ReLU layer.
+        channels: As for `QNetwork`, like the next five. Images are then convolved, and only the
+            other fields are standardized.
     """
 
     low: Sequence[float]
     high: Sequence[float]
     hidden: Sequence[int] = (64, 64)
+    channels: tuple[int, ...] = ()
+    channels_first: bool | None = None
+    kernels: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    pixel_scale: float | tuple[float, ...] = 1.0
+    image_axes: tuple[int, ...] = (3, 4)
 
     def __post_init__(self) -> None:
         # As tuples, since a module must be hashable and bounds often come as arrays.
@@ -123,7 +140,8 @@ class Actor(nn.Module):
 
         With `gaussian`, the mean and the log deviation of what `tanh` squashes into unit actions.
         """
-        x = hidden_layers(Standardize(name="obs")(obs), self.hidden, layer_norm=False)
+        x = encode(obs, Convolutions.of(self), standardize=True)
+        x = hidden_layers(x, self.hidden, layer_norm=False)
         mean = dense(len(self.low), name="actions")(x)
         if gaussian:
             return mean, jnp.clip(dense(len(self.low), name="log_std")(x), -10, 2)
@@ -132,6 +150,22 @@ class Actor(nn.Module):
 
 def bounds_of(actor: Actor) -> Bounds:
     return Bounds.of(actor.low, actor.high)
+
+
+def default_actor(obs_shape: Shape, actions: Bounds) -> Actor:
+    convolutions = default_convolutions(obs_shape)
+    hidden = (256, 256) if convolutions.channels else (64, 64)
+    return Actor(actions.low, actions.high, hidden, **convolutions._asdict())
+
+
+def default_q_network(obs_shape: Shape, actions: Choices) -> QNetwork:
+    convolutions = default_convolutions(obs_shape)
+    if not convolutions.channels:
+        return QNetwork(actions.count, layer_norm=True, dueling=True, value_scale=10.0)
+    hidden = (512,) if has_large_images(obs_shape) else (128,)
+    # Beside scaled images, a field in large units would drown them out.
+    has_others = not all(map(convolutions.is_image, array_shapes(obs_shape)))
+    return QNetwork(actions.count, hidden, standardize=has_others, **convolutions._asdict())
 
 
 class NetworkSpec(NamedTuple):
@@ -154,13 +188,15 @@ def fields_of(description: Any) -> list[str]:
 
 
 _SINCE_FORMAT_3 = fields_of(QNetwork)[fields_of(QNetwork).index("kernels") :]
+_BEFORE_FORMAT_3 = {name: getattr(QNetwork, name) for name in _SINCE_FORMAT_3}
+BEFORE_FORMAT_4 = {"image_axes": (3,)}
 Q_NETWORK = NetworkSpec(
     QNetwork,
     Choices,
     lambda network: Choices(network.num_actions),
-    {"channels_first": False} | {name: getattr(QNetwork, name) for name in _SINCE_FORMAT_3},
+    _BEFORE_FORMAT_3 | BEFORE_FORMAT_4 | {"channels_first": False},
 )
-ACTOR = NetworkSpec(Actor, Bounds, bounds_of)
+ACTOR = NetworkSpec(Actor, Bounds, bounds_of, Convolutions()._asdict())
 
 
 class Critic(nn.Module):
@@ -168,10 +204,11 @@ class Critic(nn.Module):
 
     hidden: Sequence[int]
     layer_norm: bool = False
+    convolutions: Convolutions = dataclasses.field(default_factory=Convolutions)
 
     @nn.compact
     def __call__(self, obs: Any, action: jax.Array | None = None) -> jax.Array:
-        x = Standardize(name="obs")(obs)
+        x = encode(obs, self.convolutions, standardize=True)
         x = x if action is None else jnp.hstack([x, action])
         x = hidden_layers(x, self.hidden, layer_norm=self.layer_norm)
         # The factor lets small weights reach large returns, in fewer updates.

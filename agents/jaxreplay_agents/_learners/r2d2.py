@@ -15,9 +15,11 @@ from jaxreplay_agents._base.observations import Shape, count_rows
 from jaxreplay_agents._base.pytrees import STATIC, register, require_at_least
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe
 from jaxreplay_agents._learners.dqn import online_recipe
-from jaxreplay_agents._learners.layers import KERNEL_INIT, dense, encode, hidden_layers
-from jaxreplay_agents._learners.networks import NetworkSpec
+from jaxreplay_agents._learners.images import Convolutions, encode
+from jaxreplay_agents._learners.layers import KERNEL_INIT, dense, hidden_layers
+from jaxreplay_agents._learners.networks import BEFORE_FORMAT_4, NetworkSpec
 from jaxreplay_agents._learners.updates import GAMMA, Optimizer, TrainState, anneal, value_of
+from jaxreplay_agents._learners.warm_start import restarted
 
 _SLOPE = 1e-3  # The linear term of the value rescaling, which keeps its inverse Lipschitz.
 
@@ -55,7 +57,7 @@ class RecurrentQNetwork(nn.Module):
         num_actions: The number of outputs.
         hidden: The width of each dense ReLU layer before the GRU. They are layer-normed.
         memory_size: The width of the GRU's state.
-        channels: As for `QNetwork`, like the next four.
+        channels: As for `QNetwork`, like the next five.
     """
 
     num_actions: int
@@ -65,7 +67,8 @@ class RecurrentQNetwork(nn.Module):
     channels_first: bool | None = None
     kernels: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
-    pixel_scale: float = 1.0
+    pixel_scale: float | tuple[float, ...] = 1.0
+    image_axes: tuple[int, ...] = (3, 4)
 
     @nn.compact
     def __call__(self, obs: Any, memory: Array, mask: Array, burn_in: Array) -> tuple[Array, Array]:
@@ -74,8 +77,7 @@ class RecurrentQNetwork(nn.Module):
         The memory is held still where `mask` is false, and no gradient reaches a `burn_in` step.
         """
         rows = jax.tree.map(lambda field: field.reshape(mask.size, *field.shape[2:]), obs)
-        sizes = self.channels, self.kernels, self.strides
-        x = encode(rows, *sizes, channels_first=self.channels_first, pixel_scale=self.pixel_scale)
+        x = encode(rows, Convolutions.of(self))
         x = hidden_layers(x, self.hidden, layer_norm=True)
         inputs = dense(3 * self.memory_size, name="gru_input")(x).reshape(*mask.shape, -1)
         kernel = self.param("gru_kernel", KERNEL_INIT, (self.memory_size, 3 * self.memory_size))
@@ -132,6 +134,10 @@ class R2D2:
         inputs = _one_step(obs, self.initial_memory(count_rows(obs)))
         return TrainState.of(self.network.init(key, *inputs), self.optimizer)
 
+    def warm_start(self, untrained: TrainState, params: Any) -> TrainState:
+        """Returns a state from `init` with the `params` of another agent, and a new optimizer."""
+        return restarted(untrained, params, self.optimizer)
+
     def initial_memory(self, count: int) -> Array:
         """The memory at the start of `count` episodes: zeros, `[count, memory_size]`."""
         return jnp.zeros((count, self.network.memory_size), jnp.float32)
@@ -166,6 +172,15 @@ class R2D2:
         state = state.descend(grads, rate, self.target_rate, self.optimizer)
         return state, loss, jax.vmap(window_priority)(errors, learned), before
 
+    def measure(
+        self, state: TrainState, key: Array, data: jxr.Window, weights: Array
+    ) -> dict[str, Array]:
+        """Returns figures to log, by name. `q_value` is the mean value of a batch's actions."""
+        q, _ = self._unroll(state.params, *jax.vmap(_with_last_obs)(data))
+        taken = unsquash(jax.vmap(jax.vmap(value_of))(q[:, :-1], data.action))
+        learned = data.mask & ~data.burn_in
+        return {"q_value": jnp.average(taken, weights=weights[:, None] * learned)}
+
     def _unroll(self, params: Any, *inputs: Any) -> Any:
         return self.network.apply(params, *inputs)
 
@@ -198,12 +213,13 @@ def _online(obs_shape: Shape, actions: Choices) -> Recipe:
     dqn: Any = recipe.agent
     if not (plain := dqn.network).channels:
         return recipe._replace(agent=R2D2(RecurrentQNetwork(actions.count)), steps=100_000)
-    shared = ("hidden", "channels", "channels_first", "kernels", "strides")
-    sizes = {name: getattr(plain, name) for name in shared}
-    network = RecurrentQNetwork(actions.count, memory_size=plain.hidden[0], **sizes)
+    convolutions = Convolutions.of(plain)._asdict()
+    network = RecurrentQNetwork(actions.count, plain.hidden, plain.hidden[0], **convolutions)
     rates = ("learning_rate", "final_learning_rate", "target_rate")
     return recipe._replace(agent=R2D2(network, **{name: getattr(dqn, name) for name in rates}))
 
 
-_NETWORK = NetworkSpec(RecurrentQNetwork, Choices, lambda network: Choices(network.num_actions))
+_NETWORK = NetworkSpec(
+    RecurrentQNetwork, Choices, lambda network: Choices(network.num_actions), BEFORE_FORMAT_4
+)
 SPEC = AgentSpec("r2d2", R2D2, (_NETWORK,), {"train": _online}, frames=1)

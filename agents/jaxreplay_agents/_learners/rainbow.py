@@ -16,9 +16,10 @@ def _online(obs_shape: Shape, actions: Choices) -> Recipe:
     )
     agent: Any = recipe.agent
     network = agent.network.clone(dueling=True, value_scale=1.0, atoms=51, noise=0.5)
+    # At a discount of 0.99, these bounds hold every return of rewards from -1 to 1.
+    network = network.clone(min_value=-100.0, max_value=100.0)
     if not network.channels:
-        # At a discount of 0.99, these bounds hold every return of rewards from -1 to 1.
-        network = network.clone(min_value=-100.0, max_value=100.0, standardize=True)
+        network = network.clone(standardize=True)
         recipe = recipe._replace(steps=100_000, num_envs=8, noise_steps=20)
     return recipe._replace(agent=dataclasses.replace(agent, network=network))
 

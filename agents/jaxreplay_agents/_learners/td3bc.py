@@ -15,8 +15,8 @@ from jaxreplay_agents._base.observations import Shape, flatten
 from jaxreplay_agents._base.pytrees import register, select
 from jaxreplay_agents._base.scaling import feature_scales
 from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState, imitation_loss
-from jaxreplay_agents._learners.agent import AgentSpec, Recipe
-from jaxreplay_agents._learners.networks import ACTOR, Actor
+from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
+from jaxreplay_agents._learners.networks import ACTOR, default_actor
 from jaxreplay_agents._learners.updates import Data
 
 _NEIGHBOURS = 4096  # The rows among which each one's nearest is sought.
@@ -48,12 +48,16 @@ class TD3BC(ActorCritic):
         gamma: The discount of a `Step`. A `Transition` brings its own, as for `DQN`.
         target_rate: The share of the way to its network that a target moves per update.
         optimizer: Any optax transformation, in place of Adam and both learning rates.
+        anchor_weight: After `warm_start`, the pull towards the policy that it started from. It
+            falls to a twentieth over the run. Without it, untrained critics mislead the actor.
         bc_weight: The pull towards the logged actions: 1 / alpha in the paper. 0 is plain TD3.
         target_noise: The deviation of the noise on a target's action, in half ranges.
     """
 
     bc_weight: ArrayLike = 0.4
     target_noise: ArrayLike = 0.2
+
+    _actor_has_target = True
 
     def learn(
         self, state: ActorCriticState, key: Array, data: Data, weights: Array, progress: ArrayLike
@@ -66,24 +70,41 @@ class TD3BC(ActorCritic):
         critics, loss, priorities = self._fit_critics(
             state.critics, data, next_q.min(axis=1), weights, progress
         )
-        first_critic = jax.tree.map(lambda pair: pair[0], critics.params)
 
         def losses(params: Any) -> Array:
-            action = self._propose(params, data.obs)
-            q = self._value(first_critic, data.obs, action)
-            return actor_losses(q, action, data.action, self.bc_weight)
+            own = self._actor_losses(critics.params, data, params)
+            return self._anchored(own, state, params, data.obs, progress)
 
         actor = self._fit(state.actor, losses, weights, progress)
         actor = select(critics.optimizer.count % 2 == 0, actor, state.actor)
-        return ActorCriticState(actor, critics), loss, priorities
+        return state._replace(actor=actor, critics=critics), loss, priorities
+
+    def measure(
+        self, state: ActorCriticState, key: Array, data: Data, weights: Array
+    ) -> dict[str, Array]:
+        """Returns figures to log, by name: a batch's mean `q_value`, and the `actor_loss`."""
+        data = self._transitions(data)
+        losses = self._actor_losses(state.critics.params, data, state.params)
+        return {
+            "q_value": self._mean_q(state, data, weights),
+            "actor_loss": jnp.average(losses, weights=weights),
+        }
+
+    def _actor_losses(self, critics: Any, data: jxr.Transition, params: Any) -> Array:
+        first_critic = jax.tree.map(lambda pair: pair[0], critics)
+        action = self._propose(params, data.obs)
+        q = self._value(first_critic, data.obs, action)
+        return actor_losses(q, action, data.action, self.bc_weight)
 
 
 def _online(obs_shape: Shape, actions: Bounds) -> Recipe:
-    return Recipe("TD3", TD3BC(Actor(actions.low, actions.high), bc_weight=0.0), steps=400_000)
+    agent = TD3BC(default_actor(obs_shape, actions), bc_weight=0.0)
+    return Recipe("TD3", slower_on_images(agent), steps=400_000)
 
 
 def _offline(obs_shape: Shape, actions: Bounds) -> Recipe:
-    return Recipe("TD3+BC", TD3BC(Actor(actions.low, actions.high)), steps=20_000, batch_size=128)
+    agent = TD3BC(default_actor(obs_shape, actions))
+    return Recipe("TD3+BC", slower_on_images(agent), steps=20_000, batch_size=128)
 
 
 def action_coverage(steps: jxr.Step, actions: Bounds) -> float:

@@ -32,11 +32,15 @@ class TrainState(NamedTuple):
     """A network in training. The field names are keys in a run's checkpoint."""
 
     params: Any
-    target_params: Any
+    target_params: Any  # None if no target reads this network.
     optimizer: Any
+    support: Any = None  # float32[2]: a categorical `DQN`'s lowest and highest return.
+    is_warm: Any = None  # True after `DQN.warm_start`, and else absent.
 
     @classmethod
-    def of(cls, params: Any, optimizer: Optimizer = None) -> "TrainState":
+    def of(
+        cls, params: Any, optimizer: Optimizer = None, *, with_target: bool = True
+    ) -> "TrainState":
         if optimizer is None:
             state = _ADAM.init(params)
         elif isinstance(optimizer, optax.GradientTransformation):
@@ -46,7 +50,8 @@ class TrainState(NamedTuple):
                 f"optimizer is {optimizer!r}, but must be an optax transformation, such as "
                 f"optax.adamw(3e-4)."
             )
-        return cls(params, jax.tree.map(jnp.copy, params), state)
+        target_params = jax.tree.map(jnp.copy, params) if with_target else None
+        return cls(params, target_params, state)
 
     def descend(
         self,
@@ -63,8 +68,10 @@ class TrainState(NamedTuple):
             updates, inner = optimizer.update(grads, self.optimizer.inner, self.params)
             state = Counted(self.optimizer.count + 1, inner)
             params = with_statistics(optax.apply_updates(self.params, updates), of=self.params)
-        target_params = optax.incremental_update(params, self.target_params, target_rate)
-        return TrainState(params, target_params, state)
+        target_params = self.target_params
+        if target_params is not None:
+            target_params = optax.incremental_update(params, target_params, target_rate)
+        return self._replace(params=params, target_params=target_params, optimizer=state)
 
 
 def anneal(start: ArrayLike, end: ArrayLike, progress: ArrayLike) -> jax.Array:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._envs.vector import VectorEpisodes
-from jaxreplay_agents._training.evaluators import Evaluator, of_seed
+from jaxreplay_agents._training.curve import Best, Curve, Point, figures_on_device, figures_on_host
 from jaxreplay_agents._training.hosted import GymnasiumTrainer
 from jaxreplay_agents._training.offline import OfflineTrainer
 from jaxreplay_agents._training.online import OnlineTrainer
@@ -23,18 +23,7 @@ from jaxreplay_agents._training.run import Metrics, Run
 
 Trainer = OnlineTrainer | GymnasiumTrainer | OfflineTrainer
 
-_POINTS = 20
 _LONGEST_CHUNK = 250  # Iterations: short enough to answer Ctrl-C, long enough to hide dispatch.
-
-
-class Point(NamedTuple):
-    """One point of the learning curve. Arrays lead with [seeds], and NaN is no measurement."""
-
-    step: int
-    params: Any
-    greedy_return: np.ndarray
-    training_return: np.ndarray  # The mean since the previous point.
-    loss: np.ndarray  # The same.
 
 
 class Progress(NamedTuple):
@@ -43,6 +32,8 @@ class Progress(NamedTuple):
     runs: Run  # Every array leads with [seeds]. On the host, buffers and episodes are lists.
     points: list[Point]
     sums: Any  # `Metrics` of float64[seeds], since the last point.
+    best: Best | None = None  # An offline run keeps none, and an online one from its first point.
+    batches: Any = None  # On the host, each seed's latest. No checkpoint needs them.
 
     @classmethod
     def start(cls, runs: Sequence[Run]) -> "Progress":
@@ -53,15 +44,6 @@ class Progress(NamedTuple):
     def done(self) -> int:
         """How many iterations it has made."""
         return int(np.asarray(self.runs.iteration)[0])
-
-
-def keep(points: Sequence[Point], *, best: bool) -> tuple[Any, list[int]]:
-    """Each seed's parameters from its last point, or its latest best one; and that point's step."""
-    returns = np.stack([point.greedy_return for point in points])
-    from_end = returns[::-1].argmax(axis=0) if best else np.zeros(returns.shape[1], int)
-    chosen = [points[-1 - back] for back in from_end]
-    params = [of_seed(point.params, seed) for seed, point in enumerate(chosen)]
-    return jax.tree.map(lambda *seeds: np.stack(seeds), *params), [point.step for point in chosen]
 
 
 @contextlib.contextmanager
@@ -75,66 +57,69 @@ def deferred_interrupt() -> Iterator[threading.Event]:
         yield interrupted
 
 
-def drive(
-    trainer: Trainer, progress: Progress, evaluator: Evaluator | None, *, bar: bool
-) -> Iterator[Progress]:
-    """The progress after each chunk, to the end of the run. Each chunk donates the last one's runs.
-
-    Without an `evaluator`, no point has a `greedy_return`.
-    """
+def drive(trainer: Trainer, progress: Progress, curve: Curve, *, bar: bool) -> Iterator[Progress]:
+    """Yields the progress after each chunk of the run. A chunk donates the last one's runs."""
     total, stride = trainer.iterations, _stride(trainer)
-    chunk = _chunk_length(total)
+    chunk = _chunk_length(total, curve.points)
     sizes = {"total": total * stride, "initial": progress.done * stride}
     with tqdm(**sizes, unit="step", unit_scale=True, disable=not bar) as shown:
         while (before := progress.done) < total:
-            runs, metrics = _advance(trainer, progress.runs, min(chunk, total - before))
+            runs, metrics, batches = _advance(trainer, progress.runs, min(chunk, total - before))
             sums = jax.tree.map(
                 lambda sums, new: sums + np.sum(new, axis=1, dtype=np.float64),
                 progress.sums,
                 jax.device_get(metrics),
             )
-            progress = Progress(runs, progress.points, sums)
+            progress = progress._replace(runs=runs, sums=sums, batches=batches)
             shown.update((progress.done - before) * stride)
             if not np.isfinite(sums.loss).all():
                 raise InputError(
                     f"the loss overflowed by step {progress.done * stride:,}. "
                     f"Scale the rewards and observations down."
                 )
-            if progress.done * _POINTS // total > before * _POINTS // total:
-                progress = measured(trainer, progress, evaluator)
-                last = progress.points[-1]
-                loss, score = np.median(last.loss), np.median(last.greedy_return)
-                shown.set_postfix_str(f"return {score:.1f}" if evaluator else f"loss {loss:.3g}")
+            if progress.done * curve.points // total > before * curve.points // total:
+                progress = measured(trainer, progress, curve)
+                shown.set_postfix_str(_headline(progress.points[-1]))
             yield progress
 
 
-def measured(trainer: Trainer, progress: Progress, evaluator: Evaluator | None) -> Progress:
-    """The same progress, with a point for where it stands."""
-    runs, points, sums = progress
+def measured(trainer: Trainer, progress: Progress, curve: Curve) -> Progress:
+    """Returns the same progress, with a point for where it stands."""
+    runs, points, sums, best, batches = progress
     step = progress.done * _stride(trainer)
     if points and points[-1].step == step:
         return progress
-    with np.errstate(invalid="ignore"):
-        training_return, loss = sums.total_return / sums.episodes, sums.loss / sums.learned
     params = jax.tree.map(np.array, runs.params)  # A copy, since the next chunk donates them.
-    greedy_return = np.full_like(loss, np.nan)
-    if evaluator is not None:
-        episodes = evaluator.curve_episodes
-        greedy_return = evaluator.mean_returns(trainer.agent, params, episodes, final=False)
-    point = Point(step, params, greedy_return, training_return, loss)
-    return Progress(runs, [*points, point], jax.tree.map(np.zeros_like, sums))
+    figures = curve.scores(trainer.agent, params, sums)
+    if isinstance(trainer, GymnasiumTrainer):
+        figures |= figures_on_host(trainer.agent, runs, batches)
+    else:
+        figures |= figures_on_device(trainer, runs)
+    point = Point(step, figures)
+    # Choosing by the environment would make an offline result depend on more than the log.
+    if not isinstance(trainer, OfflineTrainer):
+        best = Best.of(best, point, params)
+    return Progress(runs, [*points, point], jax.tree.map(np.zeros_like, sums), best)
 
 
-def _advance(trainer: Trainer, runs: Run, iterations: int) -> tuple[Run, Metrics]:
+def _headline(point: Point) -> str:
+    score = np.median(point.figures["greedy_return"])
+    if np.isnan(score):
+        return f"loss {np.median(point.figures['loss']):.3g}"
+    return f"return {score:.1f}"
+
+
+def _advance(trainer: Trainer, runs: Run, iterations: int) -> tuple[Run, Metrics, Any]:
     if not isinstance(trainer, GymnasiumTrainer):
-        return _advance_together(trainer, runs, iterations)
+        runs, together = _advance_together(trainer, runs, iterations)
+        return runs, together, None
     results = []
     for seed, (replay, episodes) in enumerate(zip(runs.buffer_state, runs.episodes, strict=True)):
         run = jax.tree.map(operator.itemgetter(seed), arrays_of(runs))
         run = run._replace(buffer_state=replay, episodes=episodes)
-        results.append(trainer.advance(run, iterations))
-    each, metrics = zip(*results, strict=True)
-    return _stack(each), jax.tree.map(lambda *seeds: np.stack(seeds), *metrics)
+        results.append(trainer._advance(run, iterations))
+    each, metrics, batches = zip(*results, strict=True)
+    return _stack(each), jax.tree.map(lambda *seeds: np.stack(seeds), *metrics), batches
 
 
 @functools.partial(jax.jit, static_argnames="iterations", donate_argnames="runs")
@@ -164,7 +149,7 @@ def _stride(trainer: Trainer) -> int:
     return 1 if isinstance(trainer, OfflineTrainer) else trainer.num_envs
 
 
-def _chunk_length(total: int) -> int:
-    longest = min(_LONGEST_CHUNK, max(1, total // _POINTS))
+def _chunk_length(total: int, points: int) -> int:
+    longest = min(_LONGEST_CHUNK, max(1, total // points))
     # A length that divides the run spares the compilation of a shorter last chunk.
     return next((n for n in range(longest, longest // 4, -1) if total % n == 0), longest)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from jaxreplay_agents._base.actions import Actions
 from jaxreplay_agents._base.observations import Shape, shape_of
 from jaxreplay_agents._base.pytrees import compiled
-from jaxreplay_agents._envs import gym
+from jaxreplay_agents._envs import gym, spaces
 from jaxreplay_agents._envs.catalog import is_in_jax, make_env
 from jaxreplay_agents._envs.episodes import evaluate
 from jaxreplay_agents._envs.interface import Environment, actions_of, example_step
@@ -30,6 +31,7 @@ class Evaluator(NamedTuple):
 
     name: str
     obs: Any  # The shapes and dtypes of one.
+    obs_limits: list[float]  # The largest size of each of its fields, or infinity.
     actions: Actions
     play: Callable[[Agent, Any, int, bool], Any]  # (agent, params, episodes, final) to returns
     curve_episodes: int = EPISODES
@@ -54,7 +56,9 @@ def of_seed(params: Any, seed: int) -> Any:
 def in_jax(name: str) -> Evaluator:
     env = make_env(name)
     play = functools.partial(_play_compiled, env)
-    return Evaluator(name, example_step(env).obs, actions_of(env), play, time_limit=env.max_steps)
+    obs = example_step(env).obs
+    limits = [math.inf] * len(jax.tree.leaves(obs))
+    return Evaluator(name, obs, limits, actions_of(env), play, time_limit=env.max_steps)
 
 
 @compiled("env", "episodes")
@@ -77,13 +81,17 @@ def for_logs(name: str) -> Evaluator:
 
 def in_gymnasium(name: str, *, frames: int | None) -> Evaluator:
     open_env = functools.partial(gym.open_env, name, frames=frames, to_evaluate=True)
-    play = functools.partial(_play_gymnasium, open_env)
-    obs, actions = gym.describe(name, frames=frames)
-    return Evaluator(name, obs, actions, play, time_limit=gym.time_limit(name))
+    gym.require_name(name)
+    with contextlib.closing(open_env()) as env:
+        obs = spaces.obs_example(env.observation_space, name)
+        limits = spaces.obs_limits(env.observation_space)
+        actions = spaces.actions_in(env.action_space, name)
+    play = functools.partial(_play_gymnasium, open_env, obs)
+    return Evaluator(name, obs, limits, actions, play, time_limit=gym.time_limit(name))
 
 
 def _play_gymnasium(
-    open_env: Callable[[], Any], agent: Agent, params: Any, episodes: int, final: bool
+    open_env: Callable[[], Any], example: Any, agent: Agent, params: Any, episodes: int, final: bool
 ) -> np.ndarray:
     """Final episode `i` starts from `reset(seed=i)`, so that anyone can play it again."""
     first_seed, returns = 0 if final else 2**31, np.zeros(episodes)
@@ -93,15 +101,15 @@ def _play_gymnasium(
         envs = [stack.enter_context(contextlib.closing(open_env())) for _ in range(count)]
         for first in range(0, episodes, count):
             starts = [env.reset(seed=first_seed + first + i)[0] for i, env in enumerate(envs)]
-            obs = jax.tree.map(lambda *rows: np.stack(rows), *starts)
+            latest = [spaces.to_agent(example, start) for start in starts]
             memory, playing = initial_memory(agent, count), list(range(count))[: episodes - first]
             while playing:
+                obs = jax.tree.map(lambda *rows: np.stack(rows), *latest)
                 actions, memory = _choose(agent, params, obs, memory)
-                actions = np.array(actions)
+                actions = spaces.to_env(envs[0].action_space, actions)
                 for i in list(playing):
                     seen, reward, terminated, truncated, _ = envs[i].step(actions[i])
-                    for rows, row in zip(jax.tree.leaves(obs), jax.tree.leaves(seen), strict=True):
-                        rows[i] = row
+                    latest[i] = spaces.to_agent(example, seen)
                     returns[first + i] += reward
                     if terminated or truncated:
                         playing.remove(i)

@@ -65,9 +65,14 @@ class GymnasiumTrainer(Interaction):
 
     def advance(self, run: Run, iterations: int) -> tuple[Run, Metrics]:
         """The run `iterations` later. It uses up `run`: go on from the one that it returns."""
+        return self._advance(run, iterations)[:2]
+
+    def _advance(self, run: Run, iterations: int) -> tuple[Run, Metrics, jxr.Batch | None]:
+        """Also returns the last batch, to measure on. Another draw would change the later ones."""
         trainer = jax.device_put(self)  # Arrays are quicker to pass than Python's floats.
         agent_state, replay, episodes, key, first = run
         rows = []
+        batch = None
         for iteration in range(int(first), int(first) + iterations):
             memory = episodes.memory
             key, learn_key, actions, next_memory = trainer._act(
@@ -92,7 +97,7 @@ class GymnasiumTrainer(Interaction):
                 lessons.append((lesson.learned, lesson.loss))
             rows.append((lessons or [(False, 0.0)], returns))
         run = Run(agent_state, replay, episodes, key, first + iterations)
-        return run, _metrics(rows)
+        return run, _metrics(rows), batch
 
     @compiled()
     def _start_agent(self, key: jax.Array, obs: Any, start: Run | None) -> Any:

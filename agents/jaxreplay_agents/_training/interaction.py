@@ -10,8 +10,11 @@ from jax.typing import ArrayLike
 import jaxreplay as jxr
 from jaxreplay_agents._base.actions import Actions
 from jaxreplay_agents._base.pytrees import STATIC, require_at_least
-from jaxreplay_agents._learners.agent import Agent, Recurrent, choose, initial_memory
+from jaxreplay_agents._learners.agent import Agent, Recurrent, WarmStarting, choose, initial_memory
+from jaxreplay_agents._learners.dqn import DQN
+from jaxreplay_agents._learners.sac import SAC
 from jaxreplay_agents._learners.updates import anneal
+from jaxreplay_agents._learners.warm_start import is_same_kind
 from jaxreplay_agents._training.replay import check_buffer
 from jaxreplay_agents._training.run import Run
 
@@ -27,8 +30,8 @@ class Interaction:
     num_envs: int = dataclasses.field(default=16, metadata=STATIC)
     batch_size: int = dataclasses.field(default=64, metadata=STATIC)
     warmup_steps: int = dataclasses.field(default=1000, metadata=STATIC)
-    epsilon: ArrayLike = 1.0
-    final_epsilon: ArrayLike = 0.1
+    epsilon: ArrayLike | None = None
+    final_epsilon: ArrayLike | None = None
     exploration_share: ArrayLike = 0.2
     beta: ArrayLike = 0.4
     updates: int = dataclasses.field(default=1, metadata=STATIC)
@@ -39,6 +42,8 @@ class Interaction:
         require_at_least(1, steps=self.steps, num_envs=self.num_envs, batch_size=self.batch_size)
         require_at_least(1, updates=self.updates, noise_steps=self.noise_steps)
         require_at_least(0, warmup_steps=self.warmup_steps, reward_clip=self.reward_clip)
+        if isinstance(self.agent, DQN | Recurrent):
+            _require_chances(epsilon=self.epsilon, final_epsilon=self.final_epsilon)
         live, shards = self._live, 1
         if isinstance(live, jxr.Sharded):
             shards, live = live.num_shards, live.buffer
@@ -84,15 +89,18 @@ class Interaction:
         return [jnp.where(is_last, following, key), jax.random.fold_in(key, 0), *others]
 
     def _agent_state(self, key: jax.Array, obs: Any, start: Run | None) -> Any:
-        if start is not None:
-            return start.agent_state
-        if isinstance(self.buffer, jxr.Mixed):
+        if start is None and isinstance(self.buffer, jxr.Mixed):
             raise ValueError("A Mixed needs a run to start from, whose buffer is its second.")
         # One observation: how little first ones vary is no guide for standardizing the rest.
-        return self.agent.init(key, jax.tree.map(lambda rows: rows[:1], obs))
+        untrained = self.agent.init(key, jax.tree.map(lambda rows: rows[:1], obs))
+        if start is None:
+            return untrained
+        if isinstance(self.agent, WarmStarting) and not is_same_kind(untrained, start.agent_state):
+            return self.agent.warm_start(untrained, start.params)
+        return start.agent_state
 
     def _buffer_state(self, example: jxr.Step, start: Run | None) -> Any:
-        if start is None:
+        if start is None or start.buffer_state is None:
             return self.buffer.init(example)
         if isinstance(self.buffer, jxr.Mixed) and not isinstance(start.buffer_state, tuple):
             return self._live.init(example), start.buffer_state
@@ -101,14 +109,21 @@ class Interaction:
     def _explore(
         self, params: Any, key: jax.Array, obs: Any, memory: Any, space: Actions, progress: Any
     ) -> tuple[jax.Array, Any]:
-        fallen = jnp.where(progress < self.exploration_share, progress / self.exploration_share, 1)
-        epsilon = anneal(self.epsilon, self.final_epsilon, fallen)
         actions, memory = choose(self.agent, params, obs, memory, jax.random.fold_in(key, 1))
         if actions.shape[1:] != space.example().shape:
             raise ValueError(
                 f"the agent's actions have shape {actions.shape[1:]}, but env has {space}."
             )
-        return space.explore(key, actions, epsilon), memory
+        return space.explore(key, actions, self._epsilon_at(progress)), memory
+
+    def _epsilon_at(self, progress: Any) -> jax.Array:
+        first, last = (0.0, 0.0) if isinstance(self.agent, SAC) else (1.0, 0.1)
+        fallen = jnp.where(progress < self.exploration_share, progress / self.exploration_share, 1)
+        return anneal(
+            first if self.epsilon is None else self.epsilon,
+            last if self.final_epsilon is None else self.final_epsilon,
+            fallen,
+        )
 
     def _to_store(self, steps: jxr.Step, memory: Any) -> jxr.Step:
         """Steps as the buffer takes them, given the memory with which they were taken."""
@@ -118,6 +133,12 @@ class Interaction:
             obs, next_obs = jax.tree.map(lambda stack: stack[:, -1], (steps.obs, steps.next_obs))
             steps = steps._replace(obs=obs, next_obs=next_obs)
         return steps._replace(extras=memory)
+
+
+def _require_chances(**chances: Any) -> None:
+    for name, chance in chances.items():
+        if isinstance(chance, int | float) and not 0 <= chance <= 1:  # An array may be traced.
+            raise ValueError(f"{name} is {chance}, but as a chance it must be from 0 to 1.")
 
 
 def stored_example(trainer: Interaction, step: jxr.Step) -> jxr.Step:

@@ -37,8 +37,9 @@ class OnlineTrainer(Interaction):
         batch_size: The rows in an update.
         warmup_steps: Updates begin once this many steps have been taken.
         epsilon: How much it explores at the start: the chance of a random discrete action, or the
-            deviation of the noise on a continuous one, in half ranges.
-        final_epsilon: How much from the end of `exploration_share` on.
+            deviation of the noise on a continuous one, in half ranges. By default it is 1, or 0
+            for `SAC`, which explores by itself.
+        final_epsilon: How much from the end of `exploration_share` on. By default 0.1, or 0.
         exploration_share: The share of the run over which epsilon falls.
         beta: The exponent of the importance weights at the start. It rises to 1 by the end.
         updates: The updates in an iteration. The update-to-data ratio is `updates / num_envs`.
@@ -68,6 +69,7 @@ class OnlineTrainer(Interaction):
 
         `start` may be online or offline. Either way, the schedules begin anew. To keep the two
         kinds of experience apart, let `buffer` be a `Mixed` of a new buffer and that of `start`.
+        If its agent was of another kind, only its policy is taken, by the agent's `warm_start`.
         """
         key, agent_key, env_key = jax.random.split(key, 3)
         env_keys = jax.random.split(env_key, self.num_envs)

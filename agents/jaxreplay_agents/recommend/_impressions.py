@@ -26,6 +26,8 @@ class Impressions:
         reward: float32[rows].
         propensity: float64[rows], or None.
         features: By name, float64[rows] with NaN for an empty cell, or ids with code -1 for one.
+        returns_later: bool[rows]: whether the row's user comes back in rows that `earliest` has
+            cut off. None for a whole log.
     """
 
     columns: Columns
@@ -35,6 +37,7 @@ class Impressions:
     reward: np.ndarray
     propensity: np.ndarray | None
     features: dict[str, np.ndarray | Labels]
+    returns_later: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.time)
@@ -47,21 +50,30 @@ class Impressions:
         )
 
     def earliest(self, share: float) -> "Impressions":
-        """That share of the rows, by time. Rows of one time stay together, on the later side."""
+        """That share of the rows, by time. Rows of one time stay together, on the later side.
+
+        A user who has later rows has not left, so their episode is truncated at the cut.
+        """
         if not 0 < share <= 1:
             raise InputError(f"share is {share}, but it must be above 0 and at most 1.")
         if share == 1:
             return self
         count = min(round(share * len(self)), len(self) - 1)
-        rows = np.flatnonzero(self.time < np.partition(self.time, count)[count])
-        if not rows.size:
+        is_early = self.time < np.partition(self.time, count)[count]
+        if not is_early.any():
             raise InputError(f"the log cannot be split: its earliest {share:.0%} share one time.")
-        return self._take(rows)
+        episode = episode_of(self)
+        returns_later = np.isin(episode, episode[~is_early])
+        if self.returns_later is not None:
+            returns_later |= self.returns_later
+        marked = dataclasses.replace(self, returns_later=returns_later)
+        return marked._take(np.flatnonzero(is_early))
 
     def episodes(self, *, max_history: int = 10, truncate: bool = False) -> Episodes:
         """Each user's rows as an episode, ready to `fill` a buffer. An action is an item's code.
 
-        A user's last row is terminal, or with `truncate` is cut short and so bootstraps.
+        A user's last row is terminal. With `truncate`, or if they return after the cut of
+        `earliest`, it is cut short and so bootstraps.
         """
         return episodes(self, Vocabulary.of(self.item, self.features), max_history, truncate)
 
@@ -83,7 +95,7 @@ class Impressions:
         def take(values: Any) -> Any:
             return None if values is None else values.take(rows)
 
-        names = ("user", "item", "time", "reward", "propensity")
+        names = ("user", "item", "time", "reward", "propensity", "returns_later")
         features = {name: take(values) for name, values in self.features.items()}
         taken = {name: take(getattr(self, name)) for name in names}
         return dataclasses.replace(self, features=features, **taken)
@@ -121,13 +133,16 @@ def episodes(
     later = first | (log.time != np.roll(log.time, 1))
     end = np.maximum.accumulate(np.where(later, place, 0))
     following = rows + ~last
+    stays = np.full(len(log), bool(truncate))
+    if log.returns_later is not None:
+        stays |= log.returns_later
     steps = jxr.Step(
         obs=state(end, rows),
         action=action,
         reward=log.reward,
         next_obs=state(np.where(last, place + 1, end[following]), following),
-        terminated=last & (not truncate),
-        truncated=last & bool(truncate),
+        terminated=last & ~stays,
+        truncated=last & stays,
     )
     returns = np.add.reduceat(log.reward, rows[first], dtype=np.float64)
     return Episodes(steps, returns, len(log))

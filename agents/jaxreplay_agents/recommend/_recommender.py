@@ -19,13 +19,15 @@ from jaxreplay_agents.recommend import _agent, _training
 from jaxreplay_agents.recommend._columns import Columns
 from jaxreplay_agents.recommend._impressions import Impressions
 from jaxreplay_agents.recommend._model import Model, load_model, save_model
-from jaxreplay_agents.recommend._report import Report, report
+from jaxreplay_agents.recommend._report import BY_POPULARITY, Report, report
 from jaxreplay_agents.recommend._validation import Finding, validation_rows
 from jaxreplay_agents.recommend._vocabulary import EMPTY, UNKNOWN, Labels, Vocabulary
 
 Id = str | int
 
 LOGGER = logging.getLogger("jaxreplay_agents.recommend")
+
+_DISCOUNT = 0.9  # What validation tries, unless the user has chosen.
 
 _values = jax.jit(_agent.values)
 
@@ -35,7 +37,8 @@ class Recommender:
     """An offline DQN with item embeddings. Unlike a buffer it is an object that `train` changes.
 
     Attributes:
-        gamma: The discount from one impression to the user's next. 0 learns the reward alone.
+        gamma: The discount from one impression to the user's next. 0 learns the reward alone. By
+            default the first `train` sets it: to 0.9 if that helps on validation rows, and else 0.
         max_history: How many earlier impressions a state holds.
         truncate: Whether a user's last row is cut short, rather than terminal.
         embedding_size: The length of an item's vector.
@@ -48,7 +51,7 @@ class Recommender:
         losses: The mean loss of every epoch so far.
     """
 
-    gamma: float = 0.9
+    gamma: float | None = None
     max_history: int = 10
     truncate: bool = False
     embedding_size: int = 16
@@ -62,7 +65,9 @@ class Recommender:
     _model: Model | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("gamma", "epsilon", "epsilon_decay"):
+        if self.gamma is not None:
+            self.gamma = _bounded("gamma", self.gamma, 1)
+        for name in ("epsilon", "epsilon_decay"):
             setattr(self, name, _bounded(name, getattr(self, name), 1))
         for name in ("learning_rate", "weight_decay"):
             setattr(self, name, _bounded(name, getattr(self, name), 1e6))
@@ -92,7 +97,7 @@ class Recommender:
         """Trains on every row of `log`, going on from any earlier training. Returns `losses`.
 
         It starts from popularity, and keeps as much of the rest as holds on validation rows. It
-        logs a warning if that is nothing, and one if the discount only adds noise.
+        logs a warning if that is nothing, and one if a discount of yours only adds noise.
 
         Args:
             epochs: An epoch draws as many rows as the log has.
@@ -108,9 +113,8 @@ class Recommender:
         if max_steps_per_epoch is not None:
             steps = min(steps, _whole("max_steps_per_epoch", max_steps_per_epoch))
 
-        gamma = 0.0 if log.user is None else self.gamma
         settings = _training.Settings(
-            gamma=gamma,
+            gamma=_DISCOUNT,
             max_history=self.max_history,
             truncate=self.truncate,
             learning_rate=self.learning_rate,
@@ -123,7 +127,13 @@ class Recommender:
         sizes = (self.max_history, self.embedding_size, self.hidden_size)
         start = _training.extended(self._model, log, held, sizes, self.seed)
         key = jax.random.fold_in(jax.random.key(self.seed), len(self.losses))
-        results = _training.run(start, log, held, settings, key)
+        if self.gamma is None:
+            helps = log.user is not None and _training.discount_helps(
+                start, log, held, settings, key
+            )
+            self.gamma = _DISCOUNT if helps else 0.0
+        gamma = 0.0 if log.user is None else self.gamma
+        results = _training.run(start, log, held, settings._replace(gamma=gamma), key)
         for epoch, (model, loss, finding) in enumerate(results, 1):
             self._model = model
             self.losses.append(loss)
@@ -174,7 +184,7 @@ class Recommender:
 
     def evaluate(self, log: Impressions) -> Report:
         """Reports on the rows later than any it trained on. Earlier rows serve as history."""
-        return report(self._trained(), log, self.max_history, self.gamma, self.epsilon)
+        return report(self._trained(), log, self.max_history, self.gamma or 0.0, self.epsilon)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which replaces any at `path` atomically."""
@@ -201,10 +211,7 @@ class Recommender:
 
 def _advise(finding: Finding, gamma: float) -> None:
     if not finding.trust:
-        LOGGER.warning(
-            "Nothing that the model learned beats popularity on validation rows, so it ranks "
-            "items by popularity."
-        )
+        LOGGER.warning(BY_POPULARITY)
     if gamma and not finding.discount_helps:
         LOGGER.warning(
             "The discount of %g only adds noise: on validation rows, the items that it favours "

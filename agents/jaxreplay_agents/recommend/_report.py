@@ -22,6 +22,11 @@ from jaxreplay_agents.recommend._model import Model
 from jaxreplay_agents.recommend._scan import scan
 from jaxreplay_agents.recommend._vocabulary import UNSEEN
 
+BY_POPULARITY = (
+    "Nothing that the model learned beats popularity on validation rows, so it ranks items by "
+    "popularity."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Report:
@@ -38,6 +43,7 @@ class Report:
             propensity scoring. Empty without propensities.
         snips: The same, self-normalized.
         gamma: The model's discount, or 0 for a log without users.
+        by_popularity: Whether the model fell back to ranking items by their popularity.
     """
 
     rows: int
@@ -48,10 +54,13 @@ class Report:
     ips: dict[str, Estimate]
     snips: dict[str, Estimate]
     gamma: float
+    by_popularity: bool = False
 
     @property
     def verdict(self) -> str:
         """One sentence on the model's AUC against popularity's."""
+        if self.by_popularity:
+            return BY_POPULARITY
         lead = self.auc["difference"]
         if lead.thin:
             return (
@@ -76,7 +85,7 @@ class Report:
             if estimates:
                 lines += [title, *(f"  {name:12}{value}" for name, value in estimates.items())]
         lines.append(self.verdict)
-        if self.gamma:
+        if self.gamma and not self.by_popularity:
             lines.append(
                 f"With gamma {self.gamma:g} it may also weigh later rewards, which these figures "
                 "leave out. Use gamma 0 for a like-for-like test."
@@ -110,7 +119,8 @@ def report(
         (values,) = scan(_value, model.params, model.scale, steps.obs, firsts, action)
         ours = auc_within_users(values, responded, users)
         theirs = auc_within_users(model.popularity[place], responded, users)
-    if not model.params["trust"][0]:
+    by_popularity = not model.params["trust"][0]
+    if by_popularity:
         # It ranks by popularity. Rounding alone differs, and would pass for a significant lead.
         ours = theirs
     ranking = {"model": ours, "popularity": theirs, "difference": ours.minus(theirs)}
@@ -131,6 +141,7 @@ def report(
         ips={name: ips for name, (ips, _) in pairs.items()},
         snips={name: snips for name, (_, snips) in pairs.items()},
         gamma=0.0 if log.user is None else gamma,
+        by_popularity=by_popularity,
     )
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import jaxreplay as jxr
+from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._training.offline import OfflineTrainer
 from jaxreplay_agents.recommend import _agent
@@ -70,29 +71,57 @@ def run(
     model: Model, log: Impressions, held: np.ndarray, settings: Settings, key: jax.Array
 ) -> Iterator[tuple[Model, float, Finding]]:
     """After each epoch: the model, its loss, and what the `held` rows say of its trial network."""
+    data = _episodes(model, log, held, settings)
+    validation = Validation.of(log, data.steps, held, settings.gamma)
+    trainers = [_trainer(model, data, settings, is_trial=is_trial) for is_trial in (False, True)]
+    for (params, trial), losses in _epochs(trainers, data, settings, key):
+        finding = validation.judge(trial, model.scale, float(model.params["trust"][0]))
+        params["trust"][0], trial["trust"][0] = finding.trust, 1
+        yield model._replace(params=params, trial=trial), losses[0], finding
+
+
+def discount_helps(
+    model: Model, log: Impressions, held: np.ndarray, settings: Settings, key: jax.Array
+) -> bool:
+    """Returns whether the items that a trial network favours lead to more reward later."""
+    data = _episodes(model, log, held, settings)
+    trainer = _trainer(model, data, settings, is_trial=True)
+    for networks, _ in _epochs([trainer], data, settings, key):
+        (trial,) = networks
+    validation = Validation.of(log, data.steps, held, settings.gamma)
+    return validation.judge(trial, model.scale, 0.0).discount_helps
+
+
+def _episodes(model: Model, log: Impressions, held: np.ndarray, settings: Settings) -> Episodes:
+    """Returns the log's episodes. A step's `extras` says whether it is for validation."""
     data = episodes(log, model.vocabulary, settings.max_history, settings.truncate)
-    data = dataclasses.replace(data, steps=data.steps._replace(extras=held))
-    gamma, buffer = settings.gamma, jxr.uniform(len(log))
-    horizon = 1 / max(1 - gamma, 1 / len(log))
+    return dataclasses.replace(data, steps=data.steps._replace(extras=held))
 
-    def trainer(params: _agent.Params, *, sees_held: bool) -> OfflineTrainer:
-        rows = ~held | sees_held
-        counts = np.bincount(data.steps.action[rows], minlength=len(model.vocabulary.items))
-        agent = _agent.ItemDQN(
-            params=params,
-            scale=model.scale,
-            span=(horizon * log.reward.min(initial=0), horizon * log.reward.max(initial=0)),
-            gamma=gamma,
-            learning_rate=settings.learning_rate,
-            decays=_agent.decays(settings.weight_decay, gamma, counts),
-            row_weights=(np.array([1, sees_held]) / rows.mean()).astype(np.float32),
-        )
-        steps = settings.epochs * settings.steps
-        return OfflineTrainer(agent, buffer, steps=steps, batch_size=settings.batch_size)
 
-    trainers = trainer(model.params, sees_held=True), trainer(model.trial, sees_held=False)
-    validation, filled = Validation.of(log, data.steps, held, gamma), data.fill(buffer)
-    # The two runs take turns with one buffer.
+def _trainer(model: Model, data: Episodes, settings: Settings, *, is_trial: bool) -> OfflineTrainer:
+    steps, gamma = data.steps, settings.gamma
+    horizon = 1 / max(1 - gamma, 1 / data.transitions)
+    rows = ~steps.extras | (not is_trial)
+    counts = np.bincount(steps.action[rows], minlength=len(model.vocabulary.items))
+    agent = _agent.ItemDQN(
+        params=model.trial if is_trial else model.params,
+        scale=model.scale,
+        span=(horizon * steps.reward.min(initial=0), horizon * steps.reward.max(initial=0)),
+        gamma=gamma,
+        learning_rate=settings.learning_rate,
+        decays=_agent.decays(settings.weight_decay, gamma, counts),
+        row_weights=(np.array([1, not is_trial]) / rows.mean()).astype(np.float32),
+    )
+    updates = settings.epochs * settings.steps
+    buffer = jxr.uniform(data.transitions)
+    return OfflineTrainer(agent, buffer, steps=updates, batch_size=settings.batch_size)
+
+
+def _epochs(
+    trainers: list[OfflineTrainer], data: Episodes, settings: Settings, key: jax.Array
+) -> Iterator[tuple[list[dict[str, np.ndarray]], list[float]]]:
+    """Yields each trainer's parameters and loss after each epoch. They share one buffer."""
+    filled = data.fill(trainers[0].buffer)
     runs = [each.init(key, filled)._replace(buffer_state=None) for each in trainers]
     for epoch in range(1, settings.epochs + 1):
         losses = []
@@ -105,7 +134,4 @@ def run(
                 f"the loss overflowed in epoch {epoch}. Lower gamma or the learning rate."
             )
         # Copies, since the next epoch donates them.
-        params, trial = (jax.tree.map(np.array, each.params) for each in runs)
-        finding = validation.judge(trial, model.scale, float(model.params["trust"][0]))
-        params["trust"][0], trial["trust"][0] = finding.trust, 1
-        yield model._replace(params=params, trial=trial), losses[0], finding
+        yield [jax.tree.map(np.array, each.params) for each in runs], losses

@@ -7,16 +7,16 @@ import jax
 
 import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
-from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.pytrees import require_at_least
 from jaxreplay_agents._learners.iql import IQL
 from jaxreplay_agents._learners.networks import Actor, bounds_of
-from jaxreplay_agents._learners.policy import Policy
 from jaxreplay_agents._learners.td3bc import TD3BC
+from jaxreplay_agents._training.curve import Curve
 from jaxreplay_agents._training.driver import Progress, drive
 from jaxreplay_agents._training.offline import OfflineTrainer
+from jaxreplay_agents._training.policy import Policy
 from jaxreplay_agents._training.run import Run
-from jaxreplay_agents.robot._load import HIGH, LOW, AnyPath, load
+from jaxreplay_agents.robot._load import AnyPath, RobotEpisodes, load
 
 _AGENTS: dict[str, type[TD3BC | IQL]] = {"td3bc": TD3BC, "iql": IQL}
 
@@ -33,7 +33,7 @@ class Pretrained(NamedTuple):
         policy: Acts and saves. Its `command` is in the robot's units, and its `act` in [-1, 1].
     """
 
-    episodes: Episodes
+    episodes: RobotEpisodes
     buffer: jxr.Buffer | jxr.TrajectoryBuffer
     buffer_state: Any
     trainer: OfflineTrainer | None = None
@@ -80,22 +80,10 @@ def pretrain(
         return Pretrained(episodes, buffer, filled)
 
     trainer = OfflineTrainer(learner, buffer, steps=steps, batch_size=128)
-    *_, (runs, _, _) = drive(
-        trainer, Progress.start([trainer.init(key, filled)]), None, bar=progress
-    )
-    run = jax.tree.map(lambda leaf: leaf[0], runs)
-    obs = jax.eval_shape(lambda: trainer.buffer.sample(filled, key, 1).data.obs)
-    name = next(name for name, kind in _AGENTS.items() if isinstance(learner, kind))
-    limits = Bounds.of(options.get("low", LOW), options.get("high", HIGH))
-    policy = Policy(
-        None,
-        obs.shape[1:],
-        learner.network,
-        runs.params,
-        agent_name=name,
-        offline=True,
-        limits=(limits.low, limits.high),
-    )
+    start = Progress.start([trainer.init(key, filled)])
+    *_, end = drive(trainer, start, Curve(), bar=progress)
+    run = jax.tree.map(lambda leaf: leaf[0], end.runs)
+    policy = Policy.from_run(trainer, run, limits=episodes.limits)
     return Pretrained(episodes, buffer, run.buffer_state, trainer, run, policy)
 
 
