@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
     peak_bytes: int
 
 
-def run(command: str, seeds: int) -> Outcome:
+def run(command: str, seeds: int, keep_in: str | None = None) -> Outcome:
     def located(word: str) -> str:
         if not word.endswith(".h5"):
             return word
@@ -57,7 +57,8 @@ def run(command: str, seeds: int) -> Outcome:
             sys.exit(f"Set JAXREPLAY_DATA to a folder that has control/{word}.")
         return str(Path(os.environ["JAXREPLAY_DATA"], "control", word))
 
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as scratch:
+        out = keep_in or scratch
         words = [*map(located, command.split()), "--seeds", str(seeds), "--out", out]
         child = subprocess.Popen([sys.executable, "-m", "jaxreplay_agents", *words])
         _, child.returncode, usage = os.wait4(child.pid, 0)

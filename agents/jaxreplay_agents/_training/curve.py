@@ -86,7 +86,8 @@ def figures_on_host(agent: Agent, runs: Run, batches: Sequence[Any] | None) -> F
         if batches and batches[seed] is not None:
             state, key = jax.tree.map(operator.itemgetter(seed), (runs.agent_state, runs.key))
             figures = _measure(agent, state, key, batches[seed])
-        seeds.append(figures | _counters(len(replay), replay.stats()))
+        live = {"source": 0} if isinstance(replay.buffer, jxr.Mixed) else {}
+        seeds.append(figures | _counters(replay.size(**live), replay.stats(**live)))
     names = dict.fromkeys(name for figures in seeds for name in figures)
     return {name: np.array([figures.get(name, np.nan) for figures in seeds]) for name in names}
 
@@ -104,6 +105,8 @@ def _probe(trainer: OnlineTrainer | OfflineTrainer, runs: Run) -> Any:
         buffer, state = trainer.buffer, run.buffer_state
         batch = buffer.sample(state, run.key, trainer.batch_size)
         figures = _measure(trainer.agent, run.agent_state, jax.random.fold_in(run.key, 0), batch)
+        if isinstance(buffer, jxr.Mixed):  # The counters are those of the buffer for new steps.
+            buffer, state = buffer.buffers[0], state[0]
         return figures, buffer.size(state), buffer.stats(state)
 
     return jax.vmap(probe)(runs)
