@@ -28,3 +28,8 @@ def write_log(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

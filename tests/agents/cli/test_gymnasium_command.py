@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 import pytest
 from any_gymnasium import new_gymnasium
+from commands import column, register
 from gymnasium import spaces
 
 from jaxreplay_agents import load_policy
@@ -120,8 +121,7 @@ def test_rlpd_takes_half_of_each_batch_from_the_log_and_resumes(monkeypatch):
     summary = summary_of("out")
     assert (summary["settings"]["layer_norm"], summary["log"]["transitions"]) == (True, 2000)
     # A single loss varies by a tenth from seed to seed, so this takes the run's second half.
-    lines = Path("out/metrics.csv").read_text().splitlines()[-10:]
-    settled_loss = np.mean([float(line.split(",")[-1]) for line in lines])
+    settled_loss = np.mean(column("out", "loss")[-10:])
     assert settled_loss == pytest.approx(2 * 50**2 / 2, rel=0.25)
 
 
@@ -156,3 +156,16 @@ def test_an_older_gymnasium_is_named_in_one_line(monkeypatch, capsys, tmp_path):
     assert main(["train", "--env", "FrozenLake-v1", "--out", str(tmp_path / "run")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "needs Gymnasium 1.1 or later" in line
+
+
+@pytest.mark.slow
+@new_gymnasium
+def test_rainbow_tells_apart_two_prizes_beyond_its_first_support(monkeypatch):
+    space = spaces.Box(0, 1, (1,))
+    register(
+        monkeypatch, space, spaces.Discrete(2), lambda t: [0], [150, 500].__getitem__, length=1
+    )
+    command = "train --agent rainbow --env Tiny-v0 --steps 4000 --seeds 4 --set curve_points=1"
+    assert main(f"{command} --set hidden=16 --out out".split()) == 0
+    assert summary_of("out")["final_return"] == [500] * 4
+    assert column("out", "support_max") == [500] * 4

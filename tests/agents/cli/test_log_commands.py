@@ -50,9 +50,10 @@ def test_convert_writes_what_inspect_describes_alike_and_minari_opens(capsys):
     assert "has_rewards             no\n" in run(capsys, "inspect out").out
 
 
-def test_convert_takes_a_robot_s_log(capsys):
+def test_convert_writes_a_robot_s_commands_in_its_own_units(capsys):
     run(capsys, "convert robot.yml out")
-    assert bits(datasets.load("out").steps) == bits(robot.load("robot.yml").steps)
+    steps = robot.load("robot.yml").steps._replace(action=np.float32([[0.75, -0.5]] * 4))
+    assert bits(datasets.load("out").steps) == bits(steps)
 
 
 @pytest.mark.parametrize(
@@ -66,8 +67,11 @@ def test_convert_takes_a_robot_s_log(capsys):
         ("inspect log.csv --fields y action=push", "log.csv: it has no field 'y'"),
         ("inspect log.csv --fields state=x", "the roles are obs, action"),
         (f"offline log.csv --agent dqn {FIELDS}", "log.csv has no rewards, which dqn needs"),
+        ("offline robot.yml --env Pendulum-v1", "Pass as --low and --high"),
+        ("offline robot.yml --high 0.5 1", "action[0] is 0.75, but the robot takes at most"),
+        (f"offline log.csv --low 0 {FIELDS}", "limits of a robot's log, and this is none"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_mistake_gets_one_line_and_writes_nothing(capsys, command, message):
     (line,) = run(capsys, command, 2).err.removeprefix(WARNING).splitlines()
@@ -115,3 +119,19 @@ def test_an_action_of_several_fields_is_learned_as_one_vector(capsys):
     datasets.Episodes.from_arrays(obs=np.eye(4), action=action, reward=np.ones(4)).save("log")
     assert "side by side: grip, move." in run(capsys, "offline log --steps 1 --out out").out
     assert load_policy("out").act(np.zeros(4)).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "limits"),
+    [("", ((0.25, -0.5), (0.5, 0.5))), ("--low 0 -1 --high 1 2", ((0, -1), (1, 2)))],
+)
+def test_a_robot_s_policy_has_the_limits_of_its_log_unless_given_others(capsys, flags, limits):
+    records = yaml.safe_load(Path("robot.yml").read_text())
+    for step, record in records.items():
+        record["action"] = [0.5, 0.5] if step % 2 else [0.25, -0.5]
+    Path("robot.yml").write_text(yaml.safe_dump(records))
+    run(capsys, f"offline robot.yml --agent bc --steps 1 --set hidden= --out out {flags}")
+    policy = load_policy("out")
+    assert policy.limits == limits
+    far = np.random.default_rng(0).normal(0, 1e6, (50, 25))
+    np.testing.assert_allclose(np.quantile(policy.command(far), [0, 1], axis=0), limits)

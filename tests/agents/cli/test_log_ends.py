@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -86,15 +87,21 @@ def test_fields_can_say_that_a_log_has_no_rewards(capsys):
     assert "has_rewards             no" in said(capsys, "inspect log.npz --fields reward=")
 
 
+def begin_as_an_earlier_release(capsys, command):
+    """Such a release took every end for a truncation, and recorded no flag for that."""
+    with mock.patch("jaxreplay_agents._cli.fit.arguments_of", return_value={}):
+        said(capsys, f"{command} --done truncated")
+
+
 def test_a_run_resumes_with_the_reading_that_it_began_with(capsys):
     cartpole_log(done="001 01")
-    said(capsys, f"offline log.npz --done truncated {SMALL}")
+    begin_as_an_earlier_release(capsys, f"offline log.npz {SMALL}")
     command = f"offline log.npz --resume {SMALL}"
     assert "goes on reading its log as it began to" in said(capsys, command)
     assert transitions() == 3
-    assert "Resume it with the same flags" in said(capsys, f"{command} --done terminated", 2)
+    assert "Resume it with the same files" in said(capsys, f"{command} --done terminated", 2)
     cartpole_log(done="01 001")
-    assert "Resume it with the same flags" in said(capsys, command, 2)
+    assert "Resume it with the same files" in said(capsys, command, 2)
 
 
 def test_a_run_resumes_whose_ends_were_truncations_in_one_file_and_terminal_in_another(capsys):
@@ -102,6 +109,6 @@ def test_a_run_resumes_whose_ends_were_truncations_in_one_file_and_terminal_in_a
     Path("log.npz").rename("other.npz")
     cartpole_log(done="001 01")
     command = f"offline log.npz other.npz {SMALL}"
-    said(capsys, f"{command} --done truncated")
+    begin_as_an_earlier_release(capsys, command)
     assert "goes on reading its log as it began to" in said(capsys, f"{command} --resume")
     assert transitions() == 3 + 5

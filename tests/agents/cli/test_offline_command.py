@@ -5,7 +5,6 @@ import json
 import re
 import sys
 from pathlib import Path
-from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -101,11 +100,6 @@ def test_channel_first_frames_are_convolved_over_height_and_width(capsys):
     assert params["conv_0"]["kernel"].shape == (1, 3 * 3 * 2, 16)
     assert params["dense_0"]["kernel"].shape == (1, 4 * 4 * 16, 128)
 
-    with mock.patch("jaxreplay_agents._learners.dqn.has_channels_first", return_value=False):
-        said(capsys, command := "offline frames.npz --steps 1 --out earlier")
-    assert "as channel-last, and goes on so" in said(capsys, f"{command} --resume")
-    assert "conv_0" not in load_policy("earlier").params["params"]
-
 
 def test_evaluate_plays_as_many_different_episodes_as_it_is_asked_for(capsys):
     policy = load_policy(FORMAT_2)
@@ -146,3 +140,16 @@ def test_a_mismatch_gets_one_line(capsys, command, message):
     (line,) = said(capsys, command, 2).splitlines()
     assert message in line
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("command", ["offline", "train --offline-data"])
+def test_a_log_whose_actions_are_in_other_units_is_refused(capsys, command):
+    degrees = np.linspace(-180, 180, 50)[:, None]
+    ones = np.ones(50)
+    np.savez(
+        "log.npz", observations=np.zeros((50, 3)), actions=degrees, rewards=ones, terminals=ones
+    )
+    message = said(capsys, f"{command} log.npz --env Pendulum-v1", 2)
+    assert (
+        "100% of the log's actions lie beyond the bounds: part 0 runs from -180 to 180" in message
+    )

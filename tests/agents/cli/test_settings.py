@@ -10,7 +10,7 @@ import pytest
 import jaxreplay as jxr
 from jaxreplay_agents import load_policy
 from jaxreplay_agents._base.actions import Bounds, Choices
-from jaxreplay_agents._cli import resume
+from jaxreplay_agents._cli import old_runs
 from jaxreplay_agents._cli.settings import parse, settings_of, with_settings
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._learners.td3bc import action_coverage
@@ -64,6 +64,10 @@ def test_every_setting_of_every_agent_can_be_typed(name, command):
         ("--set burn_in=1", "there is no setting 'burn_in'"),
         ("--set gamma", "takes name=value"),
         ("--set gamma=2", "gamma is '2', but must be a number from 0 to 1"),
+        ("--set epsilon=5", "epsilon is '5', but must be a number from 0 to 1"),
+        ("--set final_epsilon=5", "from 0 to 1"),
+        ("--env Pendulum-v1 --agent sac --set target_entropy=1", "must be a number up to 0.69"),
+        ("--env Pendulum-v1 --set anchor_weight=1", "Add --init"),
         ("--set learning_rate=nan", "must be a number from 0 up"),
         ("--set batch_size=1.5", "must be a whole number from 1"),
         ("--set hidden=8,x", "each of hidden is 'x'"),
@@ -85,23 +89,21 @@ def test_a_wrong_setting_gets_one_line(capsys, flags, message):
 
 
 @pytest.mark.slow
-def test_a_random_log_of_dicts_is_not_imitated_unless_an_older_run_began_so(capsys, monkeypatch):
+def test_a_random_log_of_dicts_is_not_imitated(capsys):
     with h5py.File("log.h5", "w") as file:
         file["observations/place"], file["observations/speed"] = RANDOM[0], RANDOM[2, :, 0]
         file["actions"], file["rewards"], file["terminals"] = RANDOM[1], *np.ones((2, 4000))
-    command = ["offline", "log.h5", "--steps", "2", "--resume", "--out", "out"]
-
-    def bc_weight():
-        assert main(command) == 0
-        return json.loads(Path("out/summary.json").read_text())["settings"]["bc_weight"]
-
-    assert bc_weight() < 0.05
+    assert main(["offline", "log.h5", "--steps", "2", "--out", "out"]) == 0
+    assert json.loads(Path("out/summary.json").read_text())["settings"]["bc_weight"] < 0.05
     assert "For this log, bc_weight is 0.0" in capsys.readouterr().out
     assert load_policy("out").obs_shape == {"place": (2,), "speed": ()}
-    note = resume._note(Path("out/checkpoint"))
-    del note["hyperparameters"]  # Earlier releases did not record them.
-    monkeypatch.setattr(resume, "_note", lambda path: note)
-    assert bc_weight() == 0.4
+
+
+def test_a_run_of_the_first_release_goes_on_with_the_settings_of_then():
+    flags, recipe = {"the command": "offline", "--steps": 9}, AGENTS["td3bc"].recipes["offline"]
+    settings = old_runs.completed({}, flags, recipe, (84, 84, 3), Bounds.of([0], [1]))
+    then = {"bc_weight": 0.4, "hidden": [64, 64], "channels": [], "learning_rate": 3e-3, "steps": 9}
+    assert settings.items() >= then.items()
 
 
 RANDOM = np.random.default_rng(0).uniform(-1, 1, (3, 4000, 2))

@@ -17,6 +17,8 @@ FORMAT_1 = Path(__file__).parents[1] / "formats" / "policy_format_1.npz"
 FORMAT_2 = Path(__file__).parents[1] / "formats" / "policy_format_2.npz"
 # The same: R2D2 with random weights, no dense layer and a memory of 2, on a dict of two fields.
 FORMAT_3 = Path(__file__).parents[1] / "formats" / "policy_format_3.npz"
+# The same: seeds 3 and 4 of an actor on two images and a vector, with random weights.
+FORMAT_4 = Path(__file__).parents[1] / "formats" / "policy_format_4.npz"
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -61,6 +63,24 @@ def test_a_file_of_format_3_still_opens_and_remembers_as_the_manual_says():
         np.testing.assert_array_equal(actions, values.argmax(axis=1))
     assert policy.gymnasium
     assert len(set(actions.tolist())) > 1
+
+
+def test_a_file_of_format_4_still_opens_and_sees_images_as_the_manual_says():
+    rng = np.random.default_rng(0)
+    obs = {"arm": rng.random(2), "grey": rng.random((3, 3)), "stack": rng.random((2, 3, 3, 2))}
+    with np.load(FORMAT_4) as file:
+        arrays = {name[7:]: array[1] for name, array in file.items() if name != "header"}
+
+    def layer(name, x):
+        return x.ravel() @ arrays[f"{name}/kernel"] + arrays[f"{name}/bias"]
+
+    features = [
+        np.maximum(layer("conv_0", 0.5 * obs["grey"]), 0),
+        np.maximum(layer("image_1_conv_0", 0.25 * np.concatenate(obs["stack"], axis=-1)), 0),
+        (obs["arm"] - arrays["obs/mean"]) / arrays["obs/scale"],
+    ]
+    expected = np.tanh(layer("actions", np.concatenate(features)))
+    np.testing.assert_allclose(load_policy(FORMAT_4).act(obs, seed=4), expected, atol=1e-5)
 
 
 def test_a_convolutional_policy_comes_back_exactly(tmp_path):
@@ -111,7 +131,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ({"version": 4}, "format 4.*Upgrade"),
+        ({"version": 5}, "format 5.*Upgrade"),
         ({"agent": "ppo"}, "'ppo'.*Upgrade"),
         ({"agent": "iql"}, "do not match its header"),
         ({"format": "other"}, "not a jaxreplay policy"),

@@ -55,6 +55,19 @@ def test_the_categorical_loss_is_the_divergence_from_the_target_of_the_online_ch
     assert jax.jit(DQN.act)(agent, online, second).tolist() == [1]
 
 
+@pytest.mark.parametrize(("widen", "support"), [(True, [-3, 8]), (False, [0, 2])])
+def test_the_support_widens_to_the_mean_targets_of_the_rows_that_count(widen, support):
+    agent = DQN(QNetwork(2, hidden=(), atoms=3, min_value=0, max_value=2), widen_support=widen)
+    obs = np.eye(2, dtype=f32)[[0, 0, 0]]
+    params = distributions(*[[[0.25, 0.25, 0.5]] * 2] * 2)  # Every mean is 1.25.
+    state = init(agent, KEY, obs)._replace(params=params, target_params=params)
+    data = jxr.Transition(obs, np.int32([0, 1, 0]), f32([7, -3, 99]), f32([0.8, 0, 0]), obs)
+    state, *_ = learn(agent, state, KEY, data, f32([1, 1, 0]), 0.0)
+    figures = agent.measure(state._replace(params=params), KEY, data, f32([1, 1, 0]))
+    lowest, highest = support
+    assert figures["q_value"] == pytest.approx(lowest + 0.625 * (highest - lowest))
+
+
 def test_a_noisy_layer_adds_the_outer_product_of_the_draws_signed_roots():
     arrays = {"kernel": [[1], [2]], "bias": [3], "kernel_noise": [[0.5], [0.25]], "bias_noise": [2]}
     params = {"params": {name: f32(array) for name, array in arrays.items()}}

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import jaxreplay as jxr
-from jaxreplay_agents import SAC, Actor
+from jaxreplay_agents import SAC, Actor, OnlineTrainer, make_env
 from jaxreplay_agents._learners.actor_critic import ActorCriticState
 from jaxreplay_agents._learners.sac import squashed_gaussian
 from jaxreplay_agents._learners.updates import TrainState
@@ -74,3 +74,44 @@ def test_layer_norm_reaches_the_critics_alone():
     state = jax.eval_shape(agent.init, KEY, f32([[0]]))
     assert "norm_0" in state.critics.params["params"]
     assert "norm_0" not in state.params["params"]
+
+
+def test_rlpd_moves_its_actor_once_in_its_updates_up_the_mean_of_the_critics():
+    entropy = math.log(math.tau * math.e) / 2 - 5
+    state = ActorCriticState(
+        TrainState.of(linear(actions=([0], 0), log_std=([0], -5))),
+        TrainState.of(twins([1, 2], [3, 0])),  # The lower has a slope of 2, and the mean of 1.
+        log_temperature=TrainState.of(np.log(f32(0.5))),
+    )
+    ones = np.ones((ROWS, 1), f32)
+    steps = jxr.Transition(ones, 3 * ones, ones[:, 0], ones[:, 0], ones)
+    agent = SAC.rlpd(Actor([0], [4], hidden=()), updates=3, learning_rate=0.0)
+    counts = []
+    for _ in range(4):
+        state, *_ = jax.jit(SAC.learn)(agent, state, KEY, steps, ones[:, 0], 0.0)
+        counts.append([int(network.optimizer.count) for network in (state.critics, state.actor)])
+    assert counts == [[1, 0], [2, 0], [3, 1], [4, 1]]
+    slope = 10 * state.actor.optimizer.mu["params"]["actions"]["bias"]
+    assert slope.item() == pytest.approx(-1, abs=0.01)
+    assert 10 * state.log_temperature.optimizer.mu == pytest.approx(entropy + 0.5, abs=0.03)
+
+    figures = jax.jit(SAC.measure)(agent, state, KEY, steps, ones[:, 0])
+    expected = {
+        "q_value": 2.5,
+        "temperature": 0.5,
+        "entropy": entropy,
+        "actor_loss": -2 - entropy / 2,
+    }
+    assert figures == pytest.approx(expected, abs=0.03)
+
+
+def test_a_trainer_adds_no_noise_to_the_draws_of_sac():
+    buffer, env = jxr.uniform(1600), make_env("Pendulum-v1")
+    trainer = OnlineTrainer(SAC(Actor([-2], [2], ())), buffer, env, steps=10**6, warmup_steps=10**6)
+    run = trainer.init(KEY)
+    params = jax.tree.map(np.zeros_like, run.params)
+    params["params"]["obs"] = run.params["params"]["obs"]
+    state = run.agent_state._replace(actor=run.agent_state.actor._replace(params=params))
+    run, _ = trainer.advance(run._replace(agent_state=state), 100)
+    actions = buffer.contents(run.buffer_state).data.action[:, 0]
+    assert stats.kstest(np.arctanh(np.float64(actions) / 2), "norm").pvalue > 1e-3

@@ -116,25 +116,48 @@ def test_a_loaded_model_trains_on_as_the_one_that_was_saved(log, tmp_path):
     assert models[0].top([(QUIET, 0.5)]) == models[1].top([(QUIET, 0.5)])
 
 
-def test_a_discount_that_earns_more_later_draws_no_warning(log, caplog):
-    Recommender(weight_decay=0.01).train(log.earliest(0.8))
+def test_validation_keeps_a_discount_that_earns_more_later(log, caplog, tmp_path):
+    model = Recommender(weight_decay=0.01)
+    model.train(log.earliest(0.8))
+    model.save(tmp_path / "model")
     assert caplog.messages == []
+    assert Recommender.load(tmp_path / "model").gamma == 0.9
+    assert model.top() == trained(log, 0.9).top()
 
 
-@pytest.mark.parametrize("gamma", [0, 0.9])
+def test_a_user_who_returns_after_the_cut_has_not_left(tmp_path):
+    rows = [("ann", 1), ("bob", 2), ("cy", 3), ("bob", 4), ("dee", 5), ("ann", 6)]
+    path = write(tmp_path / "log", [(user, "hat", time, 1, 0.5, "DE") for user, time in rows])
+    early = read_impressions(path, COLUMNS).earliest(5 / 6)
+
+    def endings(log):
+        steps = log.episodes().steps
+        last = steps.terminated | steps.truncated
+        return dict(zip(log.user.text(last), steps.terminated[last].tolist(), strict=True))
+
+    assert endings(early) == {"ann": False, "bob": True, "cy": True, "dee": True}
+    assert endings(early.earliest(3 / 5)) == {"ann": False, "bob": False, "cy": True}
+
+
+@pytest.mark.parametrize("gamma", [None, 0.9])
 def test_where_only_the_item_matters_train_ranks_by_popularity_and_says_so(tmp_path, capsys, gamma):
     rng = np.random.default_rng(0)
     items, lands = rng.choice(["a", "b"], 2000), np.repeat(rng.choice(["DE", "FR"], 1000), 2)
     paid = (rng.random(2000) < np.where(items == "a", 0.6, 0.3)).astype(int)
     rows = [(row // 2, items[row], row, paid[row], 0.5, lands[row]) for row in range(2000)]
-    command = ["recommend", "train", str(write(tmp_path / "log", rows)), *FLAGS, *OPTIONS]
-    assert main([*command, f"--gamma={gamma}", f"--out={tmp_path}/m"]) == 0
-    said = capsys.readouterr().err
-    assert said.count("ranks items by popularity") == 1
+    command = ["recommend", "train", str(write(tmp_path / "log", rows)), *FLAGS]
+    options = [option for option in OPTIONS if "gamma" not in option]
+    options += [f"--gamma={gamma}"] if gamma else []
+    assert main([*command, *options, f"--out={tmp_path}/m"]) == 0
+    report, said = capsys.readouterr()
+    assert said.count("ranks items by popularity") == report.count("ranks items by popularity") == 1
+    assert "too thin" not in report
     assert ("only adds noise" in said) == ("--gamma 0" in said) == bool(gamma)
+    assert Recommender.load(tmp_path / "m").gamma == (gamma or 0)
 
-    early = {item: paid[:1600][items[:1600] == item] for item in "ab"}
-    a, b = ((x.sum() + 10 * paid[:1600].mean()) / (len(x) + 10) for x in early.values())
+    # The saved model has seen every row.
+    earned = [paid[items == item] for item in "ab"]
+    a, b = ((x.sum() + 10 * paid.mean()) / (len(x) + 10) for x in earned)
     for history in ([], [("a", 1)], [("b", 0)]):
         values = dict(Recommender.load(tmp_path / "m").top(history, {"land": "FR"}))
         assert values["a"] - values["b"] == pytest.approx(a - b, abs=1e-5)
@@ -303,9 +326,21 @@ def test_the_train_command_saves_the_model_that_python_trains(log, path, tmp_pat
     command = ["recommend", "train", str(path), *FLAGS, *OPTIONS]
     assert main([*command, "--json", f"--out={tmp_path}/m"]) == 0
     printed = json.loads(capsys.readouterr().out)
-    assert printed["losses"] == trained(log, 0).losses
+    whole = Recommender(gamma=0, weight_decay=0.01)
+    assert printed["losses"] == whole.train(log)
     assert printed["report"]["ips"]["model"]["value"] == pytest.approx(1.25)
-    assert Recommender.load(tmp_path / "m").top() == trained(log, 0).top()
+    assert Recommender.load(tmp_path / "m").top() == whole.top()
+
+
+def test_the_train_command_replaces_a_model_only_if_told_to(path, tmp_path, capsys):
+    out = tmp_path / "m"
+    out.write_bytes(FORMAT_1.read_bytes())
+    command = ["recommend", "train", str(path), *FLAGS, *OPTIONS, "--holdout=0", f"--out={out}"]
+    assert main(command) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert out.read_bytes() == FORMAT_1.read_bytes()
+    assert main([*command, "--overwrite"]) == 0
+    assert Recommender.load(out).items == [QUIET, LOUD]
 
 
 def test_ctrl_c_keeps_the_last_finished_epoch(log, path, tmp_path, monkeypatch):

@@ -177,7 +177,6 @@ FAULTS = {
     "record 2: latest_scan[1] is -inf": changed(latest_scan=[1, -np.inf] * 20),
     "record 2: latest_scan[1] is 'far'": changed(latest_scan=[1, "far"] * 20),
     "record 2: action is [0, 5, 0, 1]": changed(action=[0, 5, 0, 1]),
-    "record 2: action[0] is 1.5, but the robot takes": changed(action=[1.5, 0]),
     "record 1: sin is empty": TEXT.replace("-1.0", ""),
     "record 0: latest_scan has 8 ranges, but 20 bins": [record(1, latest_scan=[1] * 8)],
     "record 2 is 7, but must be a mapping": CLEAN | {2: 7},
@@ -216,6 +215,8 @@ def test_a_bad_log_names_the_file_the_place_and_the_fault(write, message):
         ({"is_reset": lambda a, b: b["jump"]}, "log.yml: records 1 and 2: jump is missing"),
         ({"state": lambda record: np.zeros(2)}, "record 1: state must return (state, terminal)"),
         ({"state": lambda r: ([0] * int(r["distance"]), 0)}, "record 2: the state has shape (2,)"),
+        ({"high": [0.15, 1]}, "record 3: action[0] is 0.1875, but the robot takes at most"),
+        ({"low": [0, 0]}, "record 2: action[1] is -0.5, but the robot takes at least"),
         ({"action_from": "previous"}, 'action_from must be "next" or "same"'),
     ],
 )
@@ -236,15 +237,57 @@ def test_only_a_long_load_shows_progress_and_only_if_wanted(write, capsys, monke
         assert ("log.yml: 100%" in capsys.readouterr().err) == shown
 
 
-def test_the_real_log_reads_as_pyyaml_reads_it_and_its_reset_can_be_cut(public_data):
+@pytest.mark.parametrize(
+    ("given", "low", "high"),
+    [({}, (2 / 16, -0.5), (4 / 16, -0.5)), ({"low": [0, -1]}, (0, -1), (4 / 16, -0.5))],
+)
+def test_a_limit_that_is_not_given_is_the_logs_own(write, given, low, high):
+    episodes = robot.load(write(CLEAN), **given)
+    assert episodes.limits == (low, high)
+    commands = robot.to_command(episodes.steps.action, low=low, high=high)
+    np.testing.assert_allclose(commands, [[v / 16, -0.5] for v in (2, 3, 4)])
+
+
+def drive(steps, resets):
+    """Returns the records of a robot with inertia that often stops, and is reset at times."""
+    rng = np.random.default_rng(0)
+    place, heading, speed, records = 5 + 0j, 0.0, np.zeros(2), []
+    for step in range(steps):
+        command = rng.uniform([0, -1], [0.5, 1]) * (rng.random() > 0.2)
+        speed = (speed + command) / 2
+        heading += 0.3 * speed[1]
+        place += 0.3 * speed[0] * np.exp(1j * heading)
+        if step in resets:
+            command = command * (resets[step] == "driven")
+            place *= 1 if resets[step] == "turned" else 2 if abs(place) < 5 else 0.5
+            heading += 2 * (resets[step] == "turned")
+        bearing = np.angle(-place) - heading
+        goal = {"distance": abs(place), "cos": np.cos(bearing), "sin": np.sin(bearing)}
+        goal = {name: float(value + rng.normal(0, 0.005)) for name, value in goal.items()}
+        records.append(record(step, action=command.tolist(), **goal))
+    return records
+
+
+def test_resets_are_told_from_stops_and_coasting(write):
+    episodes = robot.load(write(drive(400, {100: "idle", 200: "turned", 300: "driven"})))
+    assert episodes.resets == 3
+    assert np.flatnonzero(episodes.steps.truncated).tolist() == [98, 197, 296, 395]
+
+
+def test_an_arrival_that_already_shows_the_next_goal_keeps_its_reward(write):
+    episodes = robot.load(write(CLEAN | {4: record(4, distance=50.0, goal=True)}))
+    assert (episodes.resets, episodes.steps.reward[-1]) == (0, 100)
+
+
+def test_the_real_log_reads_as_pyyaml_reads_it_but_for_its_reset(public_data):
     path = public_data / "robot" / "ros2_first4.yml"
     records = list(yaml.safe_load(path.read_text()).values())
     scans = np.nan_to_num([record["latest_scan"] for record in records], posinf=7)
     episodes = robot.load(path)
-    assert (episodes.rows, episodes.transitions) == (4, 3)
-    np.testing.assert_allclose(episodes.steps.obs[:, :20], scans[:3].reshape(3, 20, 9).min(axis=2))
-    np.testing.assert_allclose(
-        robot.to_command(episodes.steps.action), [r["action"] for r in records[1:]], atol=1e-6
-    )
-    cut = robot.load(path, is_reset=lambda a, b: abs(b["distance"] - a["distance"]) > 0.5)
-    assert (len(cut), cut.transitions) == (2, 2)
+    assert (episodes.rows, len(episodes), episodes.transitions, episodes.resets) == (4, 2, 2, 1)
+    bins = scans[[0, 2]].reshape(2, 20, 9).min(axis=2)
+    np.testing.assert_allclose(episodes.steps.obs[:, :20], bins)
+    low, high = episodes.limits
+    commands = robot.to_command(episodes.steps.action, low=low, high=high)
+    np.testing.assert_allclose(commands, [records[1]["action"], records[3]["action"]], atol=1e-6)
+    assert robot.load(path, is_reset=lambda a, b: False).transitions == 3

@@ -229,6 +229,11 @@ def test_the_training_loop_never_copies_the_store(vmapped):
     assert_in_place(advance, run)
 
 
+def test_a_chance_above_one_is_refused():
+    with pytest.raises(ValueError, match="epsilon is 5, but as a chance"):
+        OnlineTrainer(DQN(TABLE), jxr.uniform(8), Probe(), steps=10, epsilon=5)
+
+
 def test_a_size_below_one_is_refused_by_name():
     with pytest.raises(ValueError, match="num_envs is 0"):
         OnlineTrainer(DQN(TABLE), jxr.uniform(8), Probe(), steps=10, num_envs=0)
