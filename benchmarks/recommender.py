@@ -41,10 +41,10 @@ COLUMNS = Columns(user="user", item="item", time="time", click="click")
 
 def rank(log: Impressions, seeds: Iterable[int] = SEEDS) -> None:
     print(log)
-    for gamma, seed in itertools.product((0, 0.9), seeds):
-        print(f"Gamma {gamma}, seed {seed}.")
+    for gamma, seed in itertools.product((None, 0.9), seeds):
         model = Recommender(gamma=gamma, seed=seed)
         model.train(log.earliest(0.8))
+        print(f"Gamma {gamma}, taken as {model.gamma}, seed {seed}.")
         print(model.evaluate(log))
 
 
@@ -121,11 +121,11 @@ def fatigue() -> None:
         table, returns = simulate(lambda _, rng=rng: rng.integers(len(APPEAL)), 2000, seed)
         show(f"seed {seed}, logging", returns)
         log = as_log(table)
-        for gamma in (0, 0.9):
+        for gamma in (0, None):
             model = Recommender(gamma=gamma, seed=seed)
             model.train(log)
             played = simulate(lambda seen, model=model: model.top(seen, k=1)[0][0], 200, 200 + seed)
-            show(f"seed {seed}, gamma {gamma}", played[1])
+            show(f"seed {seed}, gamma {model.gamma}", played[1])
 
 
 READERS = {"parquet": pyarrow.parquet.read_table, "csv": pyarrow.csv.read_csv}

@@ -253,4 +253,5 @@ def _for_orbax(names: Iterable[str]) -> dict[str, Any]:
 
 
 def _spec(folder: Path) -> dict[str, Any]:
-    return {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(folder)}}
+    # TensorStore refuses a path that has "..".
+    return {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(folder.resolve())}}

@@ -178,6 +178,14 @@ def test_damage_to_any_file_is_found_and_a_new_save_mends_it(path):
     assert len(list(path.iterdir())) == 3  # The manifest, its arrays and the lock.
 
 
+def test_a_path_may_lead_through_a_parent_folder(tmp_path, monkeypatch):
+    buffer = jxr.fifo(2)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    jxr.save("../saved", buffer, buffer.add(buffer.init(0), 7))
+    assert buffer.contents(jxr.load("../saved", buffer, 0)).trim().data.tolist() == [7]
+
+
 def test_a_newer_format_is_neither_read_nor_replaced(path):
     manifest = json.loads((path / MANIFEST).read_text())
     (path / MANIFEST).write_text(json.dumps(manifest | {"version": 3}))

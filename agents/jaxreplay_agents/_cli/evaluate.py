@@ -27,7 +27,7 @@ def evaluate(args: argparse.Namespace) -> int:
 
 def env_of(policy: Policy) -> str:
     if policy.env_name is None:
-        raise InputError("this policy was trained without an environment. Name one with --env.")
+        raise InputError("this policy does not name its environment. Name one with --env.")
     gym.refuse_to_import(policy.env_name)
     return policy.env_name
 

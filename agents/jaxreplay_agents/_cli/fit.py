@@ -68,7 +68,8 @@ def fit(args: argparse.Namespace, job: Job) -> int:
     """Trains, writes the run's files, and returns the exit status."""
     _check(args, job)
     flags = {"the command": job.facts["command"], "--env": args.env}
-    flags |= {"--seed": args.seed, "--seeds": args.seeds} | job.flags
+    flags |= {"--seed": args.seed, "--seeds": args.seeds, "--low": args.low, "--high": args.high}
+    flags |= job.flags
     record = Record(arguments_of(args), flags, job.settings)
     if job.resumed is not None:
         may_grow = {"capacity": job.resumed.settings["capacity"]} if job.smaller_buffer else {}
@@ -77,6 +78,11 @@ def fit(args: argparse.Namespace, job: Job) -> int:
     replaces = outputs.prepare_folder(folder)
     if not args.resume:
         _refuse_to_replace_unfinished(folder)
+    elif replaces and job.resumed is None:
+        raise InputError(
+            f"the run in {folder} has no checkpoint to go on from. Start from its policy with "
+            "--init, or leave out --resume to replace it."
+        )
     saved = job.resumed if job.resumed and job.resumed.done is not None else None
     if job.settings.get("channels_first"):
         print(f"Images in {shape_of(job.obs)} are read with their channels first.")
@@ -154,7 +160,7 @@ def _begun(folder: Path, new_run: Record | None) -> Iterator[None]:
         write_start(folder, new_run)
     try:
         yield
-    except Exception:
+    except InputError:
         (folder / STARTED).unlink(missing_ok=True)  # It would only fail again.
         raise
     finally:

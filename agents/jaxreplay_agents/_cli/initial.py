@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 
+from jaxreplay_agents._base.actions import Actions
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._cli.settings import Settings, network_settings
 from jaxreplay_agents._learners.agent import Recipe
-from jaxreplay_agents._learners.networks import Actor
+from jaxreplay_agents._learners.networks import Actor, bounds_of
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._learners.sac import SAC
 from jaxreplay_agents._training.policy import Policy
@@ -43,6 +44,11 @@ def settings_for(policy: Policy, recipe: Recipe, changes: Settings) -> Settings:
     if not isinstance(policy.network, Actor):
         gentle["learning_rate"] = max(agent.learning_rate / 10, agent.final_learning_rate)
     return theirs | gentle | {"limits": policy.limits}
+
+
+def tell_of_narrower_bounds(policy: Policy, actions: Actions) -> None:
+    if isinstance(policy.network, Actor) and bounds_of(policy.network) != actions:
+        print(f"The policy keeps its narrower {bounds_of(policy.network)}.")
 
 
 def params_for(policy: Policy, seed: int) -> Any:

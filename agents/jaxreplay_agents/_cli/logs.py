@@ -158,7 +158,9 @@ def _refuse_dropped_rewards(log: Episodes, agent: str) -> None:
 def _check_limits(files: list[Path], args: argparse.Namespace, env: Evaluator | None) -> None:
     if not sources.is_robot_log(files):
         if args.low or args.high:
-            raise InputError("--low and --high are the limits of a robot's log, and this is none.")
+            raise InputError(
+                "--low and --high are the limits of a robot's log, and this is none. Leave them out."
+            )
     elif env is not None and not (args.low and args.high):
         raise InputError(
             f"a robot's commands are scaled to [-1, 1]. Pass as --low and --high the commands for "

@@ -23,27 +23,27 @@ class _PlainLines:
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._shown_at = time.monotonic()
-        self._unshown: str | None = None  # The bar's latest state, or None if there is no bar.
+        self._shown, self._shown_at = "", time.monotonic()
+        self._latest: str | None = None  # The bar's latest state, or None if there is no bar.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
         if text.startswith("\r"):
-            self._unshown = re.sub(r"\|.*?\|", "", text, count=1).strip()
+            self._latest = re.sub(r"\|.*?\|", "", text, count=1).strip()
             if time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_LINES:
                 self._show()
-        elif text == "\n" and self._unshown is not None:  # The bar has ended.
+        elif text == "\n" and self._latest is not None:  # The bar has ended.
             self._show()
-            self._unshown = None
+            self._latest = None
         elif text:
-            self._unshown = None
+            self._latest = None
             self._stream.write(text)
         return len(text)
 
     def _show(self) -> None:
-        if self._unshown:
-            print(self._unshown, file=self._stream, flush=True)
+        if self._latest and self._latest != self._shown:
+            self._shown = self._latest
+            print(self._latest, file=self._stream, flush=True)
             self._shown_at = time.monotonic()
-        self._unshown = ""

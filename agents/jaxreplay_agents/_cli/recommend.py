@@ -55,6 +55,10 @@ def train(args: argparse.Namespace) -> int:
             with _logging_to(logging.NullHandler()):  # The report says what this one did.
                 _fit(model, earlier, args)
             report = model.evaluate(log)
+            if not args.json:
+                print(
+                    f"Of a model trained on the earliest {len(earlier):,} rows:", report, sep="\n"
+                )
             model = Recommender(**_given(args, Recommender))
         _say(f"Training the model to save, on all {len(log):,} rows. Compiling...")
         with _logging_to(logging.StreamHandler()):
@@ -77,16 +81,16 @@ def train(args: argparse.Namespace) -> int:
                 indent=2,
             )
         )
-    else:
-        print(report or "No rows were held out, so there is no report.")
+    elif report is None:
+        print("No rows were held out, so there is no report.")
     return 0
 
 
 def _fit(model: Recommender, log: Impressions, args: argparse.Namespace) -> None:
     def show(epoch: int, total: int, loss: float, *_: float) -> None:
         if epoch == 1 and args.gamma is None and log.user is not None:
-            why = "a discount leads to" if model.gamma else "a discount leads to no"
-            _say(f"Validation chose gamma {model.gamma:g}: {why} more reward later.")
+            gain = "a gain" if model.gamma else "no gain"
+            _say(f"Validation found {gain} from a discount, so gamma is {model.gamma:g}.")
         _say(f"Epoch {epoch} of {total}: loss {loss:.4g}")
 
     cap = args.max_steps_per_epoch

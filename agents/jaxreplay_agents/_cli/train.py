@@ -53,9 +53,10 @@ def train(args: argparse.Namespace) -> int:
     hosted = _is_hosted(args, resumed, policy)
     _check_flags(args, hosted)
     evaluator = evaluators.for_training(args.env, hosted, _frames(args.agent))
-    args.agent = _agent_for(evaluator, args.agent)
     if policy is not None:
         require_fit(policy, evaluator)
+        initial.tell_of_narrower_bounds(policy, evaluator.actions)
+    args.agent = _agent_for(evaluator, args.agent)
 
     recipes = AGENTS[args.agent].recipes
     command: Any = "train --offline-data" if args.offline_data else "train"

@@ -115,7 +115,7 @@ def actions_in(space: Any, name: str) -> Actions:
 
     if isinstance(space, spaces.Discrete) and space.start == 0:
         return Choices(int(space.n))
-    if isinstance(space, spaces.Box) and len(space.shape) == 1 and space.is_bounded():
+    if isinstance(space, spaces.Box) and len(space.shape) == 1:
         return bounds_of_env(name, space.low, space.high)
     raise InputError(
         f"{name} acts in {' '.join(str(space).split()):.80}, but the agents need a Discrete from "

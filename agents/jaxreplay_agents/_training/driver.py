@@ -62,7 +62,7 @@ def drive(trainer: Trainer, progress: Progress, curve: Curve, *, bar: bool) -> I
     total, stride = trainer.iterations, _stride(trainer)
     chunk = _chunk_length(total, curve.points)
     sizes = {"total": total * stride, "initial": progress.done * stride}
-    with tqdm(**sizes, unit="step", unit_scale=True, disable=not bar) as shown:
+    with tqdm(**sizes, unit="step", unit_scale=total * stride >= 1000, disable=not bar) as shown:
         while (before := progress.done) < total:
             runs, metrics, batches = _advance(trainer, progress.runs, min(chunk, total - before))
             sums = jax.tree.map(

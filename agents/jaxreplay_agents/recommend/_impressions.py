@@ -61,7 +61,8 @@ class Impressions:
         count = min(round(share * len(self)), len(self) - 1)
         is_early = self.time < np.partition(self.time, count)[count]
         if not is_early.any():
-            raise InputError(f"the log cannot be split: its earliest {share:.0%} share one time.")
+            cause = "share one time" if count else "are less than a row"
+            raise InputError(f"the log cannot be split: its earliest {share:.0%} {cause}.")
         episode = episode_of(self)
         returns_later = np.isin(episode, episode[~is_early])
         if self.returns_later is not None:

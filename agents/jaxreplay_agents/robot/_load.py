@@ -42,7 +42,7 @@ class RobotEpisodes(Episodes):
 
     Attributes:
         limits: The `(low, high)` of its commands, for which the actions -1 and 1 stand.
-        resets: How many pairs of records gave no transition, since a reset lay between them.
+        resets: How many resets lay between two records of the logs that were read.
     """
 
     limits: tuple[tuple[float, ...], tuple[float, ...]]
@@ -145,11 +145,6 @@ class _Reader:
     shape: tuple[int, ...] | None = None  # of a state
     parts: int | None = None  # of a command
 
-    def __post_init__(self) -> None:
-        for limit in (self.low, self.high):
-            if limit is not None:
-                self.parts = len(limit)
-
     def add(self, records: dict[int, Record]) -> None:
         self.rows += len(records)
         states, terminal = {}, {}
@@ -239,6 +234,12 @@ class _Reader:
         return command
 
     def _require_within_limits(self, command: np.ndarray) -> None:
+        for name, limit in [("low", self.low), ("high", self.high)]:
+            if limit is not None and limit.shape != command.shape:
+                raise ValueError(
+                    f"{name} is {limit.tolist()}, but needs a number for each of the action's "
+                    f"{len(command)} parts."
+                )
         if self.low is not None:
             rule = f"the robot takes at least {self.low.tolist()}"
             require("action", command, command >= self.low - _ROUNDING, rule)

@@ -50,9 +50,9 @@ def _goal(record: Record) -> tuple[float, float]:
 
 
 def _step_at_full_speed(changes: np.ndarray, speeds: np.ndarray) -> float:
-    """Returns how much a fast step changes. A quantile, since resets may be among the steps."""
+    """Returns how much a fast step changes. A quartile, since some of them are resets."""
     sizes = np.abs(speeds)
     is_fast = (sizes > sizes.max() / 2) & ~np.isnan(changes)
     if not is_fast.any():
         return _LEAST_JUMP
-    return max(float(np.quantile(changes[is_fast], 0.9, method="lower")), _LEAST_JUMP)
+    return max(float(np.quantile(changes[is_fast], 0.75, method="lower")), _LEAST_JUMP)

@@ -1,5 +1,6 @@
 """What an experiment needs: a seed, metrics as it goes, and a run that resumes and extends."""
 
+import json
 import shutil
 import struct
 import sys
@@ -77,6 +78,13 @@ def test_a_replaced_runs_metrics_stay_until_the_new_policy_is_written(capsys, mo
     said(capsys, "offline --out out --resume")
     assert summary_of("out")["seed"] == 1
     assert not Path("out/metrics-earlier.csv").exists()
+
+
+def test_resume_never_replaces_a_finished_run_whose_checkpoint_is_gone(capsys):
+    said(capsys, f"{OFFLINE} --out out")
+    shutil.rmtree("out/checkpoint")
+    assert "has no checkpoint to go on from" in said(capsys, "train --out out --resume", 2)
+    assert summary_of("out")["command"] == "offline"
 
 
 def scalars(folder):
@@ -188,7 +196,7 @@ def test_bc_reports_its_loss_on_the_episodes_that_it_did_not_train_on(capsys):
     assert column("out", "buffer_size")[-1] == 600
 
     # The network and Adam's two moments, and no target or parameters of earlier points.
-    saved = jxr.saving.summary("out/checkpoint")["extras"]
+    saved = json.loads(Path("out/checkpoint/jaxreplay-checkpoint.json").read_text())["extras"]
     assert sum(name.endswith("dense_0/kernel") for name in saved) == 3
 
 

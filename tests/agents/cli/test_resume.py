@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from any_jax import since
+from commands import metrics_of
 
 import jaxreplay as jxr
 from jaxreplay_agents._training import driver
@@ -111,7 +112,7 @@ def test_train_on_two_devices_resumes_between_two_points(capsys, monkeypatch):
 @since(0, 5)  # The recorded return is for its random numbers.
 def test_a_run_that_the_first_release_left_unfinished_evaluates_and_resumes(capsys):
     shutil.unpack_archive(Path(__file__).parent.parent / "formats" / "run_from_0.1.0.zip", "out")
-    curve = Path("out/metrics.csv").read_text()
+    curve = metrics_of("out")
     (score,) = json.loads(Path("out/summary.json").read_text())["final_return"]
     assert main(["evaluate", "out"]) == 0
     assert f"seed 0: {score:.2f}" in capsys.readouterr().out
@@ -119,7 +120,8 @@ def test_a_run_that_the_first_release_left_unfinished_evaluates_and_resumes(caps
     command = ["train", "--steps", "320", "--replay", "prioritized", "--out", "out", "--resume"]
     assert main(command) == 0
     assert "Resuming the run in out, 10% done" in capsys.readouterr().out
-    assert Path("out/metrics.csv").read_text().startswith(curve)
+    for before, after in zip(curve, metrics_of("out")[:2], strict=True):
+        assert after.items() >= before.items()
     (buffer,) = json.loads(inspected(capsys, "out", "--json").out)["buffers"]
     assert buffer["counts"]["added"] == 320
 

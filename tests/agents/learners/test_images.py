@@ -61,6 +61,16 @@ def test_a_stack_acts_as_one_image_with_its_frames_channels_side_by_side(channel
     np.testing.assert_allclose(found, plain.apply(params, joined), rtol=1e-5)
 
 
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (4, 2), (8, 4), (2, 3)])
+def test_a_cpus_product_is_the_convolution_that_other_devices_run(monkeypatch, size, stride):
+    images = np.random.default_rng(0).random((2, 13, 18, 3), np.float32)
+    network = QNetwork(2, (), (4,), kernels=(size,), strides=(stride,))
+    params = network.init(KEY, images)
+    product = network.apply(params, images)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_allclose(product, network.apply(params, images), atol=1e-5)
+
+
 def test_each_image_of_a_dict_has_its_own_scale():
     first, second = np.random.default_rng(0).random((2, 1, 4, 4, 1), np.float32)
     network = QNetwork(2, (), (2,))
@@ -94,8 +104,12 @@ def dots(count, seed):
 def test_bc_learns_continuous_actions_from_frames_of_any_range(capsys, brightest):
     frames, place = dots(200, 0)
     columns = {"actions": place[:, None] / 5, "terminals": np.ones(200, bool)}
+    columns["rewards"] = np.zeros(200)
     np.savez("log.npz", observations=frames * np.uint8(brightest), **columns)
-    said(capsys, "offline log.npz --steps 300 --set hidden=32 --set batch_size=32 --out out")
+    said(
+        capsys,
+        "offline log.npz --agent bc --steps 300 --set hidden=32 --set batch_size=32 --out out",
+    )
     assert summary_of("out")["settings"]["pixel_scale"] == 1 / brightest
     frames, place = dots(50, 1)
     assert np.abs(load_policy("out").act(frames * brightest)[:, 0] - place / 5).mean() < 0.1

@@ -78,7 +78,7 @@ def test_values_stay_sane_with_many_items_of_few_rows(tmp_path):
     users, rows = np.cumsum(rng.random(4000) < 0.2), np.arange(4000)
     table = np.column_stack([users, rng.integers(2000, size=4000), rows, rng.random(4000) < 0.5])
     log = read_impressions(write(tmp_path / "log", table, NAMES.values()), Columns(**NAMES))
-    model = Recommender()
+    model = Recommender(gamma=0.9)
     model.train(log)
     assert model.top(k=1)[0][1] == pytest.approx(0.5 / (1 - 0.9 * 0.8), rel=0.6)
 

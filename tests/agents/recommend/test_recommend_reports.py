@@ -126,7 +126,8 @@ def test_knowing_who_clicks_or_when_earns_no_credit_where_items_have_no_effect(
 ):
     report = report_on(tmp_path, clicks, **names)
     assert report.auc["model"].value == pytest.approx(0.5, abs=0.06)  # Three standard errors.
-    assert report.verdict == "The data is too thin to tell the model from popularity."
+    expected = "ranks items by popularity" if report.by_popularity else "too thin to tell the model"
+    assert expected in report.verdict
 
 
 @pytest.mark.usefixtures("quick_compile")

@@ -63,11 +63,11 @@ def genres(rng, users, items, liked, others):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_tastes_that_differ_beat_popularity_and_a_discount_is_called_noise(read, caplog, seed):
     log = read(*genres(np.random.default_rng(seed), 1000, 60, 0.5, 0.1))
-    model = Recommender(gamma=0, seed=seed)
+    model = Recommender(seed=seed)
     model.train(log.earliest(0.8))
     assert model.evaluate(log).auc["difference"].low > 0.05
-    assert caplog.messages == []
-    Recommender(seed=seed).train(log.earliest(0.8))
+    assert (model.gamma, caplog.messages) == (0, [])
+    Recommender(gamma=0.9, seed=seed).train(log.earliest(0.8))
     assert NOISE in caplog.text
 
 

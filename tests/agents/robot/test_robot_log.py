@@ -216,6 +216,7 @@ def test_a_bad_log_names_the_file_the_place_and_the_fault(write, message):
         ({"state": lambda record: np.zeros(2)}, "record 1: state must return (state, terminal)"),
         ({"state": lambda r: ([0] * int(r["distance"]), 0)}, "record 2: the state has shape (2,)"),
         ({"high": [0.15, 1]}, "record 3: action[0] is 0.1875, but the robot takes at most"),
+        ({"low": 0}, "low is [0.0], but needs a number for each of the action's 2 parts"),
         ({"low": [0, 0]}, "record 2: action[1] is -0.5, but the robot takes at least"),
         ({"action_from": "previous"}, 'action_from must be "next" or "same"'),
     ],
@@ -272,6 +273,10 @@ def test_resets_are_told_from_stops_and_coasting(write):
     episodes = robot.load(write(drive(400, {100: "idle", 200: "turned", 300: "driven"})))
     assert episodes.resets == 3
     assert np.flatnonzero(episodes.steps.truncated).tolist() == [98, 197, 296, 395]
+
+
+def test_frequent_resets_do_not_pass_for_fast_steps(write):
+    assert robot.load(write(drive(400, dict.fromkeys(range(8, 400, 8), "driven")))).resets == 49
 
 
 def test_an_arrival_that_already_shows_the_next_goal_keeps_its_reward(write):

@@ -134,8 +134,8 @@ def test_a_policy_that_would_load_as_damaged_is_not_saved(change, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "trained without an environment"),
-        ("--env CartPole-v1", "2 discrete actions, so --agent must be"),
+        ("", "does not name its environment"),
+        ("--env CartPole-v1", "but CartPole-v1 has (4,) and 2 discrete actions"),
         ("--env Pendulum-v1 --set hidden=8", "--init decides the network, whose hidden is (4,)"),
     ],
 )
