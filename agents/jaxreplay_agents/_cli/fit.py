@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -67,48 +66,31 @@ def find_resumed(args: argparse.Namespace, name: str | None) -> Record | None:
 def fit(args: argparse.Namespace, job: Job) -> int:
     """Trains, writes the run's files, and returns the exit status."""
     _check(args, job)
-    flags = {"the command": job.facts["command"], "--env": args.env}
-    flags |= {"--seed": args.seed, "--seeds": args.seeds, "--low": args.low, "--high": args.high}
-    flags |= job.flags
-    record = Record(arguments_of(args), flags, job.settings)
-    if job.resumed is not None:
-        may_grow = {"capacity": job.resumed.settings["capacity"]} if job.smaller_buffer else {}
-        refuse_another_run(job.resumed, flags, job.settings | may_grow)
+    record = _record_of(args, job)
     folder = args.out or outputs.new_folder(job.name)
-    replaces = outputs.prepare_folder(folder)
-    if not args.resume:
-        _refuse_to_replace_unfinished(folder)
-    elif replaces and job.resumed is None:
-        raise InputError(
-            f"the run in {folder} has no checkpoint to go on from. Start from its policy with "
-            "--init, or leave out --resume to replace it."
-        )
     saved = job.resumed if job.resumed and job.resumed.done is not None else None
+    replaces = _claim(folder, args, job) and saved is None
     if job.settings.get("channels_first"):
         print(f"Images in {shape_of(job.obs)} are read with their channels first.")
-    if saved is None and replaces:
+    if replaces:
         print(f"This run will replace the earlier one in {folder}.")
-    elif saved is None and args.resume:
+    elif args.resume and saved is None:
         print(f"There is no checkpoint in {folder} yet, so this starts from the beginning.")
     print(f"{job.title}. Compiling...", flush=True)
 
     began = time.perf_counter()
     seeds = range(args.seed, args.seed + args.seeds)
     checkpoints = Checkpoints(folder, job.trainer, record, job.example)
-    metrics = MetricsLog(
-        folder, seeds, tensorboard=args.tensorboard, replaces=replaces and saved is None
-    )
+    metrics = MetricsLog(folder, seeds, tensorboard=args.tensorboard, replaces=replaces)
     with _begun(folder, record if saved is None else None), contextlib.closing(metrics):
         # One seed at a time: `init` runs once, and compiles several times faster without `vmap`.
         progress = driver.Progress.start([job.init(seed, folder) for seed in seeds])
         if saved is not None:
             progress = _resume(job, saved, progress, checkpoints)
-            print(
-                f"Resuming the run in {folder}, {progress.done / job.trainer.iterations:.0%} done."
-            )
+            share = progress.done / job.trainer.iterations
+            print(f"Resuming the run in {folder}, {share:.0%} done.", flush=True)
         elif job.measures_start:
             progress = driver.measured(job.trainer, progress, job.curve)
-        sys.stdout.flush()  # A log file would get these lines only at the end.
 
         with driver.deferred_interrupt() as stop:
             progress, failure = _train(job, progress, checkpoints, metrics, stop, args)
@@ -143,13 +125,36 @@ def _check(args: argparse.Namespace, job: Job) -> None:
         jax.eval_shape(job.trainer.agent.init, jax.random.key(0), rows)
 
 
-def _refuse_to_replace_unfinished(folder: Path) -> None:
+def _record_of(args: argparse.Namespace, job: Job) -> Record:
+    """Returns this run's record. It raises if that is not the run which is resumed."""
+    flags = {"the command": job.facts["command"], "--env": args.env}
+    flags |= {"--seed": args.seed, "--seeds": args.seeds, "--low": args.low, "--high": args.high}
+    flags |= job.flags
+    if job.resumed is not None:
+        settings = dict(job.settings)
+        if job.smaller_buffer is not None:
+            del settings["capacity"]
+        refuse_another_run(job.resumed, flags, settings)
+    return Record(arguments_of(args), flags, job.settings)
+
+
+def _claim(folder: Path, args: argparse.Namespace, job: Job) -> bool:
+    """Raises unless the run may write to this folder. Returns whether a policy is there."""
+    has_policy = outputs.prepare_folder(folder)
+    if args.resume:
+        if has_policy and job.resumed is None:
+            raise InputError(
+                f"the run in {folder} has no checkpoint to go on from. Start from its policy with "
+                "--init, or leave out --resume to replace it."
+            )
+        return has_policy
     read_record(folder)  # It raises if a file of the user's has the name of a record.
     if (record := checkpoint_record(folder)) and not record.finished:
         raise InputError(
             f"{folder} holds an unfinished run. Pass --resume to go on with it, or delete "
             f"{folder / CHECKPOINT} to start anew."
         )
+    return has_policy
 
 
 @contextlib.contextmanager

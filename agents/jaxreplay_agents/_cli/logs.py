@@ -14,14 +14,13 @@ import numpy as np
 from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.actions import Actions, Bounds, Choices
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._base.observations import arrays_in, cast_exactly, shape_of
-from jaxreplay_agents._cli import old_runs, sources
+from jaxreplay_agents._base.observations import shape_of
+from jaxreplay_agents._cli import old_runs, sources, units
 from jaxreplay_agents._learners.registry import AGENTS, agents_for
 from jaxreplay_agents._training.evaluators import Evaluator
 from jaxreplay_agents.robot import RobotEpisodes
 
 _ADVICE = "Pass the --env that the log was recorded in."
-_ROWS_AT_ONCE = 1024
 _MOST_CHOICES = 100_000  # Past this the actions are ids, and an output for each would not fit.
 
 
@@ -55,7 +54,7 @@ def read(
     if AGENTS[reading.agent].needs_rewards:
         _refuse_dropped_rewards(log, reading.agent)
     if env is not None and begun_with is None:
-        _refuse_other_units(log, env)
+        units.refuse_other_units(log, env)
 
     returns = f"mean return {log.mean_return:.1f}" if log.has_rewards else "no rewards"
     print(
@@ -81,10 +80,6 @@ def facts(files: list[Path], log: Episodes) -> dict[str, Any]:
     """Returns what a run's summary says of its log."""
     counts = {"rows": log.rows, "episodes": len(log), "transitions": log.transitions}
     return {"files": list(map(str, files)), **counts, "mean_return": log.mean_return}
-
-
-def largest_size(field: np.ndarray) -> float:
-    return max(-float(field.min(initial=0)), float(field.max(initial=0)))
 
 
 def checksum(log: Episodes) -> str:
@@ -159,38 +154,13 @@ def _check_limits(files: list[Path], args: argparse.Namespace, env: Evaluator | 
     if not sources.is_robot_log(files):
         if args.low or args.high:
             raise InputError(
-                "--low and --high are the limits of a robot's log, and this is none. Leave them out."
+                "--low and --high are the limits of a robot's log, and this is none. Drop them."
             )
     elif env is not None and not (args.low and args.high):
         raise InputError(
             f"a robot's commands are scaled to [-1, 1]. Pass as --low and --high the commands for "
             f"which those actions stand in {env.name}."
         )
-
-
-def _refuse_other_units(log: Episodes, env: Evaluator) -> None:
-    """Raises if the log's numbers cannot be those that the environment gives and takes."""
-    if isinstance(env.actions, Bounds):
-        # A few actions lie outside wherever a policy's were logged before they were clipped.
-        action = log.steps.action
-        shares = env.actions.beyond(action).mean(axis=0)
-        if shares.max() > 0.5:
-            worst = action[:, shares.argmax()]
-            raise InputError(
-                f"{shares.max():.0%} of the log's actions lie beyond the bounds: part "
-                f"{shares.argmax()} runs from {worst.min():g} to {worst.max():g}, but {env.name} "
-                f"has {env.actions}. Scale or clip them to those, or pass another --env."
-            )
-    for obs in (log.steps.obs, log.steps.next_obs):
-        fields = zip(arrays_in(obs), arrays_in(env.obs), env.obs_limits, strict=True)
-        for field, like, limit in fields:
-            for rows in np.array_split(field, len(field) // _ROWS_AT_ONCE + 1):
-                cast_exactly("the log's observation", rows, like.dtype)
-            if field.ndim > 2 and (largest := largest_size(field)) > 2 * limit:
-                raise InputError(
-                    f"the log's frames reach {largest:g}, but those of {env.name} at most "
-                    f"{limit:g}. Scale them to that, or pass another --env."
-                )
 
 
 def _without_rewards(files: list[Path], agent: str | None) -> str:

@@ -10,7 +10,7 @@ import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.observations import arrays_in, shape_of
-from jaxreplay_agents._cli import logs, old_runs
+from jaxreplay_agents._cli import logs, old_runs, units
 from jaxreplay_agents._cli.fit import Job, find_resumed, fit
 from jaxreplay_agents._cli.outputs import default_name
 from jaxreplay_agents._cli.record import Record, fill_in, with_all_settings
@@ -77,7 +77,7 @@ def _adjusted(
     fitted: dict[str, Any] = dict(AGENTS[args.agent].for_log(steps, reading.actions))
     for setting in fitted.keys() - changes.keys():
         print(f"For this log, {setting} is {fitted[setting]:g}.")
-    limits = [logs.largest_size(field) for field in arrays_in(steps.obs)]
+    limits = [units.largest_size(field) for field in arrays_in(steps.obs)]
     fitted |= pixel_scales(with_settings(recipe, changes), shape_of(steps.obs, skip=1), limits)
     return with_settings(recipe, fitted | changes)
 

@@ -18,7 +18,14 @@ import numpy as np
 from jaxreplay_agents._base.errors import INTERRUPTED, InputError
 from jaxreplay_agents._base.files import is_archive
 from jaxreplay_agents._cli.outputs import require_writable
-from jaxreplay_agents.recommend import Columns, Estimate, Impressions, Recommender, read_impressions
+from jaxreplay_agents.recommend import (
+    Columns,
+    Estimate,
+    Impressions,
+    Recommender,
+    Report,
+    read_impressions,
+)
 from jaxreplay_agents.recommend._columns import DATE_ORDERS, DECIMALS
 from jaxreplay_agents.recommend._model import MODEL_FORMAT
 from jaxreplay_agents.recommend._recommender import LOGGER
@@ -47,43 +54,44 @@ def train(args: argparse.Namespace) -> int:
             _say(f"Rows where {name!r} is empty, and so counts as unknown: {empty.sum():,}.")
     earlier = log.earliest(1 - args.holdout)
 
-    report = None
-    latest = model, earlier  # What Ctrl-C saves, if it has finished an epoch.
+    trial, report = Recommender(**_given(args, Recommender)), None
     try:
         if len(earlier) < len(log):
-            _say(f"Training on the earliest {len(earlier):,}, to report on the rest. Compiling...")
-            with _logging_to(logging.NullHandler()):  # The report says what this one did.
-                _fit(model, earlier, args)
-            report = model.evaluate(log)
-            if not args.json:
-                print(
-                    f"Of a model trained on the earliest {len(earlier):,} rows:", report, sep="\n"
-                )
-            model = Recommender(**_given(args, Recommender))
+            report = _report(trial, earlier, log, args)
         _say(f"Training the model to save, on all {len(log):,} rows. Compiling...")
         with _logging_to(logging.StreamHandler()):
             _fit(model, log, args)
     except KeyboardInterrupt:
-        if model is not latest[0] and model.losses:
-            latest = model, log
-        if not latest[0].losses:
+        if model.losses:
+            _save_interrupted(model, log, args.out)
+        elif trial.losses:
+            _save_interrupted(trial, earlier, args.out)
+        else:
             raise
-        _save_interrupted(*latest, args.out)
         return INTERRUPTED
     model.save(args.out)
     _say(f"Wrote the model to {args.out}")
 
     if args.json:
-        facts = {} if report is None else {**vars(report), "verdict": report.verdict}
-        print(
-            json.dumps(
-                {"gamma": model.gamma, "losses": model.losses, "report": _plain(facts) or None},
-                indent=2,
-            )
-        )
+        facts = None if report is None else {**vars(report), "verdict": report.verdict}
+        results = {"gamma": model.gamma, "losses": model.losses, "report": _plain(facts)}
+        print(json.dumps(results, indent=2))
     elif report is None:
         print("No rows were held out, so there is no report.")
     return 0
+
+
+def _report(
+    trial: Recommender, earlier: Impressions, log: Impressions, args: argparse.Namespace
+) -> Report:
+    """Trains `trial` on the earlier rows, and reports on the rest."""
+    _say(f"Training on the earliest {len(earlier):,}, to report on the rest. Compiling...")
+    with _logging_to(logging.NullHandler()):  # The report says what this one did.
+        _fit(trial, earlier, args)
+    report = trial.evaluate(log)
+    if not args.json:
+        print(f"Of a model trained on the earliest {len(earlier):,} rows:\n{report}", flush=True)
+    return report
 
 
 def _fit(model: Recommender, log: Impressions, args: argparse.Namespace) -> None:

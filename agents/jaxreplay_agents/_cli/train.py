@@ -16,13 +16,13 @@ from jaxreplay_agents._cli.fit import Job, find_resumed, fit
 from jaxreplay_agents._cli.old_runs import HOSTED, LOG
 from jaxreplay_agents._cli.outputs import default_name
 from jaxreplay_agents._cli.record import Record, fill_in, with_all_settings
-from jaxreplay_agents._cli.settings import Settings, parse, pixel_scales, settings_of, with_settings
+from jaxreplay_agents._cli.settings import settings_of, with_settings
+from jaxreplay_agents._cli.train_settings import chosen_settings
 from jaxreplay_agents._envs import gym
 from jaxreplay_agents._envs.catalog import is_in_jax, make_env
 from jaxreplay_agents._envs.interface import blank_step
-from jaxreplay_agents._learners.agent import Recipe, Recurrent
+from jaxreplay_agents._learners.agent import Recurrent
 from jaxreplay_agents._learners.registry import AGENTS, agents_for
-from jaxreplay_agents._learners.sac import SAC
 from jaxreplay_agents._training import evaluators
 from jaxreplay_agents._training.curve import Curve
 from jaxreplay_agents._training.evaluators import Evaluator
@@ -64,7 +64,7 @@ def train(args: argparse.Namespace) -> int:
     resumed = with_all_settings(resumed, make_recipe, evaluator.obs_shape, evaluator.actions)
     atari = hosted and gym.is_atari(args.env)
     recipe = make_recipe(evaluator.obs_shape, evaluator.actions)
-    chosen = _chosen_settings(args, recipe, evaluator, resumed, policy, atari)
+    chosen = chosen_settings(args, recipe, evaluator, resumed, policy, atari)
     recipe = with_settings(recipe, chosen)
     settings = settings_of(recipe, online=True)
     settings |= {name: chosen[name] for name in _FROM_POLICY if name in chosen}
@@ -168,53 +168,6 @@ def _check_flags(args: argparse.Namespace, hosted: bool) -> None:
             f"--storage {args.storage} needs an environment in Gymnasium, but this run's "
             f"{args.env} is in JAX."
         )
-
-
-def _chosen_settings(
-    args: argparse.Namespace,
-    recipe: Recipe,
-    env: Evaluator,
-    resumed: Record | None,
-    policy: Policy | None,
-    atari: bool,
-) -> Settings:
-    """Returns a resumed run's settings, or those that suit a new one, and over them the user's."""
-    flags = {"steps": args.steps, "replay": args.replay, "n_step": args.n_step}
-    changes = parse(args.set, flags, settings_of(recipe, online=True))
-    if resumed is None:
-        settings = _fitted_settings(recipe, changes, env, atari)
-    else:
-        settings = dict(resumed.settings)
-        if settings["capacity"] == settings["steps"]:  # It was cut down to the run's length.
-            longer = min(recipe.capacity, changes.get("steps", 0))
-            settings["capacity"] = max(settings["capacity"], longer)
-    if resumed is None and policy is not None:
-        settings |= initial.settings_for(policy, recipe, changes)
-    settings |= changes
-
-    is_uniform = settings.get("replay", recipe.replay) == "uniform"
-    if is_uniform and (idle := sorted({"alpha", "beta"} & set(changes))):
-        raise InputError(f"{idle[0]} is a setting of prioritized replay. Add --replay prioritized.")
-    if "anchor_weight" in changes and not args.init:
-        raise InputError(
-            "anchor_weight is a setting of a run that starts from another. Add --init."
-        )
-    return settings
-
-
-def _fitted_settings(recipe: Recipe, changes: Settings, env: Evaluator, atari: bool) -> Settings:
-    changed = with_settings(recipe, changes)
-    fitted: Settings = {
-        "capacity": min(recipe.capacity, changed.steps),
-        "warmup_steps": min(recipe.warmup_steps, changed.steps // 10),
-        **pixel_scales(changed, env.obs_shape, env.obs_limits),
-    }
-    if atari and not isinstance(recipe.agent, Recurrent):
-        fitted |= {"reward_clip": 1.0, "min_value": -10.0, "max_value": 10.0}  # As in Rainbow.
-    if isinstance(recipe.agent, SAC) and recipe.agent.actor_follows_mean:
-        # RLPD's actor learns once for each step of an environment.
-        fitted["actor_period"] = max(1, changed.updates // changed.num_envs)
-    return fitted
 
 
 def _init_in_jax(trainer: OnlineTrainer, log: Episodes | None, seed: int) -> Run:

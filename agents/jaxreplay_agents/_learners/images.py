@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay_agents._base.observations import Shape, array_shapes, arrays_in, flatten
-from jaxreplay_agents._learners.layers import Convolution, Standardize
+from jaxreplay_agents._learners.convolution import Convolution
+from jaxreplay_agents._learners.layers import Standardize
 
 _SMALLEST_SIDE = 3
 _SMALLEST_GREY_SIDE = 32  # A smaller array with two axes is more likely a stack of vectors.

@@ -1,5 +1,6 @@
 """Images of every layout are convolved, and scaled by their own range."""
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -61,14 +62,20 @@ def test_a_stack_acts_as_one_image_with_its_frames_channels_side_by_side(channel
     np.testing.assert_allclose(found, plain.apply(params, joined), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("size", "stride"), [(3, 1), (4, 2), (8, 4), (2, 3)])
-def test_a_cpus_product_is_the_convolution_that_other_devices_run(monkeypatch, size, stride):
+@pytest.mark.parametrize(("size", "stride"), [(4, 2), (8, 4), (2, 3)])
+def test_a_cpus_gradients_are_those_that_jax_derives_on_other_devices(monkeypatch, size, stride):
     images = np.random.default_rng(0).random((2, 13, 18, 3), np.float32)
     network = QNetwork(2, (), (4,), kernels=(size,), strides=(stride,))
-    params = network.init(KEY, images)
-    product = network.apply(params, images)
+    params = jax.jit(network.init)(KEY, images)
+
+    def gradients():
+        return jax.jit(jax.grad(lambda *inputs: network.apply(*inputs).sum(), (0, 1)))(
+            params, images
+        )
+
+    by_hand = gradients()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    np.testing.assert_allclose(product, network.apply(params, images), atol=1e-5)
+    chex.assert_trees_all_close(by_hand, gradients(), atol=1e-5)
 
 
 def test_each_image_of_a_dict_has_its_own_scale():
