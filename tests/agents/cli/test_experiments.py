@@ -68,6 +68,7 @@ def test_metrics_grow_while_the_run_goes_and_a_killed_run_restarts_by_its_own_fl
     assert not Path("../out/started.json").exists()
 
 
+@pytest.mark.slow
 def test_a_replaced_runs_metrics_stay_until_the_new_policy_is_written(capsys, monkeypatch):
     said(capsys, f"{OFFLINE} --out out")
     earlier = Path("out/metrics.csv").read_text()
@@ -100,6 +101,7 @@ def scalars(folder):
     return sorted(found)
 
 
+@pytest.mark.slow
 def test_tensorboard_has_each_figure_of_the_table_once_after_a_resume(capsys, monkeypatch):
     before_chunk(monkeypatch, 2)
     said(capsys, f"{OFFLINE} --seed 2 --tensorboard --out out", 130)
@@ -133,6 +135,7 @@ def test_without_a_terminal_progress_is_plain_lines(capsys, monkeypatch, seconds
     assert not set(output) & set("\r|")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_never_imports_the_module_that_it_names(capsys, monkeypatch):
     Path("my_envs.py").write_text("")
     monkeypatch.syspath_prepend(".")

@@ -86,6 +86,7 @@ def test_each_image_of_a_dict_has_its_own_scale():
     np.testing.assert_allclose(scaled, network.apply(params, {"a": first, "b": second}), rtol=1e-6)
 
 
+@pytest.mark.slow
 @new_gymnasium
 def test_train_scales_each_image_by_its_space(capsys, monkeypatch):
     ranges = {"camera": (255, np.uint8), "depth": (10, np.float32), "heat": (np.inf, np.float32)}

@@ -322,6 +322,7 @@ def test_a_newer_pickled_or_damaged_file_is_refused(tmp_path, header, arrays, me
         Recommender.load(tmp_path / "model.npz")
 
 
+@pytest.mark.slow
 def test_the_train_command_saves_the_model_that_python_trains(log, path, tmp_path, capsys):
     command = ["recommend", "train", str(path), *FLAGS, *OPTIONS]
     assert main([*command, "--json", f"--out={tmp_path}/m"]) == 0
@@ -332,6 +333,7 @@ def test_the_train_command_saves_the_model_that_python_trains(log, path, tmp_pat
     assert Recommender.load(tmp_path / "m").top() == whole.top()
 
 
+@pytest.mark.slow
 def test_the_train_command_replaces_a_model_only_if_told_to(path, tmp_path, capsys):
     out = tmp_path / "m"
     out.write_bytes(FORMAT_1.read_bytes())

@@ -88,6 +88,7 @@ def test_the_policy_of_a_run_loads_again_and_acts_as_its_agent(kind):
     np.testing.assert_allclose(policy.act(OBS), trainer.agent.act(run.params, OBS), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_runs_of_a_vmap_become_the_seeds_of_a_policy_that_evaluates(capsys):
     agent = DQN(QNetwork(np.int64(2), hidden=(), atoms=3))
     trainer = OnlineTrainer(agent, BUFFER, make_env("CartPole-v0"), steps=16)
@@ -103,6 +104,7 @@ def test_the_runs_of_a_vmap_become_the_seeds_of_a_policy_that_evaluates(capsys):
     assert Policy.from_run(trainer, runs).obs_shape == (3,)
 
 
+@pytest.mark.slow
 @new_gymnasium
 def test_a_recurrent_run_in_gymnasium_gives_a_policy():
     buffer = jxr.TrajectoryBuffer(64, num_envs=2, view=jxr.Sequences(2))
