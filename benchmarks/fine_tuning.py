@@ -9,7 +9,12 @@ import tempfile
 from scores import SEEDS, run
 
 OFFLINE = "offline pendulum.h5 --env Pendulum-v1 --agent iql"
-ONLINE = ["--agent sac", "--agent td3", "--agent sac --set anchor_weight=0"]
+ONLINE = [
+    "--agent sac",
+    "--agent sac --steps 4000",
+    "--agent td3",
+    "--agent sac --set anchor_weight=0",
+]
 
 
 def main() -> None:

@@ -34,11 +34,8 @@ from jaxreplay_agents._training.policy import Policy, load_policy
 from jaxreplay_agents._training.run import Run
 
 DEFAULT_ENV = "CartPole-v1"
-_FROM_POLICY = (
-    "low",
-    "high",
-    "limits",
-)  # Recorded, so that resuming does not need `--init`'s file.
+# These join the recorded settings, so that resuming does not need the file of `--init`.
+_FROM_POLICY = ("low", "high", "limits")
 
 
 def train(args: argparse.Namespace) -> int:

@@ -24,6 +24,8 @@ from jaxreplay_agents._learners.updates import (
 )
 from jaxreplay_agents._learners.warm_start import restarted
 
+_SHORTEST_FADE = 20_000  # In updates. In a shorter run, the critics have learned too little.
+
 
 class ActorCriticState(NamedTuple):
     actor: TrainState
@@ -79,9 +81,8 @@ class ActorCritic:
         actor = restarted(untrained.actor, params, self.optimizer)
         critics = self._with_scaling(untrained.critics, params)
         value = untrained.value and self._with_scaling(untrained.value, params)
-        return untrained._replace(
-            actor=actor, critics=critics, value=value, anchor=jax.tree.map(jnp.copy, actor.params)
-        )
+        anchor = jax.tree.map(jnp.copy, actor.params)
+        return untrained._replace(actor=actor, critics=critics, value=value, anchor=anchor)
 
     def act(self, params: Any, obs: Any) -> Array:
         """The action for each of a batch of observations, within the actor's bounds."""
@@ -110,7 +111,8 @@ class ActorCritic:
             return losses
         actions, anchors = self._propose(params, obs), self._propose(state.anchor, obs)
         # It never reaches 0: the critics stay wrong about states that a good policy avoids.
-        weight = anneal(self.anchor_weight, self.anchor_weight / 20, progress)
+        faded = jnp.minimum(progress, state.critics.optimizer.count / _SHORTEST_FADE)
+        weight = anneal(self.anchor_weight, self.anchor_weight / 20, faded)
         # In units of the losses' spread, it depends on no scale or shift of the rewards.
         spread = jax.lax.stop_gradient(losses.std())
         return losses + weight * spread * jax.vmap(imitation_loss)(actions, anchors)

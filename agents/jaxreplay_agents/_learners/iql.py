@@ -46,7 +46,7 @@ class IQL(ActorCritic):
         target_rate: The share of the way to its network that a target moves per update.
         optimizer: Any optax transformation, in place of Adam and both learning rates.
         anchor_weight: After `warm_start`, the pull towards the policy that it started from. It
-            falls to a twentieth over the run. Without it, untrained critics mislead the actor.
+            fades as the run goes. Without it, untrained critics mislead the actor.
         expectile: 0.5 values a state by its mean logged action, and near 1 by its best.
         temperature: The advantage, in units of reward, that makes an action count e times as
             much: 1 / beta in the paper. A high one imitates all actions alike.

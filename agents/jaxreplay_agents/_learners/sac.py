@@ -53,7 +53,7 @@ class SAC(ActorCritic):
         target_rate: The share of the way to its network that a target moves per update.
         optimizer: Any optax transformation, in place of Adam and both learning rates.
         anchor_weight: After `warm_start`, the pull towards the policy that it started from. It
-            falls to a twentieth over the run. Without it, untrained critics mislead the actor.
+            fades as the run goes. Without it, untrained critics mislead the actor.
         temperature: The weight of the entropy at the start. It is then learned.
         target_entropy: What the temperature steers the entropy to, for each part of an action.
         layer_norm: Whether the critics normalize each hidden layer, which bounds their values for

@@ -49,7 +49,7 @@ class TD3BC(ActorCritic):
         target_rate: The share of the way to its network that a target moves per update.
         optimizer: Any optax transformation, in place of Adam and both learning rates.
         anchor_weight: After `warm_start`, the pull towards the policy that it started from. It
-            falls to a twentieth over the run. Without it, untrained critics mislead the actor.
+            fades as the run goes. Without it, untrained critics mislead the actor.
         bc_weight: The pull towards the logged actions: 1 / alpha in the paper. 0 is plain TD3.
         target_noise: The deviation of the noise on a target's action, in half ranges.
     """
