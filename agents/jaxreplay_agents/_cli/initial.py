@@ -25,25 +25,28 @@ def default_agent(policy: Policy) -> str:
 def settings_for(policy: Policy, recipe: Recipe, changes: Settings) -> Settings:
     """Returns the policy's network as settings, and defaults that spare what it has learned."""
     agent: Any = recipe.agent
-    ours, theirs = network_settings(agent.network), network_settings(policy.network)
-    is_categorical = [settings.get("atoms", 1) > 1 for settings in (ours, theirs)]
-    if type(agent.network) is not type(policy.network) or len(set(is_categorical)) > 1:
+    usual = network_settings(agent.network)
+    saved = network_settings(policy.network)
+    is_same_class = type(agent.network) is type(policy.network)
+    needs_atoms = usual.get("atoms", 1) > 1
+    has_atoms = saved.get("atoms", 1) > 1
+    if not is_same_class or needs_atoms != has_atoms:
         raise InputError(
             f"--init has a policy of {policy.agent_name}, whose network {recipe.title} cannot "
             f"train. Use --agent {default_agent(policy)}."
         )
-    if theirs.pop("num_actions", None) != ours.get("num_actions"):
+    if saved.pop("num_actions", None) != usual.get("num_actions"):
         raise InputError("--init has a policy for fewer actions than the environment has.")
-    for name in theirs.keys() & changes.keys():
-        if changes[name] != theirs[name]:
-            raise InputError(f"--init decides the network, whose {name} is {theirs[name]}.")
+    for name in saved.keys() & changes.keys():
+        if changes[name] != saved[name]:
+            raise InputError(f"--init decides the network, whose {name} is {saved[name]}.")
 
-    gentle: Settings = {"epsilon": changes.get("final_epsilon", recipe.final_epsilon)}
+    fine_tuning: Settings = {"epsilon": changes.get("final_epsilon", recipe.final_epsilon)}
     if isinstance(agent, SAC):
-        gentle["temperature"] = 0.01  # It rises only as far as the target entropy needs.
+        fine_tuning["temperature"] = 0.01  # It rises only as far as the target entropy needs.
     if not isinstance(policy.network, Actor):
-        gentle["learning_rate"] = max(agent.learning_rate / 10, agent.final_learning_rate)
-    return theirs | gentle | {"limits": policy.limits}
+        fine_tuning["learning_rate"] = max(agent.learning_rate / 10, agent.final_learning_rate)
+    return saved | fine_tuning | {"limits": policy.limits}
 
 
 def tell_of_narrower_bounds(policy: Policy, actions: Actions) -> None:

@@ -35,9 +35,8 @@ _IMPLIED: Settings = {
 
 def record_fields(note: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Returns the fields of a `Record`. Its settings need `completed`."""
-    flags = {"--seed": 0, "--devices": 1, "--init": None, HOSTED: False, LOG: None} | note[
-        "settings"
-    ]
+    unless_recorded = {"--seed": 0, "--devices": 1, "--init": None, HOSTED: False, LOG: None}
+    flags = unless_recorded | note["settings"]
     arguments = {name: flags.get(f"--{name}") for name in ("env", "agent", "seeds", "devices")}
     if flags.get(LOG):
         name = "files" if flags["the command"] == "offline" else "offline_data"

@@ -25,13 +25,13 @@ def chosen_settings(
     changes = parse(args.set, flags, settings_of(recipe, online=True))
     if resumed is None:
         settings = _fitted_settings(recipe, changes, env, atari)
+        if policy is not None:
+            settings |= initial.settings_for(policy, recipe, changes)
     else:
         settings = dict(resumed.settings)
         if settings["capacity"] == settings["steps"]:  # It was cut down to the run's length.
             longer = min(recipe.capacity, changes.get("steps", 0))
             settings["capacity"] = max(settings["capacity"], longer)
-    if resumed is None and policy is not None:
-        settings |= initial.settings_for(policy, recipe, changes)
     settings |= changes
 
     is_uniform = settings.get("replay", recipe.replay) == "uniform"

@@ -106,12 +106,12 @@ class ActorCritic:
     def _anchored(
         self, losses: Array, state: ActorCriticState, params: Any, obs: Any, progress: ArrayLike
     ) -> Array:
-        """Returns the actor's losses, plus after a warm start a pull towards the policy of then."""
+        """Returns the actor's losses, plus a pull towards the `anchor` if there is one."""
         if state.anchor is None:
             return losses
         actions, anchors = self._propose(params, obs), self._propose(state.anchor, obs)
-        # It never reaches 0: the critics stay wrong about states that a good policy avoids.
         faded = jnp.minimum(progress, state.critics.optimizer.count / _SHORTEST_FADE)
+        # The pull never reaches 0: the critics stay wrong about states that a good policy avoids.
         weight = anneal(self.anchor_weight, self.anchor_weight / 20, faded)
         # In units of the losses' spread, it depends on no scale or shift of the rewards.
         spread = jax.lax.stop_gradient(losses.std())

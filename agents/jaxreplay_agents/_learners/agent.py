@@ -84,7 +84,7 @@ def choose(
 
 
 def slower_on_images(agent: Any) -> Any:
-    """Returns the agent, with a lower learning rate if it convolves: its units would die."""
+    """Returns the agent, with a lower learning rate if it convolves images."""
     if not agent.network.channels:
         return agent
     return dataclasses.replace(agent, learning_rate=3e-4)

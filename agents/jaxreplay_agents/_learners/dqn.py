@@ -44,10 +44,10 @@ def categorical_target(
     return (jnp.maximum(1 - distances, 0) * probabilities[None]).sum(axis=1)
 
 
-def widened(support: Array, returns: Array, counts: Array) -> Array:
-    """Returns the bounds that hold both `support` and those of the `returns` that count."""
-    lowest = jnp.min(returns, where=counts, initial=support[0])
-    highest = jnp.max(returns, where=counts, initial=support[1])
+def widened(support: Array, returns: Array, mask: Array) -> Array:
+    """Returns the bounds that hold both `support` and the `returns` where `mask` is true."""
+    lowest = jnp.min(returns, where=mask, initial=support[0])
+    highest = jnp.max(returns, where=mask, initial=support[1])
     return jnp.stack([lowest, highest]).astype(support.dtype)
 
 
@@ -184,7 +184,7 @@ class DQN:
         return Convolutions.of(self.network).other_fields(obs)
 
     def _atoms(self, support: Array | None = None) -> Array | None:
-        """Returns the returns that a categorical network gives logits for, and else None."""
+        """Returns each atom's value, or None if the network is not categorical."""
         network = self.network
         if not isinstance(network, QNetwork) or network.atoms == 1:
             return None

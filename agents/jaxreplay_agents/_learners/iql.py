@@ -65,27 +65,27 @@ class IQL(ActorCritic):
         self, state: ActorCriticState, key: Array, data: Data, weights: Array, progress: ArrayLike
     ) -> tuple[ActorCriticState, Array, Array]:
         """One update: the new state, the critics' loss, and each row's absolute TD error."""
-        value, data = _value_of(state), self._transitions(data)
+        value, data = _value_network(state), self._transitions(data)
         q = self._target_q(state, data)
         next_value = self._value(value.params, data.next_obs)
         value_losses = functools.partial(self._value_losses, q, data)
 
         def actor_losses(params: Any) -> Array:
-            own = self._actor_losses(q, _value_of(state).params, data, params)
+            own = self._actor_losses(q, value.params, data, params)
             return self._anchored(own, state, params, data.obs, progress)
 
-        value = self._fit(value, value_losses, weights, progress)
+        new_value = self._fit(value, value_losses, weights, progress)
         actor = self._fit(state.actor, actor_losses, weights, progress)
         critics, loss, priorities = self._fit_critics(
             state.critics, data, next_value, weights, progress
         )
-        return state._replace(actor=actor, critics=critics, value=value), loss, priorities
+        return state._replace(actor=actor, critics=critics, value=new_value), loss, priorities
 
     def measure(
         self, state: ActorCriticState, key: Array, data: Data, weights: Array
     ) -> dict[str, Array]:
         """Returns figures to log, by name: a batch's mean `q_value`, and the other two losses."""
-        value, data = _value_of(state), self._transitions(data)
+        value, data = _value_network(state), self._transitions(data)
         q = self._target_q(state, data)
         actor_losses = self._actor_losses(q, value.params, data, state.params)
         return {
@@ -106,7 +106,7 @@ class IQL(ActorCritic):
         return advantage_weight(advantage, self.temperature) * errors
 
 
-def _value_of(state: ActorCriticState) -> TrainState:
+def _value_network(state: ActorCriticState) -> TrainState:
     if state.value is None:
         raise ValueError("this state is from TD3BC, and lacks the value network of IQL.")
     return state.value

@@ -78,13 +78,13 @@ class SAC(ActorCritic):
         Train it on a `Mixed` of new steps and a log. `updates` is the trainer's: of so many
         updates of the critics, the last also moves the actor. `settings` override the paper's.
         """
-        papers: dict[str, Any] = {
+        from_paper: dict[str, Any] = {
             "layer_norm": True,
             "target_entropy": -0.5,
             "actor_period": updates,
             "actor_follows_mean": True,
         }
-        return cls(network, **papers | settings)
+        return cls(network, **from_paper | settings)
 
     def init(self, key: Array, obs: Any) -> ActorCriticState:
         """An untrained state. Its networks will standardize observations as this batch asks."""

@@ -1,6 +1,5 @@
 """What is measured at each point of a learning curve, and the best parameters among them."""
 
-import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -40,10 +39,10 @@ class Best(NamedTuple):
         latest = cls(params, np.full(len(score), point.step, np.int64), score)
         if earlier is None:
             return latest
-        stands = earlier.greedy_return > score
+        earlier_is_better = earlier.greedy_return > score
 
         def choose(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-            return np.where(np.expand_dims(stands, tuple(range(1, new.ndim))), old, new)
+            return np.where(np.expand_dims(earlier_is_better, tuple(range(1, new.ndim))), old, new)
 
         return jax.tree.map(choose, earlier, latest)
 
@@ -57,7 +56,7 @@ class Curve(NamedTuple):
     held_out: jxr.Step | None = None  # Steps for a `holdout_loss`, by the agent's `losses`.
 
     def scores(self, agent: Agent, params: Any, sums: Any) -> Figures:
-        """Returns the returns and losses, given the `Metrics` summed since the last point."""
+        """Returns a point's scores, given the `Metrics` summed since the last point."""
         with np.errstate(invalid="ignore"):
             scores = {
                 "greedy_return": np.full_like(sums.loss, np.nan),
@@ -79,7 +78,7 @@ def figures_on_device(trainer: OnlineTrainer | OfflineTrainer, runs: Run) -> Fig
 
 
 def figures_on_host(agent: Agent, runs: Run, batches: Sequence[Any] | None) -> Figures:
-    """Returns the same for runs in Gymnasium, on each seed's latest batch if it has had one."""
+    """Returns the agent's figures on each seed's latest batch, if any, and the counters."""
     seeds = []
     for seed, replay in enumerate(runs.buffer_state):
         figures = {}
@@ -93,10 +92,8 @@ def figures_on_host(agent: Agent, runs: Run, batches: Sequence[Any] | None) -> F
 
 
 def _counters(size: Any, stats: jxr.Stats) -> Figures:
-    counts = {field.name: getattr(stats, field.name) for field in dataclasses.fields(stats)}
-    return {
-        f"buffer_{name}": np.asarray(n, np.int64) for name, n in {"size": size, **counts}.items()
-    }
+    counts = {"size": size, **vars(stats)}
+    return {f"buffer_{name}": np.asarray(count, np.int64) for name, count in counts.items()}
 
 
 @jax.jit

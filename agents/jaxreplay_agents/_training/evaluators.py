@@ -34,7 +34,6 @@ class Evaluator(NamedTuple):
     obs_limits: list[float]  # The largest size of each of its fields, or infinity.
     actions: Actions
     play: Callable[[Agent, Any, int, bool], Any]  # (agent, params, episodes, final) to returns
-    curve_episodes: int = EPISODES
     time_limit: int | None = None
 
     @property

@@ -128,9 +128,7 @@ class Recommender:
         start = _training.extended(self._model, log, held, sizes, self.seed)
         key = jax.random.fold_in(jax.random.key(self.seed), len(self.losses))
         if self.gamma is None:
-            helps = log.user is not None and _training.discount_helps(
-                start, log, held, settings, key
-            )
+            helps = _training.discount_helps(start, log, held, settings, key)
             self.gamma = _DISCOUNT if helps else 0.0
         gamma = 0.0 if log.user is None else self.gamma
         results = _training.run(start, log, held, settings._replace(gamma=gamma), key)

@@ -84,6 +84,8 @@ def discount_helps(
     model: Model, log: Impressions, held: np.ndarray, settings: Settings, key: jax.Array
 ) -> bool:
     """Returns whether the items that a trial network favours lead to more reward later."""
+    if log.user is None:  # Each row is its own episode.
+        return False
     data = _episodes(model, log, held, settings)
     trainer = _trainer(model, data, settings, is_trial=True)
     for networks, _ in _epochs([trainer], data, settings, key):

@@ -87,14 +87,14 @@ def load(
         Bounds.of(low, high)  # Raises before a long read.
     _read_files(reader, paths, progress)
     steps, limits = reader.steps(), reader.limits()
-    return reader.episodes(steps._replace(action=limits.to_unit(steps.action)))
+    return reader.episodes(steps._replace(action=limits.to_unit(steps.action)), limits)
 
 
 def read_commands(paths: list[Path]) -> RobotEpisodes:
     """Returns what `load` does by default, but with the actions in the robot's own units."""
     reader = _Reader(default_state, default_reward, "next", None, None, None)
     _read_files(reader, paths, progress=True)
-    return reader.episodes(reader.steps())
+    return reader.episodes(reader.steps(), reader.limits())
 
 
 def to_command(action: Any, *, low: Any, high: Any) -> jax.Array:
@@ -188,8 +188,8 @@ class _Reader:
         high = commands.max(axis=0) if self.high is None else self.high
         return Bounds.of(low, high)
 
-    def episodes(self, steps: jxr.Step) -> RobotEpisodes:
-        plain, limits = Episodes.from_arrays(**steps._asdict()), self.limits()
+    def episodes(self, steps: jxr.Step, limits: Bounds) -> RobotEpisodes:
+        plain = Episodes.from_arrays(**steps._asdict())
         return RobotEpisodes(
             plain.steps,
             plain.returns,

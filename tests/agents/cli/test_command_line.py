@@ -1,5 +1,4 @@
 import csv
-import json
 import re
 import runpy
 import shutil
@@ -11,23 +10,15 @@ import jax
 import matplotlib.image
 import numpy as np
 import pytest
+from commands import summary_of
 
 from jaxreplay_agents._training import driver
 from jaxreplay_agents.cli import main
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = pytest.mark.usefixtures("quick_compile", "in_scratch_folder")
 
 POLICY = Path(__file__).parents[1] / "formats" / "policy_format_1.npz"
 FILES = {"policy.npz", "metrics.csv", "learning_curve.png", "summary.json"}
-
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def summary_of(folder):
-    return json.loads(Path(folder, "summary.json").read_text())
 
 
 def evaluated(capsys, *args):

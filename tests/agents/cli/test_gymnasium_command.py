@@ -1,7 +1,5 @@
 """`jaxreplay train` in environments that only Gymnasium has."""
 
-import json
-import signal
 import sys
 from pathlib import Path
 
@@ -9,11 +7,10 @@ import gymnasium
 import numpy as np
 import pytest
 from any_gymnasium import new_gymnasium
-from commands import column, register
+from commands import before_chunk, column, register, summary_of
 from gymnasium import spaces
 
 from jaxreplay_agents import load_policy
-from jaxreplay_agents._training import driver
 from jaxreplay_agents.cli import main
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -58,10 +55,6 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
         monkeypatch.setitem(gymnasium.registry, spec.id, spec)
 
 
-def summary_of(folder):
-    return json.loads(Path(folder, "summary.json").read_text())
-
-
 def outcome(folder):
     with np.load(Path(folder, "policy.npz")) as policy:
         arrays = {name: array.tobytes() for name, array in policy.items()}
@@ -71,14 +64,7 @@ def outcome(folder):
 def stop_and_resume(monkeypatch, command, first="", then=""):
     """Checks that a run which is stopped in its seventh chunk ends as an unbroken one does."""
     assert main(f"{command} --out unbroken".split()) == 0
-    advance, calls = driver._advance, iter(range(1, 10**6))
-
-    def counted(*args):
-        if next(calls) == 7:
-            signal.raise_signal(signal.SIGTERM)
-        return advance(*args)
-
-    monkeypatch.setattr(driver, "_advance", counted)
+    before_chunk(monkeypatch, 7)
     assert main(f"{command} --out out {first}".split()) == 130
     assert main(f"{command} --out out --resume {then}".split()) == 0
     assert outcome("out") == outcome("unbroken")

@@ -6,24 +6,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from commands import said
 from step_tables import digits, numbered, write
 
-from jaxreplay_agents.cli import main
-
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = pytest.mark.usefixtures("quick_compile", "in_scratch_folder")
 
 SMALL = "--steps 1 --set hidden=4 --out out"
 ONLINE = "--steps 8 --set hidden=4 --set curve_episodes=1 --out out"
-
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def said(capsys, command, status=0):
-    assert main(command.split()) == status
-    return "".join(capsys.readouterr())
 
 
 def cartpole_log(**columns):

@@ -9,9 +9,9 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from commands import said
 
 from jaxreplay_agents import load_policy
-from jaxreplay_agents.cli import main
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -49,11 +49,6 @@ def _in_a_scratch_folder_with_a_log(tmp_path, monkeypatch):
             rewards=-((action - target) ** 2),
             terminals=np.ones(500, bool),
         )
-
-
-def said(capsys, command, status=0):
-    assert main(command.split()) == status
-    return "".join(capsys.readouterr())
 
 
 def mean_return(capsys, command):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -12,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from any_jax import since
-from commands import metrics_of
+from commands import before_chunk, metrics_of
 
 import jaxreplay as jxr
 from jaxreplay_agents._training import driver
 from jaxreplay_agents.cli import main
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = pytest.mark.usefixtures("quick_compile", "in_scratch_folder")
 
 CHILD = """
 import sys, quick
@@ -28,11 +27,6 @@ with quick.quick():
 """
 
 
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def outcome(folder):
     """The policy, the curve, and the last parameters, which need not be the policy's."""
     with np.load(Path(folder, "policy.npz")) as policy:
@@ -40,17 +34,6 @@ def outcome(folder):
     manifest = json.loads(Path(folder, "checkpoint", "jaxreplay-checkpoint.json").read_text())
     saved = {name: facts for name, facts in manifest["files"].items() if "/c" in name}
     return kept, Path(folder, "metrics.csv").read_text(), saved
-
-
-def stop_after(monkeypatch, chunks, number):
-    advance, calls = driver._advance, iter(range(1, 10**6))
-
-    def counted(*args):
-        if next(calls) == chunks:
-            signal.raise_signal(number)
-        return advance(*args)
-
-    monkeypatch.setattr(driver, "_advance", counted)
 
 
 def inspected(capsys, *args):
@@ -92,7 +75,7 @@ def test_train_on_two_devices_resumes_between_two_points(capsys, monkeypatch):
     command = line.split()
     monkeypatch.setattr(driver, "_LONGEST_CHUNK", 2)
     assert main([*command, "--out", "unbroken"]) == 0
-    stop_after(monkeypatch, 35, signal.SIGTERM)
+    before_chunk(monkeypatch, 35)
     assert main([*command, "--out", "out"]) == 130
     for flags, message in [
         ([], "holds an unfinished run. Pass --resume"),

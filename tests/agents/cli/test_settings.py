@@ -16,12 +16,7 @@ from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._learners.td3bc import action_coverage
 from jaxreplay_agents.cli import main
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("quick_compile", "in_scratch_folder")
 
 
 def test_settings_reach_the_run_are_recorded_and_bind_a_resumed_one(capsys, write_log):
