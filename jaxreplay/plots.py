@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.stats import Count
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.sequence import SequenceBuffer
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._index.table import SlotTable
 from jaxreplay._wrappers.bucketed import Bucketed
 from jaxreplay._wrappers.grouped import Grouped

@@ -12,7 +12,7 @@ from jaxreplay._backend.copies import find_copies
 from jaxreplay._backend.hlo import Program
 from jaxreplay._backend.versions import require
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._index.table import SlotTable
 from jaxreplay._storage.device import DeviceStorage
 

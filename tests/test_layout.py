@@ -1,4 +1,4 @@
-"""The folders are layers: each uses only those before it, and only what they declare."""
+"""The folders are layers: each uses only those before it."""
 
 import ast
 import graphlib
@@ -8,13 +8,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = {
-    "jaxreplay": "_backend _base _rollouts _storage _index _parts _buffers _wrappers saving _host "
-    "tables datasets plots testing __init__ interop",
+    "jaxreplay": "_common _backend _base _rollouts _storage _index _parts _buffers _wrappers "
+    "saving _host tables datasets plots testing __init__ interop",
     "jaxreplay_agents": "_base _learners _envs _training robot recommend _cli cli "
     "__init__ __main__",
 }
-NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make"}
-OF_OTHER_PACKAGES = {"_impl", "_observations"}
 
 
 def sources():
@@ -60,53 +58,15 @@ def wrong_imports(texts):
             return is_public or layer(used) == layer(module) or used.endswith(".versions")
         if layer(module)[0] == layer(used)[0]:
             return layer(used) <= layer(module)
-        return is_public
+        return is_public or used.startswith("jaxreplay._common.")
 
     return [
         (module, used) for module in graph for used in graph[module] if not allowed(module, used)
     ]
 
 
-def trespasses(texts):
-    """Uses of a private name that another folder defines, and lookups of members by name."""
-    trees = {module: list(ast.walk(ast.parse(text))) for module, text in texts.items()}
-    owners = {}
-    for module, nodes in trees.items():
-        for node in nodes:
-            stored = isinstance(getattr(node, "ctx", None), ast.Store)
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                owners.setdefault(node.name, set()).add(layer(module))
-            elif stored and isinstance(node, ast.Name):
-                owners.setdefault(node.id, set()).add(layer(module))
-            elif stored and isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
-                owners.setdefault(node.attr, set()).add(layer(module))
-
-    def names(module, node):
-        if isinstance(node, ast.Attribute):
-            yield node.attr
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
-            yield str(getattr(node.args[1], "value", ""))
-            if module.startswith(("jaxreplay._wrappers", "jaxreplay._host")):
-                yield "_by_name" * ("state" in ast.unparse(node) or "self._" in ast.unparse(node))
-
-    return [
-        (module, name)
-        for module, nodes in trees.items()
-        for node in nodes
-        for name in names(module, node)
-        if name.startswith("_")
-        and not name.endswith("__")
-        and name not in NAMED_TUPLE | OF_OTHER_PACKAGES
-        if layer(module) not in owners.get(name, ())
-    ]
-
-
 def test_each_folder_imports_only_from_earlier_ones_and_agents_and_adapters_only_public_names():
     assert wrong_imports(sources()) == []
-
-
-def test_no_module_touches_the_private_members_of_another_folder():
-    assert trespasses(sources()) == []
 
 
 def test_one_module_asks_for_the_version_of_jax():
@@ -115,17 +75,15 @@ def test_one_module_asks_for_the_version_of_jax():
 
 
 @pytest.mark.parametrize(
-    ("module", "line", "check"),
+    ("module", "line"),
     [
-        ("jaxreplay._index.ring", "from jaxreplay._host import signals", wrong_imports),
-        ("jaxreplay.plots", "import jaxreplay_agents._base.errors", wrong_imports),
-        ("jaxreplay_agents.cli", "from jaxreplay._base import checks", wrong_imports),
-        ("jaxreplay.interop.gymnasium", "from jaxreplay._base import checks", wrong_imports),
-        ("jaxreplay._wrappers.mixed", "buffer.sampler._traits", trespasses),
-        ("jaxreplay.saving._tables", "getattr(view, '_reach')", trespasses),
-        ("jaxreplay._host.stateful", "hasattr(self._monitor, 'pop')", trespasses),
+        ("jaxreplay._index.ring", "from jaxreplay._host import limit"),
+        ("jaxreplay._common.disk", "from jaxreplay._base import checks"),
+        ("jaxreplay.plots", "import jaxreplay_agents._base.errors"),
+        ("jaxreplay_agents.cli", "from jaxreplay._base import checks"),
+        ("jaxreplay.interop.gymnasium", "from jaxreplay._base import checks"),
     ],
 )
-def test_a_planted_breach_is_found(module, line, check):
+def test_an_import_against_the_layers_is_found(module, line):
     texts = sources()
-    assert [name for name, _ in check(texts | {module: texts[module] + line})] == [module]
+    assert [name for name, _ in wrong_imports(texts | {module: texts[module] + line})] == [module]

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay._backend import versions
+from jaxreplay._common.jit import typed_jit
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
@@ -30,7 +31,7 @@ def compiled(*static: str, donate: str | tuple[()] = ()) -> Callable[[F], F]:
             with jax.numpy_dtype_promotion("standard"):
                 return vary(fn(*args, **options), like=args)
 
-        return cast(Any, jax.jit(alike, static_argnames=static, donate_argnames=donate))
+        return typed_jit(*static, donate=donate)(cast(F, alike))
 
     return decorate
 

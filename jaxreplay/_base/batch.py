@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from typing_extensions import TypeVar
 
-from jaxreplay._base.pytrees import register_dataclass
 from jaxreplay._base.stats import Count
+from jaxreplay._common.pytrees import register_dataclass
 
 Data = TypeVar("Data", default=Any, covariant=True)
 

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from jaxreplay._backend.versions import require_dtype
 from jaxreplay._base.batch import Ids
-from jaxreplay._base.pytrees import Path, PyTree, children, flatten, is_traced
+from jaxreplay._common.pytrees import LeafPath, PyTree, flatten, is_traced, named_children
 
 MAX_CAPACITY = 2**30  # Indices into the trees are int32.
 _MOST_ROWS = 2**31 - 1  # Row numbers are too.
@@ -191,8 +191,8 @@ def _name_misfit(leaves: Any, stored: Any, fields: list[str], leads: Sequence[Le
 
 
 def some_fields(
-    items: PyTree, spec: PyTree, lead: tuple[int, ...], name: str = "items", path: Path = ()
-) -> dict[Path, Values]:
+    items: PyTree, spec: PyTree, lead: tuple[int, ...], name: str = "items", path: LeafPath = ()
+) -> dict[LeafPath, Values]:
     """Checks rows that may omit fields, and returns the given fields by path.
 
     A dict may stand for any record, and None for any field.
@@ -202,12 +202,12 @@ def some_fields(
     if isinstance(spec, jax.ShapeDtypeStruct):
         rows, _ = item_rows(items, spec, name, leads=[lead, *[()] * (lead == (1,))])
         return {path: rows if rows.ndim > spec.ndim else rows[None]}
-    stored = children(spec)
+    stored = named_children(spec)
     if not (isinstance(items, dict) or type(items) is type(spec)):
         stores = ", ".join(field_names(spec, name)) or "nothing there"
         raise ValueError(f"{name} is a {type(items).__name__}, but this buffer stores {stores}.")
-    fields: dict[Path, Values] = {}
-    for key, (entry, value) in children(items).items():
+    fields: dict[LeafPath, Values] = {}
+    for key, (entry, value) in named_children(items).items():
         if value is not None and (key not in stored or stored[key][1] is None):
             raise ValueError(
                 f"{_field(name, (entry,))} cannot be written. The fields that can are "

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 
 # How many epsilons of their dtype two floats may lie apart. A narrow float is computed in 32 bits
 # and then rounded, so it needs fewer, and more would hide a real change.

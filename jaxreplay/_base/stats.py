@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreplay._base.pytrees import register_dataclass
+from jaxreplay._common.pytrees import register_dataclass
 
 
 def _as_number(op: Callable[[Any, Any], Any], *, reverse: bool = False) -> Any:

@@ -1,23 +1,23 @@
 """`Buffer`: a store of independent items."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 from jax import Array
 
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.replay import Removing, check_common
 from jaxreplay._buffers.state import BufferState
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 from jaxreplay._parts.overflow import DropOldest, Overflow, Reservoir
 from jaxreplay._parts.samplers import Sampler, Uniform
 
 
 @named_scopes
-@description("capacity", "unique")
+@pytree_dataclass
 @dataclass(frozen=True, repr=False)
 class Buffer(Removing[BufferState]):
     """A buffer of up to `capacity` items. It holds only settings: its pure methods take a state.
@@ -38,11 +38,11 @@ class Buffer(Removing[BufferState]):
     [2, 3, 4]
     """
 
-    capacity: int
+    capacity: int = field(metadata=STATIC)
     _: KW_ONLY
     sampler: Sampler = Uniform()  # noqa: RUF009 (parts are frozen)
     overflow: Overflow = DropOldest()  # noqa: RUF009
-    unique: bool | Callable[[PyTree], PyTree] = False
+    unique: bool | Callable[[PyTree], PyTree] = field(default=False, metadata=STATIC)
     max_staleness: int | Array | None = None
     max_uses: int | Array | None = None
 

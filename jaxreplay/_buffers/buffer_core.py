@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -16,12 +16,12 @@ from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, receipt_of
-from jaxreplay._base.pytrees import PyTree, description, is_traced
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import operation
 from jaxreplay._buffers.insert import append, insert
 from jaxreplay._buffers.rows import Rows, cast, first_rows
 from jaxreplay._buffers.state import BufferState, Index
+from jaxreplay._common.pytrees import STATIC, PyTree, is_traced, pytree_dataclass
 from jaxreplay._index.hash_table import HashTable, heads_of
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.tree import Draw
@@ -42,11 +42,11 @@ class Arrivals(NamedTuple):
     heads: Array | None  # int32[n], in the hash table
 
 
-@description("capacity", "unique")
+@pytree_dataclass
 @dataclass(frozen=True, repr=False)
 class BufferCore(Core):
     overflow: Overflow
-    unique: bool | Callable[[PyTree], PyTree]
+    unique: bool | Callable[[PyTree], PyTree] = field(metadata=STATIC)
     max_staleness: int | Array | None
     max_uses: int | Array | None
 

@@ -17,12 +17,12 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Ids
-from jaxreplay._base.pytrees import PyTree, flatten
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Change, Engine, Router
 from jaxreplay._buffers.env_core import EnvCore
 from jaxreplay._buffers.state import Index
+from jaxreplay._common.pytrees import PyTree, flatten
 from jaxreplay._parts.part import traits
 from jaxreplay._parts.samplers import Sampler, Uniform, accepts
 from jaxreplay._parts.views import View

@@ -21,11 +21,11 @@ from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Offsets
-from jaxreplay._base.pytrees import Path, PyTree, leaf_paths
 from jaxreplay._base.stats import Stats, as_stats
 from jaxreplay._buffers.engine import Change, Engine, operation
 from jaxreplay._buffers.rows import Rows, cast, count_rows
 from jaxreplay._buffers.state import Index
+from jaxreplay._common.pytrees import STATIC, LeafPath, PyTree, leaf_paths
 from jaxreplay._index.table import SlotTable, Specs
 from jaxreplay._index.tree import Draw
 from jaxreplay._parts.part import Part, name_of, saved_form, traits, tree_specs
@@ -45,7 +45,7 @@ from jaxreplay._parts.views import View
 class Core(Engine):
     """It has the fields of its public class."""
 
-    capacity: int
+    capacity: int = dataclasses.field(metadata=STATIC)
     sampler: Sampler
 
     kind: ClassVar[str]  # The name of that class.
@@ -279,7 +279,7 @@ class Core(Engine):
         index, batch = step(self, state.index, *args, n=n)
         return dataclasses.replace(state, index=index), self.fetch(state, batch)
 
-    def rewrite(self, state: Any, ids: Ids, fields: dict[Path, Array], mask: Array) -> Any:
+    def rewrite(self, state: Any, ids: Ids, fields: dict[LeafPath, Array], mask: Array) -> Any:
         """Writes some fields of stored items."""
         like = state.store.like
         numbers, specs = leaf_paths(like), jax.tree.leaves(like)

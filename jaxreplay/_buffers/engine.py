@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import jax
@@ -18,10 +18,10 @@ from typing_extensions import Self
 
 from jaxreplay._backend.jit import compiled, replicated
 from jaxreplay._base.batch import Batch, Ids, Receipt
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import Index, State
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 from jaxreplay._parts.part import key_for
 from jaxreplay._parts.samplers import Sampler
 from jaxreplay._parts.views import View
@@ -53,7 +53,7 @@ def operation(*static: str) -> Callable[[F], F]:
     return decorate
 
 
-@description("step", "scope")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Change:
     """A change to stored items, written once for one buffer. Any wrapper can carry it out.
@@ -63,11 +63,11 @@ class Change:
     a whole state. If it is the wrapper, the step runs once, on the wrapper's engine and state.
     """
 
-    step: Callable[..., Any]
+    step: Callable[..., Any] = field(metadata=STATIC)
     # Ids; or flags, which lead with the axes of a wrapper's members; or None, for everything.
     target: Ids | Array | None
     values: tuple[PyTree, ...] = ()  # scalars, or with ids also one per id
-    scope: Literal["table", "index", "state", "wrapper"] = "index"
+    scope: Literal["table", "index", "state", "wrapper"] = field(default="index", metadata=STATIC)
 
     def aimed_at(self, target: Ids | Array | None) -> "Change":
         return Change(self.step, target, self.values, self.scope)

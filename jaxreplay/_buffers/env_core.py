@@ -1,7 +1,7 @@
 """What the engines of `TrajectoryBuffer` and `SequenceBuffer` share: per-environment rings."""
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
@@ -12,10 +12,10 @@ from jaxreplay._backend.cpu import pin_off_cpu
 from jaxreplay._backend.numbers import count, ranks
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Ids, Receipt, receipt_of
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import Index
+from jaxreplay._common.pytrees import STATIC, PyTree
 from jaxreplay._index.env_rings import EnvRings, Reach
 from jaxreplay._index.table import Entries, SlotTable
 from jaxreplay._parts.part import Part
@@ -23,7 +23,7 @@ from jaxreplay._parts.part import Part
 
 @dataclass(frozen=True, repr=False)
 class EnvCore(Core):
-    num_envs: int
+    num_envs: int = field(metadata=STATIC)
 
     rows_name: ClassVar[str]  # What `add` calls them.
 

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers import changes, shaped
 from jaxreplay._buffers.changes import Changeable, Predicate, checked
 from jaxreplay._buffers.engine import Engine
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._parts.samplers import Sampler
 from jaxreplay._parts.views import View
 from jaxreplay._storage.device import DeviceStorage

@@ -11,7 +11,7 @@ from jax import Array
 from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import PyTree, flatten
+from jaxreplay._common.pytrees import PyTree, flatten
 from jaxreplay._rollouts.rollout import Rollout
 
 

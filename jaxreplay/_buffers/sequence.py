@@ -1,6 +1,6 @@
 """`SequenceBuffer`: any records in time order, sampled as windows."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -8,17 +8,17 @@ from jax.typing import ArrayLike
 
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.changes import Windowed, checked
 from jaxreplay._buffers.replay import Taking, check_common
 from jaxreplay._buffers.sequence_core import SequenceCore
 from jaxreplay._buffers.state import SequenceState
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 from jaxreplay._parts.samplers import Sampler, Uniform
 
 
 @named_scopes
-@description("capacity", "length", "period", "num_envs", "priority_from")
+@pytree_dataclass
 @dataclass(frozen=True, repr=False)
 class SequenceBuffer(Taking[SequenceState], Windowed):
     """Stores any pytrees from `num_envs` environments in time order.
@@ -44,13 +44,13 @@ class SequenceBuffer(Taking[SequenceState], Windowed):
     [[2, 3, 4], [4, 5, 6]]
     """
 
-    capacity: int
+    capacity: int = field(metadata=STATIC)
     _: KW_ONLY
-    length: int
-    period: int = 1
-    num_envs: int = 1
+    length: int = field(metadata=STATIC)
+    period: int = field(default=1, metadata=STATIC)
+    num_envs: int = field(default=1, metadata=STATIC)
     sampler: Sampler = Uniform()  # noqa: RUF009 (parts are frozen)
-    priority_from: Literal["first", "last"] = "first"
+    priority_from: Literal["first", "last"] = field(default="first", metadata=STATIC)
 
     def __post_init__(self) -> None:
         check_common(self)

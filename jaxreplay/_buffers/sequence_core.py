@@ -1,6 +1,6 @@
 """The engine of `SequenceBuffer`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ from jaxreplay._backend.indexing import iota, put, take
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._buffers.engine import operation
 from jaxreplay._buffers.env_core import EnvCore
 from jaxreplay._buffers.rows import Rows, cast, first_rows
 from jaxreplay._buffers.state import Index, SequenceState
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 from jaxreplay._index.env_rings import EnvRings, Reach, along, running_sum
 from jaxreplay._index.record_rings import RecordRings
 from jaxreplay._index.spans import Spans
@@ -25,12 +25,12 @@ from jaxreplay._index.tree import Draw
 from jaxreplay._storage.storage import Maker
 
 
-@description("capacity", "num_envs", "length", "period", "priority_from")
+@pytree_dataclass
 @dataclass(frozen=True, repr=False)
 class SequenceCore(EnvCore):
-    length: int
-    period: int
-    priority_from: str
+    length: int = field(metadata=STATIC)
+    period: int = field(metadata=STATIC)
+    priority_from: str = field(metadata=STATIC)
 
     kind = "SequenceBuffer"
     state_type = SequenceState

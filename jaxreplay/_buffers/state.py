@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxreplay._base.pytrees import PyTree, paths, register_dataclass
 from jaxreplay._base.records import Step
+from jaxreplay._common.pytrees import PyTree, leaf_names, register_dataclass
 from jaxreplay._index.hash_table import HashTable
 from jaxreplay._index.record_rings import RecordRings
 from jaxreplay._index.ring import Ring
@@ -108,7 +108,7 @@ def describe(state: Any, like: PyTree, index: Index) -> str:
     known = not isinstance(index.version, jax.core.Tracer) and not _is_deleted(index.version)
     fields = ", ".join(
         f"{name.replace('/', '.') or 'items'}: {field.dtype}{list(field.shape)}"
-        for name, field in zip(paths(like), jax.tree.leaves(like), strict=True)
+        for name, field in zip(leaf_names(like), jax.tree.leaves(like), strict=True)
     )
     return f"{type(state).__name__}(size={index.ring.size if known else '?'}, {fields})"
 

@@ -1,6 +1,6 @@
 """`TrajectoryBuffer`: steps in time order, sampled through a view."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -8,7 +8,6 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
-from jaxreplay._base.pytrees import description
 from jaxreplay._base.records import Step
 from jaxreplay._base.stats import TrajectoryStats
 from jaxreplay._buffers import changes
@@ -16,12 +15,13 @@ from jaxreplay._buffers.changes import Windowed, checked
 from jaxreplay._buffers.replay import Taking, check_common, offer
 from jaxreplay._buffers.state import TrajectoryState
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
+from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay._parts.samplers import Sampler, Uniform
 from jaxreplay._parts.views import NStep, View, reach_of
 
 
 @named_scopes
-@description("capacity", "num_envs")
+@pytree_dataclass
 @dataclass(frozen=True, repr=False)
 class TrajectoryBuffer(Taking[TrajectoryState], Windowed):
     """Stores the `Step`s of `num_envs` environments, with each observation stored once.
@@ -38,10 +38,10 @@ class TrajectoryBuffer(Taking[TrajectoryState], Windowed):
         sampler: How steps are chosen, among those that the view can show.
     """
 
-    capacity: int
+    capacity: int = field(metadata=STATIC)
     _: KW_ONLY
     sampler: Sampler = Uniform()  # noqa: RUF009 (parts are frozen)
-    num_envs: int = 1
+    num_envs: int = field(default=1, metadata=STATIC)
     view: View = NStep()  # noqa: RUF009
 
     def __post_init__(self) -> None:

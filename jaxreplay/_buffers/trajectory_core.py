@@ -15,13 +15,13 @@ from jaxreplay._backend.jit import compiled, largest_of_all
 from jaxreplay._backend.versions import fori_loop
 from jaxreplay._base.batch import Receipt
 from jaxreplay._base.matching import all_allowed, gaps_between
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.records import Step
 from jaxreplay._base.stats import TrajectoryStats
 from jaxreplay._buffers.engine import operation
 from jaxreplay._buffers.env_core import EnvCore, joined
 from jaxreplay._buffers.rows import Rows, cast, first_rows
 from jaxreplay._buffers.state import Index, TrajectoryState
+from jaxreplay._common.pytrees import PyTree, pytree_dataclass
 from jaxreplay._index.env_rings import Reach, carry
 from jaxreplay._index.spans import Scattered, Spans
 from jaxreplay._index.step_rings import Arrival, StepRings
@@ -36,7 +36,7 @@ from jaxreplay._storage.storage import Maker
 _BLOCK = 64  # The fewest steps that `_finish` revises at a time.
 
 
-@description("capacity", "num_envs")
+@pytree_dataclass
 @dataclass(frozen=True, repr=False)
 class TrajectoryCore(EnvCore):
     view: views.View

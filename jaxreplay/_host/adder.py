@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
-from jaxreplay._base.pytrees import PyTree, flatten
-from jaxreplay._base.signals import SignalsHeld
 from jaxreplay._buffers.rows import Rows
+from jaxreplay._common.pytrees import PyTree, flatten
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host import context, writes
 from jaxreplay._host.lengths import Lengths, unpad
 from jaxreplay._host.monitor import Demand, Monitor

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._base.batch import Batch, Receipt
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._buffers import shaped
 from jaxreplay._buffers.engine import Change
 from jaxreplay._buffers.rows import Rows
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host import writes
 from jaxreplay._host.writes import Layout, Run
 

@@ -6,7 +6,7 @@ import weakref
 import jax
 
 from jaxreplay._backend.versions import may_be_tracing
-from jaxreplay._base.pytrees import PyTree, is_traced
+from jaxreplay._common.pytrees import PyTree, is_traced
 
 OTHER_PROCESS = (
     "A Stateful belongs to the process that made it, and another process would only change a copy. "

@@ -13,12 +13,12 @@ import numpy as np
 
 from jaxreplay._backend.versions import is_committed
 from jaxreplay._base.batch import Batch, Receipt
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.stats import whole
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.engine import Change
 from jaxreplay._buffers.rows import Rows
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host import calls, writes
 from jaxreplay._host.calls import DrawKind, Program
 from jaxreplay._host.donated import DonatedState

@@ -21,7 +21,7 @@ from jaxreplay._backend.versions import (
     is_x64_enabled,
 )
 from jaxreplay._base.batch import Batch
-from jaxreplay._base.pytrees import PyTree, flatten
+from jaxreplay._common.pytrees import PyTree, flatten
 from jaxreplay._host import bundle, context, staging
 from jaxreplay._storage.stand_ins import Elsewhere
 from jaxreplay._storage.storage import Storage, is_storage

@@ -7,9 +7,9 @@ import jax
 
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch
-from jaxreplay._base.signals import SignalsHeld
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.core import Core
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host.calls import DrawKind, draw_kind
 from jaxreplay._host.writes import Write
 from jaxreplay._parts.samplers import Sampler

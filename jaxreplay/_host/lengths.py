@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 
 
 class Lengths:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreplay._backend.versions import may_be_tracing
 from jaxreplay._base.batch import Batch
-from jaxreplay._base.signals import SignalsHeld
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host import context, limit
 from jaxreplay._host.deferred import DeferredState
 from jaxreplay._host.draws import Delivery, Request

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._buffers.engine import Engine
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host import context
 from jaxreplay._storage.device import DeviceStorage
 from jaxreplay._storage.disk import DiskStorage

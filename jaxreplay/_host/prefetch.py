@@ -4,7 +4,7 @@ import concurrent.futures
 from concurrent.futures import Future
 
 from jaxreplay._base.batch import Batch
-from jaxreplay._base.signals import SignalsHeld
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host.deferred import DeferredState
 from jaxreplay._host.draws import Request
 

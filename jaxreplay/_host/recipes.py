@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxreplay._base import checks
-from jaxreplay._base.signals import SignalsHeld
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host.writes import Layout, Write
 
 Converter = Callable[[Any], bytes]

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree, paths
 from jaxreplay._buffers.changes import engine_of
+from jaxreplay._common.pytrees import PyTree, leaf_names
 from jaxreplay._host import placement
 from jaxreplay._host.deferred import DeferredState
 from jaxreplay._host.keys import Keys
@@ -94,7 +94,7 @@ def _terms(limit: RateLimit) -> list[float]:
 
 def _hyperparameters(buffer: Any) -> dict[str, Any]:
     """Returns the hyperparameters by their paths, with None for those that are not set."""
-    names = paths(jax.tree.map(lambda _: 0, buffer, is_leaf=_is_none))
+    names = leaf_names(jax.tree.map(lambda _: 0, buffer, is_leaf=_is_none))
     return dict(zip(names, jax.tree.leaves(buffer, is_leaf=_is_none), strict=True))
 
 

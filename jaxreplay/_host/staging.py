@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._storage.stand_ins import Staged
 
 Slots = dict[str, Array]  # By the role of their storage.

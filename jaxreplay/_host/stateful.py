@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
-from jaxreplay._base.disk import PathLike
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.changes import Predicate, engine_of
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Change
+from jaxreplay._common.disk import PathLike
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host import context, draws, placement, saves
 from jaxreplay._host.adder import Adder
 from jaxreplay._host.deferred import DeferredState

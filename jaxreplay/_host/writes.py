@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree, flatten
 from jaxreplay._buffers.engine import Change
 from jaxreplay._buffers.rows import Rows, count_rows
+from jaxreplay._common.pytrees import PyTree, flatten
 
 # A block holds no more than this. With more rows, the queue's objects alone would set off Python's
 # garbage collector, and a Ctrl-C that arrives during a collection is lost in JAX's callback.

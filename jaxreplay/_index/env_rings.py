@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._backend.indexing import iota, peek
+from jaxreplay._common.pytrees import STATIC
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Listing(NamedTuple):
 @dataclass(frozen=True)
 class EnvRings(abc.ABC):
     extent: Array  # int32[2 or more, envs]: `head` and `sizes`, which one kernel can so move
-    reach: Reach = dataclasses.field(metadata={"static": True})
-    capacity: int = dataclasses.field(metadata={"static": True})
+    reach: Reach = dataclasses.field(metadata=STATIC)
+    capacity: int = dataclasses.field(metadata=STATIC)
 
     @property
     @abc.abstractmethod

@@ -13,7 +13,7 @@ from jaxreplay._backend.indexing import iota, peek, put
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base import random
-from jaxreplay._base.pytrees import PyTree, register_dataclass
+from jaxreplay._common.pytrees import STATIC, PyTree, register_dataclass
 from jaxreplay._index.table import SlotTable
 from jaxreplay._storage.stand_ins import Stack
 from jaxreplay._storage.storage import Storage
@@ -32,7 +32,7 @@ class HashTable:
     """
 
     links: Array  # int32[2 * capacity, 2]: each node's next and previous one; tiled
-    capacity: int = field(metadata={"static": True})
+    capacity: int = field(metadata=STATIC)
 
     @classmethod
     def empty(cls, capacity: int) -> "HashTable":

@@ -21,7 +21,7 @@ from jaxreplay._backend.cpu import pin
 from jaxreplay._backend.indexing import put, take
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.tiling import Tiling
-from jaxreplay._base.pytrees import register_dataclass
+from jaxreplay._common.pytrees import register_dataclass
 from jaxreplay._index.env_rings import EnvRings, Listing, Reach, along, carry, running_sum
 
 # The rows of `extent` after `head` and `sizes`.

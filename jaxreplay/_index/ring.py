@@ -11,7 +11,7 @@ from jaxreplay._backend.cpu import pin_together
 from jaxreplay._backend.indexing import iota, peek, put
 from jaxreplay._backend.numbers import count, ranks
 from jaxreplay._backend.tiling import Tiling
-from jaxreplay._base.pytrees import register_dataclass
+from jaxreplay._common.pytrees import STATIC, register_dataclass
 
 
 @register_dataclass
@@ -29,7 +29,7 @@ class Ring:
     places: Array | None  # int32[capacity], the inverse of `slots`; None in a ring by age
     extent: Array  # int32[2]: the tail and the size, side by side so that one kernel moves both
     mixed: Array  # bool[]; until it is set, `slots` is 0, 1, 2...
-    capacity: int = dataclasses.field(metadata={"static": True})
+    capacity: int = dataclasses.field(metadata=STATIC)
 
     @classmethod
     def empty(cls, capacity: int, *, by_age: bool) -> "Ring":

@@ -1,6 +1,6 @@
 """The sum tree on its own, for users."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ from jaxreplay._backend.indexing import put_largest, take
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import is_negative
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import description
+from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay._index.tree import FAN, Draw, Nodes, SumTree
 
 
-@description("capacity")
+@pytree_dataclass
 @dataclass(frozen=True)
 class SegmentTree:
     """`capacity` weights, with their total, prefix search and weighted draws in O(log capacity).
@@ -30,7 +30,7 @@ class SegmentTree:
     (4.0, [0, 2])
     """
 
-    capacity: int
+    capacity: int = field(metadata=STATIC)
 
     def __post_init__(self) -> None:
         capacity = checks.whole_number("capacity", self.capacity, most=checks.MAX_CAPACITY)

@@ -18,7 +18,7 @@ from jaxreplay._backend.cpu import pin
 from jaxreplay._backend.indexing import peek
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.tiling import Tiling
-from jaxreplay._base.pytrees import register_dataclass
+from jaxreplay._common.pytrees import register_dataclass
 from jaxreplay._index.env_rings import EnvRings, Listing, Reach, along, carry, running_sum
 
 _PROBES = 8  # Steps of each ring that are quicker to read than to search.

@@ -23,8 +23,8 @@ from jaxreplay._backend.rows import scatter_rows
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base import stats
 from jaxreplay._base.batch import Batch, Ids
-from jaxreplay._base.pytrees import PyTree, register_dataclass
 from jaxreplay._base.stats import Count
+from jaxreplay._common.pytrees import STATIC, PyTree, register_dataclass
 from jaxreplay._index.least import MOST_USES
 from jaxreplay._index.tree import Draw, Nodes, Tree, after
 
@@ -123,7 +123,7 @@ class SlotTable:
     trees: dict[str, Nodes]  # derived from the entries
     largest: Array  # float32[]; the default priority
     counts: Count  # one for each field of Stats
-    capacity: int = dataclasses.field(metadata={"static": True})
+    capacity: int = dataclasses.field(metadata=STATIC)
     uses: Array | None = None  # int32[capacity], tiled
 
     @classmethod

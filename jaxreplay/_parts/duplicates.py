@@ -7,7 +7,7 @@ from jax import Array
 from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import vary
 from jaxreplay._backend.versions import while_loop
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._index.hash_table import same_bits
 from jaxreplay._parts.overflow import Placer
 

@@ -13,8 +13,8 @@ from jaxreplay._backend.cpu import chase
 from jaxreplay._backend.indexing import iota, is_last, peek
 from jaxreplay._backend.numbers import count, ranks
 from jaxreplay._base import random
-from jaxreplay._base.pytrees import description
 from jaxreplay._base.stats import Count, as_stats
+from jaxreplay._common.pytrees import pytree_dataclass
 from jaxreplay._index.least import LeastTree
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.table import Entries, SlotTable, TreeSpec, rank_of
@@ -48,7 +48,7 @@ _AMONG_ALL = Traits(
 )
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class DropOldest(Overflow):
     """A full buffer overwrites its oldest item."""
@@ -59,7 +59,7 @@ class DropOldest(Overflow):
         return functools.partial(wrap_around, ring)
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Reject(Overflow):
     """A full buffer refuses new rows."""
@@ -68,7 +68,7 @@ class Reject(Overflow):
         return functools.partial(fill, ring)
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class DropLowest(Overflow):
     """A full buffer replaces its item of lowest priority, if the new row's priority is higher.
@@ -91,7 +91,7 @@ class DropLowest(Overflow):
         return functools.partial(_outrank, ring, lowest, rank_of(priority))
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Reservoir(Overflow):
     """The k-th row replaces a random item with probability `capacity / k`, or is refused.

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import paths
+from jaxreplay._common.pytrees import leaf_names
 from jaxreplay._index.table import Specs, TreeSpec
 
 
@@ -58,4 +58,4 @@ def saved_form(role: str, part: Part) -> dict[str, Any]:
     """Its name and hyperparameters, as JSON: through float32, and in their shortest spelling."""
     values = (np.asarray(leaf, np.float32) for leaf in jax.tree.leaves(part))
     numbers = (value.astype(str).astype(float).tolist() for value in values)
-    return {role: name_of(part), **dict(zip(paths(part), numbers, strict=True))}
+    return {role: name_of(part), **dict(zip(leaf_names(part), numbers, strict=True))}

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxreplay._backend.jit import largest_of_all
 from jaxreplay._backend.numbers import count, flush, is_negative, ranks
 from jaxreplay._backend.versions import fori_loop
 from jaxreplay._base import checks, random
-from jaxreplay._base.pytrees import description, is_traced
+from jaxreplay._common.pytrees import STATIC, is_traced, pytree_dataclass
 from jaxreplay._index.least import LevelTree
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.table import Entries, SlotTable, TreeSpec, rank_of
@@ -132,7 +132,7 @@ class Sampler(Part, abc.ABC):
         return fori_loop(rounds, lambda _, ring: ring.remove(slot), ring)
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Uniform(Sampler):
     """Every stored item is equally likely."""
@@ -192,7 +192,7 @@ class TreeSampler(Sampler):
         return draw, None if pool.nodes is None else (nodes, leaves)
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Evenly(TreeSampler):
     """Stands in for `Uniform` where listing the slots that can be drawn would take a scan."""
@@ -200,7 +200,7 @@ class Evenly(TreeSampler):
     _traits = Traits(random=True, uniform=True, indexed=True)
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Prioritized(TreeSampler):
     """Samples in proportion to `(priority + epsilon) ** alpha`, as in Schaul et al. 2016.
@@ -236,7 +236,7 @@ class Prioritized(TreeSampler):
         return jnp.where(drawable, self._weight(entries.priority), 0)
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Softmax(TreeSampler):
     """Samples in proportion to `exp(priority / temperature)`, for scores of any size and sign.
@@ -277,7 +277,7 @@ class Softmax(TreeSampler):
         return Sampler._total(self, pool)
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class LeastUsed(TreeSampler):
     """Samples uniformly among the items that `take` has returned the fewest times.
@@ -306,7 +306,7 @@ class LeastUsed(TreeSampler):
         return self._open(pool)[1].root[1].astype(jnp.float32)
 
 
-@description("fn")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Weighted(TreeSampler):
     """Samples in proportion to `fn(priority, age, version, valid)`, at O(capacity) per call.
@@ -316,7 +316,7 @@ class Weighted(TreeSampler):
     sampled, nor are those whose weight is negative or not finite.
     """
 
-    fn: Callable[[Array, Array, Array, Array], ArrayLike]
+    fn: Callable[[Array, Array, Array, Array], ArrayLike] = field(metadata=STATIC)
 
     _traits = _BY_WEIGHT
 
@@ -390,7 +390,7 @@ class ByAge(Ordered):
         return ring.remove_near_end(slot, leaving, newest=self._newest)
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Oldest(ByAge):
     """First in, first out."""
@@ -398,7 +398,7 @@ class Oldest(ByAge):
     _newest = False
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Newest(ByAge):
     """Last in, first out."""
@@ -406,7 +406,7 @@ class Newest(ByAge):
     _newest = True
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Highest(Ordered):
     """The highest priority first. Ties go to the oldest."""
@@ -417,7 +417,7 @@ class Highest(Ordered):
         return ~rank_of(entries.priority), entries.serial.high, entries.serial.low
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Lowest(Ordered):
     """The lowest priority first. Ties go to the oldest."""

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 import jax
@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.indexing import iota, peek
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import checks, random
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.records import Step, Transition, Window
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 from jaxreplay._index.env_rings import Reach
 from jaxreplay._index.step_rings import StepRings
 from jaxreplay._index.tree import Draw
@@ -90,7 +90,7 @@ def _show(view: View, rows: Reads) -> PyTree:
     return jax.tree.map(lambda field: given.get(id(field), field), jax.vmap(view._show)(rows))
 
 
-@description("n", "history", "padding")
+@pytree_dataclass
 @dataclass(frozen=True)
 class NStep(View):
     """Samples n-step `Transition`s, shortened to the m < n steps left at an episode's end.
@@ -116,11 +116,11 @@ class NStep(View):
     ([7, 7], 1.5, 0.25, [8, 9])
     """
 
-    n: int = 1
+    n: int = field(default=1, metadata=STATIC)
     gamma: float | Array = 0.99
-    history: int = 1
+    history: int = field(default=1, metadata=STATIC)
     _: KW_ONLY
-    padding: Literal["repeat", "zeros"] = "repeat"
+    padding: Literal["repeat", "zeros"] = field(default="repeat", metadata=STATIC)
     horizon: int | Array | None = None
 
     def __post_init__(self) -> None:
@@ -163,7 +163,7 @@ class NStep(View):
         )
 
 
-@description("length", "period", "burn_in", "across_episodes")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Sequences(View):
     """Samples `Window`s, whose fields are [batch, burn_in + length, ...].
@@ -186,10 +186,10 @@ class Sequences(View):
     ([[0, 7, 8], [7, 8, 0]], [[False, True, True], [True, True, False]])
     """
 
-    length: int
-    period: int = 1
-    burn_in: int = 0
-    across_episodes: bool = False
+    length: int = field(metadata=STATIC)
+    period: int = field(default=1, metadata=STATIC)
+    burn_in: int = field(default=0, metadata=STATIC)
+    across_episodes: bool = field(default=False, metadata=STATIC)
 
     _traits = Traits(windowed=True)
 
@@ -227,7 +227,7 @@ def _with_desired_goal(obs: PyTree, goal: PyTree) -> PyTree:
     return {**obs, "desired_goal": goal}
 
 
-@description("goal_fn", "reward_fn", "strategy", "relabel_fn", "terminated_fn")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Hindsight(View):
     """Samples one-step `Transition`s, some relabelled with a goal that their episode reached.
@@ -249,14 +249,18 @@ class Hindsight(View):
             goal ends an episode. By default a step keeps its own flag.
     """
 
-    goal_fn: Callable[[PyTree], PyTree]
-    reward_fn: Callable[[Step, PyTree], ArrayLike]
+    goal_fn: Callable[[PyTree], PyTree] = field(metadata=STATIC)
+    reward_fn: Callable[[Step, PyTree], ArrayLike] = field(metadata=STATIC)
     _: KW_ONLY
-    strategy: Literal["future", "final", "episode", "geometric"] = "future"
+    strategy: Literal["future", "final", "episode", "geometric"] = field(
+        default="future", metadata=STATIC
+    )
     share: float | Array = 0.8
     gamma: float | Array = 0.99
-    relabel_fn: Callable[[PyTree, PyTree], PyTree] = _with_desired_goal
-    terminated_fn: Callable[[Step, PyTree], ArrayLike] | None = None
+    relabel_fn: Callable[[PyTree, PyTree], PyTree] = field(
+        default=_with_desired_goal, metadata=STATIC
+    )
+    terminated_fn: Callable[[Step, PyTree], ArrayLike] | None = field(default=None, metadata=STATIC)
 
     _traits = Traits(random=True)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import is_traced
+from jaxreplay._common.pytrees import is_traced
 from jaxreplay._rollouts.rollout import Rollout
 
 

@@ -7,7 +7,7 @@ the caches and page tables instead of one per field. A spare last row stays zero
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -21,7 +21,7 @@ from jaxreplay._backend.numbers import bit_width
 from jaxreplay._backend.rows import RowPart, gather_parts, scatter_rows
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._backend.versions import while_loop
-from jaxreplay._base.pytrees import PyTree, description, paths
+from jaxreplay._common.pytrees import STATIC, PyTree, leaf_names, pytree_dataclass
 from jaxreplay._storage.storage import Fields, Storage
 
 _SMALL = 512  # Bytes. A larger field costs more to copy out of a shared row than to fetch alone.
@@ -65,11 +65,11 @@ class Layout(NamedTuple):
         return _decode(stored, self.fields[number].dtype)
 
 
-@description("layout")
+@pytree_dataclass
 @dataclass(frozen=True)
 class DeviceStorage(Storage):
     arrays: tuple[Array, ...]
-    layout: Layout
+    layout: Layout = field(metadata=STATIC)
 
     traceable = True
     while_loop = staticmethod(while_loop)
@@ -179,7 +179,7 @@ def layout_of(like: PyTree, capacity: int) -> Layout:
 @functools.lru_cache(maxsize=128)  # Equal layouts are then one object, and quick to compare.
 def _layout(structure: Any, fields: tuple[ShapeDtypeStruct, ...], capacity: int) -> Layout:
     """It goes by the fields' names, so it is the same whatever containers they are in."""
-    names = paths(structure.unflatten(fields))
+    names = leaf_names(structure.unflatten(fields))
     groups: dict[np.dtype | int, list[int]] = {}
     flags = []
     for i in sorted(range(len(fields)), key=names.__getitem__):

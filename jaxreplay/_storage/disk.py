@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxreplay._base.disk import (
+from jaxreplay._common.disk import (
     LockedFile,
     PathLike,
     local_path,

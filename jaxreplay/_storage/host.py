@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._storage.storage import Fields, Maker, Storage
 
 _ALIGNMENT = 64  # JAX takes such host memory over on a CPU, and copies any other.

@@ -1,5 +1,6 @@
 """What takes the place of storages on the host: in compiled code, and in a stack of states."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -7,7 +8,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree, description, flatten
+from jaxreplay._common.pytrees import STATIC, PyTree, flatten, pytree_dataclass
 from jaxreplay._storage.storage import Fields, Storage
 
 
@@ -43,12 +44,12 @@ class Elsewhere(Storage):
         raise TypeError("Compiled code cannot write items that are on the host.")
 
 
-@description("stand_in")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Staged(Storage):
     """Lets an add be compiled whole. The host reads its rows before, and writes them after."""
 
-    stand_in: Elsewhere
+    stand_in: Elsewhere = dataclasses.field(metadata=STATIC)
     rows_read: PyTree  # What the add's one read gives, if it makes any.
     writes: tuple[tuple[Any, Fields], ...] = ()  # The slots and fields that it writes.
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._backend.indexing import iota
-from jaxreplay._base.pytrees import PyTree, is_traced
+from jaxreplay._common.pytrees import PyTree, is_traced
 
 _BLOCK = 2**28  # Bytes of items that a compiled pass over all of them holds at a time.
 STREAM = 2**24  # The same, for a pass on the host.

@@ -1,6 +1,6 @@
 """An array of buffers behind one set of methods."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from jax import Array
@@ -9,19 +9,19 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers import changes, shaped
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.changes import Changeable, Predicate, checked, engine_of
 from jaxreplay._buffers.replay import nbytes, offer, pop, take
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 from jaxreplay._parts.samplers import Sampler
 from jaxreplay._storage.device import DeviceStorage
 from jaxreplay._wrappers.buckets import BucketedState, Buckets
 
 
 @named_scopes
-@description("num_buckets")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Bucketed(Changeable):
     """`num_buckets` buffers like `buffer`, each with its own capacity, order and uniqueness.
@@ -38,7 +38,7 @@ class Bucketed(Changeable):
     """
 
     buffer: Buffer
-    num_buckets: int
+    num_buckets: int = field(metadata=STATIC)
 
     def __post_init__(self) -> None:
         checks.part("buffer", self.buffer, Buffer, "jxr.shuffle(1000)")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,12 @@ from jaxreplay._backend.jit import compiled, vary
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, shifted
-from jaxreplay._base.pytrees import PyTree, description, register_dataclass
 from jaxreplay._base.stats import Count, Stats, as_stats, zero_counts
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.engine import Change, Engine, operation
 from jaxreplay._buffers.rows import Rows, count_rows
 from jaxreplay._buffers.state import BufferState, Index, describe
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass, register_dataclass
 from jaxreplay._storage.stand_ins import Stack
 from jaxreplay._storage.storage import Maker, is_storage
 
@@ -38,11 +38,11 @@ class BucketedState:
         return describe(self, self.buckets.like, self.buckets.index)
 
 
-@description("num_buckets")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Buckets(Engine):
     core: BufferCore
-    num_buckets: int
+    num_buckets: int = field(metadata=STATIC)
     # The one to read, or None for all. As a JAX value it may be out of range, and reads as empty.
     bucket: Any = None
 

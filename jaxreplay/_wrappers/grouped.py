@@ -1,6 +1,6 @@
 """A buffer of whole groups, whose rows arrive one by one."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -8,17 +8,17 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.stats import GroupedStats
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.changes import checked, engine_of
 from jaxreplay._buffers.replay import Removing, offer
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 from jaxreplay._wrappers import groups
 from jaxreplay._wrappers.groups import GroupedState, Groups
 
 
 @named_scopes
-@description("group_size", "max_open")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Grouped(Removing[GroupedState]):
     """Collects rows into groups, such as a prompt's rollouts. Each group is one item of `buffer`.
@@ -38,9 +38,9 @@ class Grouped(Removing[GroupedState]):
     """
 
     buffer: Buffer
-    group_size: int
+    group_size: int = field(metadata=STATIC)
     _: KW_ONLY
-    max_open: int
+    max_open: int = field(metadata=STATIC)
 
     def __post_init__(self) -> None:
         checks.part("buffer", self.buffer, Buffer, "jxr.fifo(1000)")

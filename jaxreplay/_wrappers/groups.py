@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +15,12 @@ from jaxreplay._backend.jit import compiled, repeat, vary
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt, receipt_of
-from jaxreplay._base.pytrees import PyTree, description, register_dataclass
 from jaxreplay._base.stats import Count, GroupedStats
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.engine import Change, Engine, operation
 from jaxreplay._buffers.rows import Rows, cast, count_rows, first_rows, with_rollout_version
 from jaxreplay._buffers.state import BufferState, Index, describe
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass, register_dataclass
 from jaxreplay._index.open_groups import Joins, NewRows, OpenGroups
 from jaxreplay._storage.storage import Maker, Storage
 
@@ -51,12 +51,12 @@ class Finished(NamedTuple):
     key: Any
 
 
-@description("group_size", "max_open")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Groups(Engine):
     core: BufferCore
-    group_size: int
-    max_open: int
+    group_size: int = field(metadata=STATIC)
+    max_open: int = field(metadata=STATIC)
 
     def members(self, state: GroupedState) -> BufferState:
         return state.whole

@@ -15,9 +15,9 @@ from jaxreplay._backend import versions
 from jaxreplay._backend.collectives import at_once
 from jaxreplay._backend.indexing import iota, peek
 from jaxreplay._base.batch import Batch, Ids
-from jaxreplay._base.pytrees import PyTree, register_dataclass
 from jaxreplay._base.stats import Count
 from jaxreplay._buffers.core import Core
+from jaxreplay._common.pytrees import PyTree, register_dataclass
 from jaxreplay._index.tree import Draw, SumTree
 
 

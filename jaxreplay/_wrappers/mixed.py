@@ -12,17 +12,17 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Ids
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._buffers import shaped
 from jaxreplay._buffers.changes import Windowed, checked, engine_of
 from jaxreplay._buffers.core import Core
+from jaxreplay._common.pytrees import PyTree, pytree_dataclass
 from jaxreplay._parts.part import traits
 from jaxreplay._parts.views import View
 from jaxreplay._wrappers.sources import MixedBatch, Sources, States
 
 
 @named_scopes
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Mixed(Windowed):
     """Samples each batch from several buffers in given shares. Its state is a tuple of theirs.

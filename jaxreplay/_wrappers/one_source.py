@@ -1,31 +1,31 @@
 """One source of a `Mixed`, as an engine that takes the states of all of them."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from jaxreplay._base.batch import Batch, Ids, Receipt, shifted
-from jaxreplay._base.pytrees import PyTree, description
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Change, Engine
 from jaxreplay._buffers.rows import Rows
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 from jaxreplay._storage.storage import Maker
 
 States = tuple[Any, ...]
 
 
-@description("number", "offset")
+@pytree_dataclass
 @dataclass(frozen=True)
 class OneSource(Engine):
     """Its ids are those of the mix, so the slots of the other sources are out of its range."""
 
     core: Core
-    number: int
-    offset: int  # The mix's number for its first slot.
+    number: int = field(metadata=STATIC)
+    offset: int = field(metadata=STATIC)  # The mix's number for its first slot.
 
     def members(self, state: States) -> Any:
         return state[self.number]

@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec as P
 from jaxreplay._backend.indexing import iota, put, take
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
-from jaxreplay._base.pytrees import PyTree, is_traced
 from jaxreplay._base.stats import Stats, tally
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.changes import engine_of
@@ -22,6 +21,7 @@ from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.sequence_core import SequenceCore
 from jaxreplay._buffers.snapshot import snapshot_of, state_of
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
+from jaxreplay._common.pytrees import PyTree, is_traced
 from jaxreplay._parts.cursor import Cursor, Reads
 from jaxreplay._parts.overflow import Reservoir
 from jaxreplay._storage.device import DeviceStorage

@@ -1,6 +1,6 @@
 """One buffer over many devices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from jax import Array
@@ -10,13 +10,13 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids
-from jaxreplay._base.pytrees import description
 from jaxreplay._buffers import changes, shaped
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.changes import Predicate, Windowed, checked, engine_of
 from jaxreplay._buffers.replay import Replay
 from jaxreplay._buffers.sequence import SequenceBuffer
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
+from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay._parts.part import Part, traits
 from jaxreplay._parts.samplers import Sampler
 from jaxreplay._parts.views import View
@@ -25,7 +25,7 @@ from jaxreplay._wrappers.shards import Shards
 
 
 @named_scopes
-@description("mesh", "axis")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Sharded(Replay[ShardedState], Windowed):
     """One buffer made of a shard like `buffer` on each device along a mesh's `axis`.
@@ -43,8 +43,8 @@ class Sharded(Replay[ShardedState], Windowed):
     """
 
     buffer: Buffer | TrajectoryBuffer | SequenceBuffer
-    mesh: Mesh
-    axis: str
+    mesh: Mesh = field(metadata=STATIC)
+    axis: str = field(metadata=STATIC)
 
     def __post_init__(self) -> None:
         if not isinstance(self.buffer, Buffer | TrajectoryBuffer | SequenceBuffer):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -15,24 +15,24 @@ from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
-from jaxreplay._base.pytrees import PyTree, description, flatten
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Change, Engine
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import Index, State
+from jaxreplay._common.pytrees import STATIC, PyTree, flatten, pytree_dataclass
 from jaxreplay._index.tree import Draw
 from jaxreplay._parts.part import traits
 from jaxreplay._storage.storage import Maker
 from jaxreplay._wrappers.mesh import Shard, ShardedState, mapped, weigh_shards
 
 
-@description("mesh", "axis")
+@pytree_dataclass
 @dataclass(frozen=True)
 class Shards(Engine):
     core: Core
-    mesh: Mesh
-    axis: str
+    mesh: Mesh = field(metadata=STATIC)
+    axis: str = field(metadata=STATIC)
 
     @property
     def num_shards(self) -> int:

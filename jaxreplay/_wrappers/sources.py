@@ -13,11 +13,11 @@ from jax import Array, lax
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import checks, random
 from jaxreplay._base.batch import Batch, Data, Ids, shifted
-from jaxreplay._base.pytrees import PyTree, description, register_dataclass
 from jaxreplay._base.stats import NAMES, Count, Stats
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Change, Engine, Router, operation
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
+from jaxreplay._common.pytrees import PyTree, pytree_dataclass, register_dataclass
 from jaxreplay._parts.part import traits
 from jaxreplay._parts.views import View
 from jaxreplay._wrappers.one_source import OneSource, States
@@ -47,7 +47,7 @@ class Unmerged(NamedTuple):
     parts: tuple[PyTree, ...]  # n rows of each source: its data, or the plan of what to read
 
 
-@description()
+@pytree_dataclass
 @dataclass(frozen=True)
 class Sources(Router):
     cores: tuple[Core, ...]

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxreplay._base.matching import observations_match
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 
 _NO_STEP = -1
 _PROBES = 64  # How many steps are tried against every stride.

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxreplay._base.checks import field_names
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 
 
 class BadValue(ValueError):

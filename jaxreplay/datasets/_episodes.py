@@ -11,10 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay._base.checks import field_names
-from jaxreplay._base.disk import PathLike
 from jaxreplay._base.matching import observations_match
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
+from jaxreplay._common.disk import PathLike
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _collect, _columns, _fill, _holdout, _save
 from jaxreplay.datasets._origins import Origin, join_origins
 

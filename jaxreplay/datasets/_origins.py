@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
+from jaxreplay._common.pytrees import PyTree
 
 if TYPE_CHECKING:
     from jaxreplay.datasets._episodes import Episodes

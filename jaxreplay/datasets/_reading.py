@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxreplay._base.signals import SignalsHeld
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay.datasets._episodes import Episodes
 from jaxreplay.datasets._fields import Fields
 from jaxreplay.datasets._progress import progress

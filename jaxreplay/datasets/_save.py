@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxreplay._base.disk import PathLike, grow, make_folder, sync
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
-from jaxreplay._base.signals import SignalsHeld
+from jaxreplay._common.disk import PathLike, grow, make_folder, rename_durably, sync
+from jaxreplay._common.pytrees import PyTree
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay.datasets import _minari_root
 from jaxreplay.datasets._origins import SPACES, Copier, Origin, Original
 from jaxreplay.datasets._progress import progress
@@ -79,14 +79,13 @@ def save(
         metadata = _write(data / MAIN_FILE, parts, missing, allow_partial)
         metadata["dataset_id"] = location.dataset_id
         (data / METADATA).write_text(json.dumps(metadata))
-        for written in (data / MAIN_FILE, data / METADATA, data, draft):
+        for written in (data / MAIN_FILE, data / METADATA, data):
             sync(written)
         make_folder(folder.parent)
         _minari_root.mark_namespaces(location)
-        draft.rename(folder)
+        rename_durably(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    sync(folder.parent)
 
 
 def _write(

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 
 Space = dict[str, Any]
 

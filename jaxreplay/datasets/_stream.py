@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from jaxreplay._base import checks
-from jaxreplay._base.disk import PathLike
 from jaxreplay._base.records import Step
+from jaxreplay._common.disk import PathLike
 from jaxreplay._host.stateful import Stateful
 from jaxreplay.datasets import _fill, _holdout, _save
 from jaxreplay.datasets._episodes import NO_TRANSITION, Episodes, alike, join, summarize

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree, paths
+from jaxreplay._common.pytrees import PyTree, leaf_names
 
 VERSIONS = {"checkpoint": 2, "journal": 3}
 
@@ -42,12 +42,14 @@ def check_settings(saved: About, given: About, source: Any) -> None:
 
 def named(tree: PyTree) -> list[tuple[str, Any]]:
     """The leaves with their paths, such as "obs/image", in the order of those."""
-    return sorted(zip(paths(tree), jax.tree.leaves(tree), strict=True), key=lambda pair: pair[0])
+    return sorted(
+        zip(leaf_names(tree), jax.tree.leaves(tree), strict=True), key=lambda pair: pair[0]
+    )
 
 
 def refill(tree: PyTree, leaves: list[Any]) -> PyTree:
     """A tree like `tree` around other leaves, which are in the order of `named`."""
-    names = paths(tree)
+    names = leaf_names(tree)
     order = sorted(range(len(names)), key=names.__getitem__)
     return jax.tree.unflatten(jax.tree.structure(tree), [leaves[i] for i in np.argsort(order)])
 

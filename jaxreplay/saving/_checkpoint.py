@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreplay._base.disk import PathLike, local_path
-from jaxreplay._base.pytrees import PyTree, is_traced
+from jaxreplay._common.disk import PathLike, local_path
+from jaxreplay._common.pytrees import PyTree, is_traced
 from jaxreplay._wrappers.mixed import Mixed
 from jaxreplay.saving import _about, _extras, _folder
 from jaxreplay.saving._about import About

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from typing_extensions import Self
 
-from jaxreplay._base import disk
+from jaxreplay._common import disk
 
 _REVOKED = ".revoked"
 _NAME = re.compile(r"(?P<host>[0-9a-f]{8})-(?P<process>\d{1,9})-")

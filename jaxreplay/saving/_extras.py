@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreplay._backend.versions import wrap_key_data
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay.saving import _about
 from jaxreplay.saving._about import About
 from jaxreplay.saving._folder import Folder

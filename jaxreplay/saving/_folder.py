@@ -22,8 +22,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._base import disk
-from jaxreplay._base.signals import SignalsHeld
+from jaxreplay._common import disk
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay.saving import _about, _arrays
 from jaxreplay.saving._about import About
 from jaxreplay.saving._team import Team
@@ -57,9 +57,7 @@ def write(path: Path, about: About, arrays: dict[str, Any]) -> None:
             manifest["checksum"] = _checksum(manifest)
             with open(_draft(path, name), "r+", encoding="utf-8") as draft:
                 json.dump(manifest, draft, indent=1)
-            disk.sync(_draft(path, name))
-            os.replace(_draft(path, name), path / MANIFEST)
-            disk.sync(path)
+            disk.rename_durably(_draft(path, name), path / MANIFEST)
 
         name = team.first(begin)
         try:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxreplay._base import disk
+from jaxreplay._common import disk
 
 File = io.FileIO | io.BufferedReader  # Only its descriptor is used.
 Payload = Callable[[], Iterable[Any]]  # Gives the same pieces for the checksum and to be written.

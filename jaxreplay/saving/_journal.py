@@ -11,13 +11,13 @@ import numpy as np
 from typing_extensions import Self
 
 from jaxreplay._backend.jit import compiled
-from jaxreplay._base import disk
-from jaxreplay._base.pytrees import PyTree, paths
 from jaxreplay._base.stats import words
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.snapshot import state_of
 from jaxreplay._buffers.state import BufferState, Index
+from jaxreplay._common import disk
+from jaxreplay._common.pytrees import PyTree, leaf_names
 from jaxreplay._storage.storage import Storage
 from jaxreplay.saving import _about, _older_journals
 from jaxreplay.saving._about import About
@@ -156,7 +156,7 @@ class Journal:
         about |= _about.fields(state)
         if saved := self._history.about:
             # A journal holds no weights, so these may be annealed.
-            annealed = {name: about["buffer"][name] for name in paths(buffer.sampler)}
+            annealed = {name: about["buffer"][name] for name in leaf_names(buffer.sampler)}
             _about.check_settings(saved["buffer"] | annealed, about["buffer"], self._file.path)
             _about.check_fields(saved, state, self._file.path)
         return about

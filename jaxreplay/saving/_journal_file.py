@@ -4,8 +4,8 @@ import os
 import stat
 from pathlib import Path
 
-from jaxreplay._base import disk
-from jaxreplay._base.signals import SignalsHeld
+from jaxreplay._common import disk
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay.saving import _frames
 from jaxreplay.saving._claim import Claim, another_writer
 from jaxreplay.saving._frames import Payload

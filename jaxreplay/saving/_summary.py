@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxreplay._base.disk import PathLike, local_path
 from jaxreplay._base.stats import NAMES, whole
+from jaxreplay._common.disk import PathLike, local_path
 from jaxreplay.saving import _about, _folder
 from jaxreplay.saving._about import About
 from jaxreplay.saving._folder import Folder

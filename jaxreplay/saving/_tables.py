@@ -16,13 +16,13 @@ from jax.sharding import PartitionSpec as P
 
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import checks
-from jaxreplay._base.pytrees import PyTree, paths
 from jaxreplay._base.stats import Count
 from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Engine
 from jaxreplay._buffers.snapshot import Snapshot, heads_for, index_of, snapshot_of
 from jaxreplay._buffers.state import Index
+from jaxreplay._common.pytrees import PyTree, leaf_names
 from jaxreplay._storage.device import DeviceStorage, Layout, layout_of
 from jaxreplay._storage.storage import Storage
 from jaxreplay._wrappers.buckets import Buckets
@@ -225,7 +225,7 @@ def _streamed(stores: dict[str, Any], used: Used) -> dict[str, Any]:
 def _packing(stores: dict[str, Any]) -> dict[str, list[str]]:
     """The names of the fields in each of those."""
     return {
-        f"{role}_{i}": [paths(stores[role].like)[field] for field in group]
+        f"{role}_{i}": [leaf_names(stores[role].like)[field] for field in group]
         for role, layout in _layouts(stores).items()
         for i, group in enumerate(layout.groups)
     }

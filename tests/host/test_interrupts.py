@@ -17,7 +17,7 @@ import pytest
 from helpers import counts, held
 
 import jaxreplay as jxr
-from jaxreplay._base.disk import LockedFile
+from jaxreplay._common.disk import LockedFile
 from jaxreplay._host import monitor
 from jaxreplay.saving import _folder
 

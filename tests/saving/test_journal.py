@@ -16,7 +16,7 @@ from helpers import KEY, bits, counts, filled, held, slow_but
 
 import jaxreplay as jxr
 from jaxreplay import saving
-from jaxreplay._base import disk
+from jaxreplay._common import disk
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
+from jaxreplay._common.disk import replace_atomically
 from jaxreplay_agents._base.errors import InputError
 
 # What reading raises where an archive's header and arrays do not fit together.
@@ -51,20 +50,6 @@ def as_damaged(path: Path) -> Iterator[None]:
         yield
     except MISFITS as error:
         raise InputError(f"{path} is damaged: its arrays do not match its header.") from error
-
-
-@contextlib.contextmanager
-def replace_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` if the block succeeds, and is removed otherwise."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def remove_matching(folder: Path, pattern: str) -> None:

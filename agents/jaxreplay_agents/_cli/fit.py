@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxreplay._common.signals import stop_flag
 from jaxreplay_agents._base.errors import INTERRUPTED, InputError, as_input_error
 from jaxreplay_agents._base.observations import shape_of
 from jaxreplay_agents._cli import outputs
@@ -92,7 +93,8 @@ def fit(args: argparse.Namespace, job: Job) -> int:
         elif job.measures_start:
             progress = driver.measured(job.trainer, progress, job.curve)
 
-        with driver.deferred_interrupt() as stop:
+        # In the middle of a chunk, an interrupt would lose the donated run.
+        with stop_flag() as stop:
             progress, failure = _train(job, progress, checkpoints, metrics, stop, args)
             # After the save: a point at an interruption is no part of the run that is resumed.
             progress = driver.measured(job.trainer, progress, job.curve)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxreplay._common.disk import replace_atomically
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._base.files import remove_matching, replace_atomically
+from jaxreplay_agents._base.files import remove_matching
 from jaxreplay_agents._training.curve import Point
 
 METRICS = "metrics.csv"

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxreplay._common.disk import replace_atomically
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._base.files import is_archive, remove_matching, replace_atomically
+from jaxreplay_agents._base.files import is_archive, remove_matching
 from jaxreplay_agents._cli.metrics import EARLIER_METRICS, METRICS, is_metrics_file
 from jaxreplay_agents._training.curve import Point
 from jaxreplay_agents._training.policy import POLICY_FILE, POLICY_FORMAT, Policy

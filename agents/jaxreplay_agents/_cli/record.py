@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jaxreplay as jxr
+from jaxreplay._common.disk import replace_atomically
 from jaxreplay_agents._base.actions import Actions
 from jaxreplay_agents._base.errors import InputError, as_input_error
-from jaxreplay_agents._base.files import replace_atomically
 from jaxreplay_agents._base.observations import Shape
 from jaxreplay_agents._cli import old_runs
 from jaxreplay_agents._cli.settings import Settings

@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
+from jaxreplay._common.pytrees import STATIC
 from jaxreplay_agents._base.observations import count_rows
-from jaxreplay_agents._base.pytrees import STATIC
 from jaxreplay_agents._learners.images import Convolutions
 from jaxreplay_agents._learners.networks import Actor, Critic, bounds_of
 from jaxreplay_agents._learners.updates import (

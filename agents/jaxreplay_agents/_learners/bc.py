@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay_agents._base.actions import Actions, Choices
 from jaxreplay_agents._base.observations import Shape
-from jaxreplay_agents._base.pytrees import STATIC, register
 from jaxreplay_agents._learners.actor_critic import imitation_loss
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
 from jaxreplay_agents._learners.dqn import cql_penalty
@@ -26,7 +26,7 @@ from jaxreplay_agents._learners.networks import (
 from jaxreplay_agents._learners.updates import Data, Optimizer, TrainState, anneal
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class BC:
     """A policy that imitates every logged action alike. It reads no reward.

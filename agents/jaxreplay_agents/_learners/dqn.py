@@ -10,9 +10,9 @@ from jax import Array
 from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
+from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay_agents._base.actions import Choices
 from jaxreplay_agents._base.observations import Shape, count_rows
-from jaxreplay_agents._base.pytrees import STATIC, register
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
 from jaxreplay_agents._learners.images import Convolutions, has_large_images
 from jaxreplay_agents._learners.layers import track_statistics
@@ -60,7 +60,7 @@ def cql_penalty(q: Array, action: Array) -> Array:
     return jax.nn.logsumexp(q) - value_of(q, action)
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class DQN:
     """Q-learning with a target network, on the loss `td_error**2 / 2 + cql_weight * penalty`.

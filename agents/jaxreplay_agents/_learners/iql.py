@@ -11,9 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
+from jaxreplay._common.pytrees import pytree_dataclass
 from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.observations import Shape
-from jaxreplay_agents._base.pytrees import register
 from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState, imitation_loss
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
 from jaxreplay_agents._learners.networks import ACTOR, default_actor
@@ -30,7 +30,7 @@ def advantage_weight(advantage: Array, temperature: ArrayLike) -> Array:
     return jnp.exp(jnp.minimum(advantage / temperature, math.log(100)))
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IQL(ActorCritic):
     """An actor that imitates the better of the logged actions. No other action is ever rated.

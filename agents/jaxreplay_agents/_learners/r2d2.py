@@ -10,9 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
+from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay_agents._base.actions import Choices
 from jaxreplay_agents._base.observations import Shape, count_rows
-from jaxreplay_agents._base.pytrees import STATIC, register, require_at_least
+from jaxreplay_agents._base.pytrees import require_at_least
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe
 from jaxreplay_agents._learners.dqn import online_recipe
 from jaxreplay_agents._learners.images import Convolutions, encode
@@ -98,7 +99,7 @@ class RecurrentQNetwork(nn.Module):
         return dense(1, name="value")(memories) + advantages, memories
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class R2D2:
     """Double Q-learning of n-step returns over the `Window`s of a `jxr.Sequences` view.

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.observations import Shape
-from jaxreplay_agents._base.pytrees import STATIC, register, require_at_least
+from jaxreplay_agents._base.pytrees import require_at_least
 from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
 from jaxreplay_agents._learners.images import Convolutions
@@ -36,7 +37,7 @@ def lower_of(q: Array) -> Array:
     return jnp.where(q[:, 0] < q[:, 1], q[:, 0], q[:, 1])
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SAC(ActorCritic):
     """A Gaussian actor, squashed by `tanh`, that maximizes return plus entropy.

@@ -10,9 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
+from jaxreplay._common.pytrees import pytree_dataclass
 from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.observations import Shape, flatten
-from jaxreplay_agents._base.pytrees import register, select
+from jaxreplay_agents._base.pytrees import select
 from jaxreplay_agents._base.scaling import feature_scales
 from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState, imitation_loss
 from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
@@ -33,7 +34,7 @@ def actor_losses(q: Array, action: Array, logged: Array, bc_weight: ArrayLike) -
     return bc_weight * jax.vmap(imitation_loss)(action, logged) - q / size
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD3BC(ActorCritic):
     """An actor that climbs a critic's values while it stays near the logged actions.

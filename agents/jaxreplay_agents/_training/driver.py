@@ -1,10 +1,7 @@
 """Drives a training loop from the host, in chunks: progress, measurements and Ctrl-C."""
 
-import contextlib
 import functools
 import operator
-import signal
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -44,17 +41,6 @@ class Progress(NamedTuple):
     def done(self) -> int:
         """How many iterations it has made."""
         return int(np.asarray(self.runs.iteration)[0])
-
-
-@contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """Turns Ctrl-C and SIGTERM into a flag. In mid-chunk, they would lose the donated run."""
-    interrupted = threading.Event()
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            previous = signal.signal(number, lambda *_: interrupted.set())
-            stack.callback(signal.signal, number, previous)
-        yield interrupted
 
 
 def drive(trainer: Trainer, progress: Progress, curve: Curve, *, bar: bool) -> Iterator[Progress]:

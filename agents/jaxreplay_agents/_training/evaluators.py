@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._common.jit import typed_jit
 from jaxreplay_agents._base.actions import Actions
 from jaxreplay_agents._base.observations import Shape, shape_of
-from jaxreplay_agents._base.pytrees import compiled
 from jaxreplay_agents._envs import gym, spaces
 from jaxreplay_agents._envs.catalog import is_in_jax, make_env
 from jaxreplay_agents._envs.episodes import evaluate
@@ -60,7 +60,7 @@ def in_jax(name: str) -> Evaluator:
     return Evaluator(name, obs, limits, actions_of(env), play, time_limit=env.max_steps)
 
 
-@compiled("env", "episodes")
+@typed_jit("env", "episodes")
 def _play_compiled(env: Environment, agent: Agent, params: Any, episodes: int, final: bool) -> Any:
     key = jax.random.key(jnp.where(final, _FINAL_SEED, _CURVE_SEED))
     act, memory = functools.partial(agent.act, params), initial_memory(agent, episodes)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jxr
+from jaxreplay._common.jit import typed_jit
+from jaxreplay._common.pytrees import pytree_dataclass
 from jaxreplay_agents._base.actions import Actions
 from jaxreplay_agents._base.observations import array_shapes, shape_of
-from jaxreplay_agents._base.pytrees import compiled, register
 from jaxreplay_agents._envs.interface import blank_step
 from jaxreplay_agents._envs.vector import VectorEpisodes
 from jaxreplay_agents._learners.agent import initial_memory
@@ -20,7 +21,7 @@ from jaxreplay_agents._training.run import Metrics, Run
 from jaxreplay_agents._training.update import Lesson, learn
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class GymnasiumTrainer(Interaction):
     """`OnlineTrainer` for a Gymnasium vector environment, in any autoreset mode.
@@ -99,11 +100,11 @@ class GymnasiumTrainer(Interaction):
         run = Run(agent_state, replay, episodes, key, first + iterations)
         return run, _metrics(rows), batch
 
-    @compiled()
+    @typed_jit()
     def _start_agent(self, key: jax.Array, obs: Any, start: Run | None) -> Any:
         return self._agent_state(key, obs, start)
 
-    @compiled("space")
+    @typed_jit("space")
     def _act(
         self, params: Any, key: jax.Array, obs: Any, memory: Any, space: Actions, iteration: int
     ) -> tuple[jax.Array, jax.Array, jax.Array, Any]:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
+from jaxreplay._common.pytrees import STATIC
 from jaxreplay_agents._base.actions import Actions
-from jaxreplay_agents._base.pytrees import STATIC, require_at_least
+from jaxreplay_agents._base.pytrees import require_at_least
 from jaxreplay_agents._learners.agent import Agent, Recurrent, WarmStarting, choose, initial_memory
 from jaxreplay_agents._learners.dqn import DQN
 from jaxreplay_agents._learners.sac import SAC

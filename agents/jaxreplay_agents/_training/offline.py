@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
-from jaxreplay_agents._base.pytrees import STATIC, compiled, register, require_at_least
+from jaxreplay._common.jit import typed_jit
+from jaxreplay._common.pytrees import STATIC, pytree_dataclass
+from jaxreplay_agents._base.pytrees import require_at_least
 from jaxreplay_agents._learners.agent import Agent, Recurrent
 from jaxreplay_agents._training.replay import check_buffer
 from jaxreplay_agents._training.run import Metrics, Run
@@ -18,7 +20,7 @@ _OBSERVATIONS = 4096  # Enough to find each feature's mean to within 2% of its d
 _MOST_VALUES = 2**26  # As many camera frames would not fit in memory.
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class OfflineTrainer:
     """Trains an agent on a filled buffer. An iteration makes one update.
@@ -48,7 +50,7 @@ class OfflineTrainer:
         """How many iterations it takes to reach `steps`."""
         return self.steps
 
-    @compiled()
+    @typed_jit()
     def init(self, key: jax.Array, buffer_state: Any) -> Run:
         """A run with an untrained agent, which sees a sample of the buffer's observations."""
         key, agent_key, sample_key = jax.random.split(key, 3)
@@ -59,7 +61,7 @@ class OfflineTrainer:
             obs = jax.tree.map(lambda windows: windows[:, 0], obs)
         return Run(self.agent.init(agent_key, obs), buffer_state, None, key, jnp.int32(0))
 
-    @compiled("iterations")
+    @typed_jit("iterations")
     def advance(self, run: Run, iterations: int) -> tuple[Run, Metrics]:
         """The run `iterations` later. How a run is cut into calls does not change its result."""
         return jax.lax.scan(lambda run, _: self._iterate(run), run, length=iterations)

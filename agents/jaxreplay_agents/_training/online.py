@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay as jxr
-from jaxreplay_agents._base.pytrees import STATIC, compiled, register
+from jaxreplay._common.jit import typed_jit
+from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay_agents._envs.episodes import Episode, start_episode, take_step
 from jaxreplay_agents._envs.interface import Environment, actions_of, example_step
 from jaxreplay_agents._learners.agent import initial_memory
@@ -17,7 +18,7 @@ from jaxreplay_agents._training.run import Metrics, Run
 from jaxreplay_agents._training.update import learn, write_back
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class OnlineTrainer(Interaction):
     """Trains an agent on its own experience, in an environment that is written in JAX.
@@ -63,7 +64,7 @@ class OnlineTrainer(Interaction):
             )
         super().__post_init__()
 
-    @compiled()
+    @typed_jit()
     def init(self, key: jax.Array, start: Run | None = None) -> Run:
         """A run with an untrained agent and an empty buffer, or with those of the run `start`.
 
@@ -79,7 +80,7 @@ class OnlineTrainer(Interaction):
         buffer_state = self._buffer_state(stored_example(self, example_step(self.env)), start)
         return Run(agent_state, buffer_state, episodes, key, jnp.int32(0))
 
-    @compiled("iterations")
+    @typed_jit("iterations")
     def advance(self, run: Run, iterations: int) -> tuple[Run, Metrics]:
         """The run `iterations` later. How a run is cut into calls does not change its result."""
         return jax.lax.scan(lambda run, _: self._iterate(run), run, length=iterations)

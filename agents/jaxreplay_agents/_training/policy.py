@@ -14,11 +14,11 @@ import numpy as np
 from flax import traverse_util
 from jax.typing import ArrayLike
 
+from jaxreplay._common.jit import typed_jit
 from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.files import MISFITS, as_damaged, read_archive, write_archive
 from jaxreplay_agents._base.observations import Shape, count_rows, for_shapes, shape_of
-from jaxreplay_agents._base.pytrees import compiled
 from jaxreplay_agents._envs.catalog import name_of
 from jaxreplay_agents._learners.agent import Agent, Recurrent, choose, initial_memory
 from jaxreplay_agents._learners.networks import NetworkSpec
@@ -198,7 +198,7 @@ def network_spec(policy: Policy) -> NetworkSpec:
     return specs[type(policy.network)]
 
 
-@compiled("single")
+@typed_jit("single")
 def _act(agent: Agent, params: Any, seed: int, obs: Any, memory: Any, single: bool) -> Any:
     if single:
         obs, memory = jax.tree.map(lambda row: row[None], (obs, memory))

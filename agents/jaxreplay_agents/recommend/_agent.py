@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
-from jaxreplay_agents._base.pytrees import register
+from jaxreplay._common.pytrees import pytree_dataclass
 from jaxreplay_agents._learners.updates import TrainState, anneal, as_transitions
 from jaxreplay_agents.recommend._vocabulary import EMPTY, Vocabulary
 
@@ -155,7 +155,7 @@ def _rows(table: jax.Array, codes: jax.Array) -> jax.Array:
     return jnp.asarray(table).at[rows].get(mode="fill", fill_value=0)
 
 
-@register
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class ItemDQN:
     """Double Q-learning that goes on from `params`.

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets._allowance import Allowance
 from jaxreplay.datasets._files.forward import Forward, block_rows
 

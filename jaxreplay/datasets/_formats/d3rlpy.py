@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._episodes import Episodes, split
 from jaxreplay.datasets._reading import Parts, each

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._allowance import Allowance
 from jaxreplay.datasets._episodes import Episodes, split

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._episodes import Episodes, split
 from jaxreplay.datasets._fields import Fields, listed, nest

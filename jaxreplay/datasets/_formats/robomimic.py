@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._base.signals import SignalsHeld
+from jaxreplay._common.signals import SignalsHeld
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._episodes import Episodes, split
 from jaxreplay.datasets._fields import listed, nest

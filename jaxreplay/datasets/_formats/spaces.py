@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets._allowance import Allowance
 from jaxreplay.datasets._files import images
 from jaxreplay.datasets._saved_spaces import leaf_shape

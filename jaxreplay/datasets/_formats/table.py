@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._base.pytrees import PyTree
 from jaxreplay._base.records import Step
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _columns, _episodes
 from jaxreplay.datasets._formats import boundaries, d3rlpy, ends, ogbench, roles, scalars
 from jaxreplay.datasets._formats.vectors import Vectors

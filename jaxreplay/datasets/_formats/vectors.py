@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxreplay._base.checks import field_names
-from jaxreplay._base.pytrees import PyTree
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._fields import listed, nest
 from jaxreplay.datasets._files.forward import Forward

@@ -1,12 +1,15 @@
-"""What checkpoints, journals and disk storage need of a file system."""
+"""Writes files so that they survive a crash, reserves room for them, and locks them."""
 
+import contextlib
 import errno
 import io
 import os
 import shutil
+import uuid
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 PathLike = str | os.PathLike[str]
 
@@ -47,6 +50,25 @@ def sync(path: Path) -> None:
         flush(descriptor)
     finally:
         os.close(descriptor)
+
+
+def rename_durably(draft: Path, path: Path) -> None:
+    """Gives a finished file or folder its name. After a power cut, that is the old or the new."""
+    sync(draft)
+    os.replace(draft, path)
+    sync(path.parent)
+
+
+@contextlib.contextmanager
+def replace_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file that replaces `path` if the block succeeds, and is removed otherwise."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+        rename_durably(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_at(descriptor: int, at: int, data: Any) -> int:

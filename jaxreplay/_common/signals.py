@@ -9,8 +9,9 @@ swapped for one that only takes note.
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import itertools
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _SIGNALS = sorted(_signal.valid_signals())
@@ -75,3 +76,17 @@ class SignalsHeld:
         with contextlib.ExitStack() as each_even_if_one_raises:
             for number, frame in reversed(self._arrived.items()):
                 each_even_if_one_raises.callback(self._handlers[number], number, frame)
+
+
+@contextlib.contextmanager
+def stop_flag() -> Iterator[threading.Event]:
+    """Makes Ctrl-C and SIGTERM set a flag within the block, so that a long job can stop cleanly.
+
+    Unlike `SignalsHeld`, this consumes the two signals, and leaves all others alone.
+    """
+    should_stop = threading.Event()
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous = signal.signal(number, lambda *_: should_stop.set())
+            stack.callback(signal.signal, number, previous)
+        yield should_stop
