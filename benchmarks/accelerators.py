@@ -143,14 +143,14 @@ def launches() -> Iterator[Figure]:
 def rounds() -> Iterator[Figure]:
     """Runs the accelerators' code here, and counts the passes over a batch of 512 rows."""
     passes, rng, turn = [], np.random.default_rng(0), np.arange(512)
-    newcomers = buffer_core.newcomers
+    non_duplicates = buffer_core.non_duplicates
 
     def counting(*args: Any) -> Any:
         def place(wanted: jax.Array) -> Any:
             jax.debug.callback(lambda _: passes.append(None), wanted)
             return args[-1](wanted)
 
-        return newcomers(*args[:-1], place)
+        return non_duplicates(*args[:-1], place)
 
     def most(capacity: int, batches: list[tuple[np.ndarray, np.ndarray]]) -> int:
         buffer, counts = jxr.top_k(capacity), []
@@ -177,7 +177,7 @@ def rounds() -> Iterator[Figure]:
     }
     with (
         mock.patch.object(cpu, "on_cpu", lambda _, plain: plain()),
-        mock.patch.object(buffer_core, "newcomers", counting),
+        mock.patch.object(buffer_core, "non_duplicates", counting),
     ):
         jax.clear_caches()
         counts = {name: most(*case) for name, case in cases.items()}

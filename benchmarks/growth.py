@@ -10,7 +10,6 @@ from cycle import Player, floors, vectors
 from race import Contender, Result, race, show
 
 import jaxreplay as jxr
-from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.snapshot import snapshot_of, state_of
 
 SIZES, ADDED, DRAWN, STEPS = (2**12, 2**20), 32, 256, 50
@@ -39,7 +38,7 @@ def full(buffer: jxr.Buffer) -> Any:
     """Filled as a uniform buffer and then indexed, since `DropLowest` takes one row at a time."""
     items, plain = vectors(jax.random.key(99), buffer.capacity), jxr.uniform(buffer.capacity)
     state = plain.add(plain.init(vectors(jax.random.key(0))), items, priority=items["reward"])
-    return state_of(engine_of(buffer), snapshot_of(engine_of(plain), state.index), state.stores)
+    return state_of(buffer._core, snapshot_of(plain._core, state.index), state.stores)
 
 
 def contender(buffer: jxr.Buffer, state: Any, pops: bool) -> Contender:

@@ -41,14 +41,14 @@ from jaxreplay._rollouts.rollout import Rollout
 from jaxreplay._storage.disk import DiskStorage
 from jaxreplay._storage.host import HostStorage
 from jaxreplay._wrappers.bucketed import Bucketed
-from jaxreplay._wrappers.buckets import BucketedState
+from jaxreplay._wrappers.bucketed_engine import BucketedState
 from jaxreplay._wrappers.grouped import Grouped
-from jaxreplay._wrappers.groups import GroupedState
+from jaxreplay._wrappers.grouped_engine import GroupedState
 from jaxreplay._wrappers.mesh import ShardedState
 from jaxreplay._wrappers.mixed import Mixed
+from jaxreplay._wrappers.mixed_engine import MixedBatch
 from jaxreplay._wrappers.resize import resize
 from jaxreplay._wrappers.sharded import Sharded
-from jaxreplay._wrappers.sources import MixedBatch
 from jaxreplay.saving._checkpoint import load, save
 from jaxreplay.saving._journal import Journal
 

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxreplay._base.stats import Count
+from jaxreplay._base.count import Count
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.sequence import SequenceBuffer
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
 from jaxreplay._common.pytrees import PyTree
@@ -89,9 +88,9 @@ def _slots(buffer: _AnyBuffer, state: PyTree) -> tuple[np.ndarray, ...]:
             "Sharded, but is of type "
             f"{type(buffer).__name__}. For a Stateful, pass .buffer and .state."
         )
-    engine = engine_of(buffer)
-    engine.check(state)
-    table = jax.device_get(engine.members(state).index.table)
+    engine = buffer._engine
+    engine.check_state(state)
+    table = jax.device_get(engine.core_state(state).index.table)
     table = table if engine.member_axis else jax.tree.map(lambda leaf: leaf[None], table)
     return tuple(np.asarray(column) for column in _read(table))
 
@@ -100,7 +99,7 @@ def _slots(buffer: _AnyBuffer, state: PyTree) -> tuple[np.ndarray, ...]:
 @jax.vmap
 def _read(table: SlotTable) -> tuple[Array, Array, Count]:
     entries = table.read()
-    return entries.stored, entries.priority, table.added - entries.serial
+    return entries.stored, entries.priority, table.counter("added") - entries.serial
 
 
 def _histogram(ax: "Axes | None", values: np.ndarray, name: str, style: dict[str, Any]) -> "Axes":

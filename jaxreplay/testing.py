@@ -12,6 +12,7 @@ from jaxreplay._backend.copies import find_copies
 from jaxreplay._backend.hlo import Program
 from jaxreplay._backend.versions import require
 from jaxreplay._base import checks
+from jaxreplay._base.items import field_names
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay._index.table import SlotTable
 from jaxreplay._storage.device import DeviceStorage
@@ -33,9 +34,9 @@ The usual causes, and what to write instead:
 class CompileReport:
     """What a compiled function needs of a device. It fits if the two sizes do together."""
 
-    held_bytes: int  # its arguments, and the results that do not take their place, with any padding
+    held_bytes: int  # Its arguments and the results that do not take their place, with padding.
     temporary_bytes: int
-    copies: dict[str, str]  # each watched array that is copied, and the operation that does it
+    copies: dict[str, str]  # Each watched array that is copied, and the operation that does it.
 
 
 def compile_report(
@@ -95,29 +96,38 @@ def assert_in_place(
 
 
 def _watched(state: PyTree) -> dict[int, str]:
-    """The name of each array to watch, by its number among the leaves."""
+    """Returns the name of each array to watch, by its number among the leaves."""
     sizes = [getattr(leaf, "size", 0) for leaf in jax.tree.leaves(state)]
     if not any(sizes):
         raise ValueError(f"state must hold arrays, but is {state!r}.")
-    numbered = jax.tree.unflatten(jax.tree.structure(state), range(len(sizes)))
-    large: list[Any] = []
+    numbered_state = jax.tree.unflatten(jax.tree.structure(state), range(len(sizes)))
+    numbers = [number for number in _large_buffer_leaves(numbered_state) if sizes[number]]
+    if not numbers:  # It holds no buffer's state.
+        numbers = [number for number, size in enumerate(sizes) if size == max(sizes)]
+    names = field_names(state, "state")
+    return {number: names[number] for number in numbers}
+
+
+def _large_buffer_leaves(tree: PyTree) -> list[Any]:
+    """Returns the leaves that stand for buffers' items, entries, and the leaves of their trees."""
+    leaves: list[Any] = []
     for node in jax.tree.leaves(
-        numbered, is_leaf=lambda x: isinstance(x, DeviceStorage | SlotTable)
+        tree, is_leaf=lambda node: isinstance(node, DeviceStorage | SlotTable)
     ):
         if isinstance(node, DeviceStorage):
-            large += node.arrays
+            leaves += node.arrays
         elif isinstance(node, SlotTable):
-            large += [node.entries, *(x for nodes in node.trees.values() for x in nodes.lower[:1])]
-    numbers = [i for i in large if sizes[i]]
-    numbers = numbers or [i for i, size in enumerate(sizes) if size == max(sizes)]
-    names = checks.field_names(state, "state")
-    return {i: names[i] for i in numbers}
+            leaves.append(node.entries)
+            for nodes in node.trees.values():
+                leaves += nodes.lower[:1]
+    return leaves
 
 
 def _placed(values: PyTree, target: str) -> PyTree:
-    """The shapes and dtypes of `values`, on the target."""
+    """Returns the shapes and dtypes of `values`, as if they were on the target."""
     for leaf in jax.tree.leaves(values):
-        if (sharding := getattr(leaf, "sharding", None)) and sharding.num_devices > 1:
+        sharding = getattr(leaf, "sharding", None)
+        if sharding and sharding.num_devices > 1:
             raise ValueError(
                 f"A target is one chip, but an argument lies on {sharding.num_devices} devices. "
                 "Check one shard's buffer, or pass target=None."

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,51 +11,59 @@ from jax import Array, lax
 
 from jaxreplay._backend.numbers import bit_width
 from jaxreplay._backend.versions import zero_tangent
+from jaxreplay._common.pytrees import PyTree
 
-PyTree = Any
+Collective = Callable[[Array], Array]  # It only rearranges the first axis, across devices.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def at_once(move: Callable[[Array], Array], rows: PyTree) -> PyTree:
-    """`jax.tree.map(move, rows)` by one call, for a `move` that only rearranges the first axis."""
+def in_one_collective(move: Collective, rows: PyTree) -> PyTree:
+    """Returns `jax.tree.map(move, rows)`, by one call of `move` on the bytes of all fields."""
     fields, structure = jax.tree.flatten(rows)
-    packed = list(map(_to_bytes, fields))
-    ends = list(itertools.accumulate(part.shape[1] for part in packed))
-    parts = jnp.split(move(jnp.concatenate(packed, axis=1)), ends[:-1], axis=1)
+    field_bytes = [_to_bytes(field) for field in fields]
+    ends = list(itertools.accumulate(part.shape[1] for part in field_bytes))
+    moved = move(jnp.concatenate(field_bytes, axis=1))
+    parts = jnp.split(moved, ends[:-1], axis=1)
     return jax.tree.unflatten(structure, map(_from_bytes, parts, fields))
 
 
-@at_once.defjvp
-def _move_tangents(move: Callable[[Array], Array], primals: Any, tangents: Any) -> Any:
-    def moved(result: Array, tangent: Array) -> Any:
+@in_one_collective.defjvp
+def _move_tangents(move: Collective, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    def move_tangent(result: Array, tangent: Array) -> Array:
         if jnp.issubdtype(result.dtype, jnp.inexact):
             return move(tangent)
         return zero_tangent(result)
 
-    results = at_once(move, *primals)
-    return results, jax.tree.map(moved, results, *tangents)
+    results = in_one_collective(move, *primals)
+    return results, jax.tree.map(move_tangent, results, *tangents)
 
 
 def _to_bytes(field: Array) -> Array:
-    """uint8[n, ...]: every element's first byte, then the second ones. A TPU pads a short axis."""
+    """Returns uint8[n, bytes]: the first byte of every element, then the second ones, and so on.
+
+    An element's bytes do not get an axis of their own, since a TPU would pad so short an axis.
+    """
     field = field.reshape(len(field), math.prod(field.shape[1:]))
     if jnp.iscomplexobj(field):
         return jnp.concatenate([_to_bytes(field.real), _to_bytes(field.imag)], axis=1)
     if field.dtype == bool:
         return field.astype(jnp.uint8)
     bits = lax.bitcast_convert_type(field, f"uint{bit_width(field.dtype)}")
-    planes = [bits >> 8 * i if i else bits for i in range(field.dtype.itemsize)]
-    return jnp.concatenate([plane.astype(jnp.uint8) for plane in planes], axis=1)
+    higher_planes = [bits >> 8 * byte for byte in range(1, field.dtype.itemsize)]
+    return jnp.concatenate([plane.astype(jnp.uint8) for plane in [bits, *higher_planes]], axis=1)
 
 
-def _from_bytes(packed: Array, like: Array) -> Array:
-    if jnp.iscomplexobj(like):
-        return lax.complex(*(_from_bytes(half, like.real) for half in jnp.split(packed, 2, axis=1)))
-    shape = (len(packed), *like.shape[1:])
-    if like.dtype == bool:
+def _from_bytes(packed: Array, original: Array) -> Array:
+    """Returns what `_to_bytes` packed, as rows with the dtype and shape of the `original`'s."""
+    if jnp.iscomplexobj(original):
+        real, imaginary = jnp.split(packed, 2, axis=1)
+        return lax.complex(_from_bytes(real, original.real), _from_bytes(imaginary, original.real))
+    shape = (len(packed), *original.shape[1:])
+    if original.dtype == bool:
         return packed.astype(bool).reshape(shape)
-    unsigned = f"uint{bit_width(like.dtype)}"
-    bits, *higher = (plane.astype(unsigned) for plane in jnp.split(packed, like.dtype.itemsize, 1))
-    for i, plane in enumerate(higher, 1):
-        bits |= plane << 8 * i
-    return lax.bitcast_convert_type(bits, like.dtype).reshape(shape)
+    unsigned = f"uint{bit_width(original.dtype)}"
+    planes = jnp.split(packed, original.dtype.itemsize, axis=1)
+    bits, *higher_planes = (plane.astype(unsigned) for plane in planes)
+    for byte, plane in enumerate(higher_planes, start=1):
+        bits |= plane << 8 * byte
+    return lax.bitcast_convert_type(bits, original.dtype).reshape(shape)

@@ -1,6 +1,6 @@
 """Follows arguments through a compiled program, to see which are copied."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxreplay._backend.hlo import Instruction, Program, Shape, UnreadableError
@@ -15,27 +15,36 @@ _READS_PART = {"gather", "dynamic-slice", "reduce", "dot"}
 
 
 class Watched(NamedTuple):
+    """A parameter that is being followed, or an array that was computed from it."""
+
     name: str
     shape: Shape
-    derived: str | None = None  # the operation that made this from the array, if it is not that
+    derived: str | None = None  # The operation that computed it. None for the parameter itself.
 
 
 def find_copies(program: Program, names: dict[int, str]) -> dict[str, str]:
-    """Which of the named parameters are copied, laid out anew or rewritten whole, and by what."""
-    arguments = {
-        number: Watched(names[number], step.shapes[0])
-        for step in program.computations[program.entry]
-        if step.opcode == "parameter" and (number := int(step.arguments)) in names
-    }
+    """Returns the named parameters that are copied, each with the operation that does it.
+
+    To be laid out anew, or rewritten in full, counts as being copied.
+    """
+    arguments = {}
+    for step in program.computations[program.entry]:
+        if step.opcode == "parameter" and int(step.arguments) in names:
+            number = int(step.arguments)
+            arguments[number] = Watched(names[number], step.shapes[0])
     if missing := names.keys() - arguments.keys():
         raise UnreadableError(f"it has no parameter for {names[min(missing)]}")
+
     tracker = _Tracker(program)
-    returned = [array.name for array in _watched([tracker.run(program.entry, arguments)])]
-    twice = {name: "being returned twice" for name in returned if returned.count(name) > 1}
-    return twice | tracker.copies
+    result = tracker.run(program.entry, arguments)
+    returned = [array.name for array in _watched([result])]
+    returned_twice = {name: "being returned twice" for name in returned if returned.count(name) > 1}
+    return returned_twice | tracker.copies
 
 
 class _Tracker:
+    """Runs a program on watched arrays in place of numbers, and notes each copy of one."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.copies: dict[str, str] = {}
@@ -47,9 +56,11 @@ class _Tracker:
             inputs = [values.get(name) for name in step.operands]
             if step.opcode == "parameter":
                 value = arguments.get(int(step.arguments))
+            elif any(_watched(inputs)):
+                value = self._step(step, inputs, fused)
             else:
-                value = self._step(step, inputs, fused) if any(_watched(inputs)) else None
-            values[step.name] = value if fused else self._materialize(value, step)
+                value = None
+            values[step.name] = value if fused else self._note_copies(value, step)
             if step.root:
                 result = values[step.name]
         return result
@@ -87,10 +98,10 @@ class _Tracker:
                 return array._replace(derived=step.opcode + (f" ({source})" if source else ""))
         return None
 
-    def _materialize(self, value: Value, step: Instruction) -> Value:
-        """Outside a fusion, a derived array takes memory. If it is as large, it is a copy."""
+    def _note_copies(self, value: Value, step: Instruction) -> Value:
+        """Notes a derived array outside a fusion as a copy, if it is as large as the original."""
         if isinstance(value, dict):
-            return {index: self._materialize(element, step) for index, element in value.items()}
+            return {index: self._note_copies(element, step) for index, element in value.items()}
         if value is None or value.derived is None:
             return value
         if value.shape[:2] not in [shape[:2] for shape in step.shapes]:
@@ -100,13 +111,13 @@ class _Tracker:
 
 
 def _is_prefetch(step: Instruction) -> bool:
-    """A TPU moves arrays that fit into its fast memory and back, whole or in slices, as a cache."""
+    """Returns whether a TPU is only moving an array to its fast memory or back, as a cache."""
     if step.opcode in ("copy-start", "slice-start"):
         return len({shape.space for shape in step.shapes[:2]}) == 2
     return step.attribute(r'custom_call_target="(\w+)"') == "ConcatBitcast"
 
 
-def _watched(values: Any) -> Iterator[Watched]:
+def _watched(values: Iterable[Value]) -> Iterator[Watched]:
     for value in values:
         if isinstance(value, dict):
             yield from _watched(value.values())

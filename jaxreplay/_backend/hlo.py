@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(, .*)?$")
+# As in "f32[8,128]{1,0:T(8,128)S(1)}": the element, the axes, and a layout with the memory space.
+_SHAPE = re.compile(r"(\w+)\[([\d,]*)\](?:\{[^}]*?(?:S\((\d+)\)[^}]*)?\})?")
 _NAME = re.compile(r"%([\w.-]+)")
 
 
@@ -39,13 +41,12 @@ class Instruction(NamedTuple):
 
     @property
     def shapes(self) -> list[Shape]:
-        """The arrays in its result."""
-        return [
-            Shape(element, math.prod(map(int, re.findall(r"\d+", sizes))), space)
-            for element, sizes, space in re.findall(
-                r"(\w+)\[([\d,]*)\](?:\{[^}]*?(?:S\((\d+)\)[^}]*)?\})?", self.shape
-            )
-        ]
+        """The shape of each array in the instruction's result."""
+        shapes = []
+        for element, axes, space in _SHAPE.findall(self.shape):
+            size = math.prod(int(axis) for axis in re.findall(r"\d+", axes))
+            shapes.append(Shape(element, size, space))
+        return shapes
 
     @property
     def aliased_operands(self) -> int:
@@ -53,20 +54,24 @@ class Instruction(NamedTuple):
         return len(re.findall(r"\{\d*\}: \(\d+, \{\}\)", self.attributes))
 
     def attribute(self, pattern: str) -> str | None:
-        """What the pattern's group matches in the attributes."""
+        """Returns what the pattern's group matches in the attributes, if anything."""
         found = re.search(pattern, self.attributes)
         return found and found[1]
 
 
 class Program:
+    """The instructions of each computation of a program, by the computation's name."""
+
     def __init__(self, text: str) -> None:
         self.computations: dict[str, list[Instruction]] = {}
-        entry, current = None, None
+        entry = None
+        current = None  # The instructions of the computation that is being read.
         for line in re.sub(r"/\*.*?\*/", "", text).splitlines():
             if current is None:
                 if start := _COMPUTATION.match(line):
                     current = self.computations.setdefault(start[2], [])
-                    entry = start[2] if start[1] else entry
+                    if start[1]:
+                        entry = start[2]
             elif line.startswith("}"):
                 current = None
             elif parts := _INSTRUCTION.match(line):
@@ -87,5 +92,5 @@ class Program:
         return sum(step.shapes[0].nbytes for step in parameters if step.arguments in aliased)
 
     def called(self, step: Instruction) -> list[str]:
-        """The computations that an instruction runs: a loop's condition and body, or branches."""
+        """Returns the computations that an instruction runs, such as a loop's body or branches."""
         return [name for name in _NAME.findall(step.attributes) if name in self.computations]

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import jax
@@ -11,35 +11,39 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay._backend import versions
 from jaxreplay._common.jit import typed_jit
+from jaxreplay._common.pytrees import PyTree
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
+Round = Callable[[Array, PyTree, PyTree], PyTree]  # It maps (number, carry, inputs) to a carry.
 
 
 def compiled(*static: str, donate: str | tuple[()] = ()) -> Callable[[F], F]:
-    """`jax.jit`, with the named arguments static and the signature kept for type checkers.
+    """Returns the `jax.jit` of this library, with the named arguments static.
 
     Under `shard_map`, all arguments and results vary over every mesh axis that any argument does.
-    Strict dtype promotion is for the caller's own code, and does not reach in. `donate`
-    has an effect only in a call from Python, outside any other compiled function.
+    Strict dtype promotion is for the caller's own code, and does not reach in. `donate` has an
+    effect only in a call from Python, outside any other compiled function.
     """
 
     def decorate(fn: F) -> F:
         @functools.wraps(fn)
-        def alike(*args: Any, **options: Any) -> Any:
+        def run(*args: Any, **options: Any) -> Any:
             args = vary(args, like=args)
             with jax.numpy_dtype_promotion("standard"):
-                return vary(fn(*args, **options), like=args)
+                result = fn(*args, **options)
+                return vary(result, like=args)
 
-        return typed_jit(*static, donate=donate)(cast(F, alike))
+        return typed_jit(*static, donate=donate)(cast(F, run))
 
     return decorate
 
 
-def replicated(tree: Any) -> Any:
-    """Gathers the arrays that are split over a mesh's explicit axes."""
+def replicated(tree: T) -> T:
+    """Returns the tree with a full copy of each array that is split over explicit mesh axes."""
 
-    def gather(leaf: Any) -> Any:
+    def gather(leaf: Array) -> Array:
         sharding = versions.explicit_sharding(leaf)
         if sharding is None:
             return leaf
@@ -48,56 +52,59 @@ def replicated(tree: Any) -> Any:
     return jax.tree.map(gather, tree)
 
 
-def vary(tree: Any, *, like: Any) -> Any:
+def vary(tree: T, *, like: PyTree) -> T:
     """Marks arrays as differing from device to device, along the mesh axes on which `like` does.
 
     `shard_map` wants that of a loop's carry from the start. Outside it, this does nothing.
     """
     if not versions.in_typed_shard_map():
         return tree
+    wanted_axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(like)))
 
-    def axes(leaf: Any) -> frozenset[Any]:
-        return versions.varying_axes(leaf) if isinstance(leaf, Array) else frozenset()
-
-    def mark(leaf: Any) -> Any:
-        missing = tuple(wanted - axes(leaf))
-        if isinstance(leaf, Array) and missing:
-            return versions.mark_varying(leaf, missing)
+    def mark(leaf: object) -> object:
+        missing_axes = tuple(wanted_axes - _varying_axes(leaf))
+        if isinstance(leaf, Array) and missing_axes:
+            return versions.mark_varying(leaf, missing_axes)
         return leaf
 
-    wanted = frozenset().union(*map(axes, jax.tree.leaves(like)))
     return jax.tree.map(mark, tree)
 
 
-@jax.custom_batching.custom_vmap
-def largest_of_all(values: Array) -> Array:
-    """The largest value, over all instances of a `vmap` too.
+def _varying_axes(leaf: object) -> frozenset[Hashable]:
+    return versions.varying_axes(leaf) if isinstance(leaf, Array) else frozenset()
 
-    A loop that runs this often is the same loop for all of them. One that stopped early for some
-    would choose between old and new arrays in every round, and so copy them.
+
+@jax.custom_batching.custom_vmap
+def max_over_instances(values: Array) -> Array:
+    """Returns the largest value, over all instances of a `vmap` too.
+
+    A loop that runs this many times is the same loop for all instances. One that stopped early for
+    some would choose between old and new arrays in every round, and so copy them.
     """
     return values.max()
 
 
-@largest_of_all.def_vmap
-def _largest_of_all_instances(size: int, batched: Any, values: Array) -> tuple[Array, bool]:
-    return largest_of_all(values), False
+@max_over_instances.def_vmap
+def _max_under_vmap(size: int, is_batched: list[bool], values: Array) -> tuple[Array, bool]:
+    return max_over_instances(values), False
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def repeat(step: Callable[..., Any], most: int, rounds: Array, carry: Any, inputs: Any) -> Any:
+def repeat_rounds(step: Round, max_rounds: int, rounds: Array, carry: T, inputs: PyTree) -> T:
     """Returns the carry after `step(i, carry, inputs)` for each `i` below a traced `rounds`.
 
-    `rounds` is at most `most`, and a step beyond it must change nothing. The step must close over
-    no array. JAX cannot differentiate a loop of traced length in reverse, so there all `most` run.
+    JAX cannot differentiate a loop of traced length in reverse, so there all `max_rounds` run. A
+    step beyond `rounds` must therefore change nothing. The step must close over no array.
     """
-    return versions.fori_loop(largest_of_all(rounds), lambda i, old: step(i, old, inputs), carry)
+    return versions.fori_loop(
+        max_over_instances(rounds), lambda i, old: step(i, old, inputs), carry
+    )
 
 
-@repeat.defjvp
-def _repeat_all_rounds(step: Callable[..., Any], most: int, primals: Any, tangents: Any) -> Any:
-    def all_rounds(_: Array, carry: Any, inputs: Any) -> Any:
-        numbers = lax.iota("int32", most)
+@repeat_rounds.defjvp
+def _repeat_all_rounds(step: Round, max_rounds: int, primals: PyTree, tangents: PyTree) -> PyTree:
+    def all_rounds(_: Array, carry: PyTree, inputs: PyTree) -> PyTree:
+        numbers = lax.iota("int32", max_rounds)
         return lax.scan(lambda old, i: (step(i, old, inputs), None), carry, numbers)[0]
 
     return versions.jvp_in_rule(all_rounds, primals, tangents)
@@ -107,14 +114,14 @@ def named_scopes(cls: C) -> C:
     """Runs each public method under a `jax.named_scope`, so that a profile shows it."""
     for name, method in list(vars(cls).items()):
         if inspect.isfunction(method) and not name.startswith("_"):
-            setattr(cls, name, _scoped(method))
+            setattr(cls, name, _in_named_scope(method))
     return cls
 
 
-def _scoped(method: F) -> Any:
+def _in_named_scope(method: F) -> F:
     @functools.wraps(method)
     def run(*args: Any, **options: Any) -> Any:
         with jax.named_scope(f"jaxreplay.{method.__name__}"):
             return method(*args, **options)
 
-    return run
+    return cast(F, run)

@@ -21,8 +21,7 @@ from jax.typing import DTypeLike
 
 from jaxreplay._backend import library, versions
 from jaxreplay._backend.jit import vary
-
-PyTree = Any
+from jaxreplay._common.pytrees import PyTree
 
 
 def run_kernel(
@@ -40,20 +39,21 @@ def run_kernel(
     the shapes and dtypes of `results`. The kernel gets the `sizes`, and all leaves in order.
     The reference must not close over arrays.
     """
-    arguments, given = jax.tree.flatten([*updated, *inputs])
-    outputs, returned = jax.tree.flatten([*updated, *results])
+    arguments, argument_structure = jax.tree.flatten([*updated, *inputs])
+    outputs, output_structure = jax.tree.flatten([*updated, *results])
 
     def on_leaves(*leaves: Array) -> list[Array]:
-        return jax.tree.leaves(reference(*jax.tree.unflatten(given, leaves)))
+        return jax.tree.leaves(reference(*jax.tree.unflatten(argument_structure, leaves)))
 
     call = Call(
         name,
         on_leaves,
         tuple(sizes),
-        updated=len(jax.tree.leaves(updated)),
+        num_updated=len(jax.tree.leaves(updated)),
         outputs=tuple(array_spec(output.shape, output.dtype) for output in outputs),
     )
-    return jax.tree.unflatten(returned, _bind(call, list(map(jnp.asarray, arguments))))
+    arrays = [jnp.asarray(argument) for argument in arguments]
+    return jax.tree.unflatten(output_structure, _bind(call, arrays))
 
 
 def array_spec(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -63,12 +63,12 @@ def array_spec(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Call:
-    """All of a kernel's call but its arrays."""
+    """The static part of a kernel's call, which is all but its arrays."""
 
     name: str
     reference: Callable[..., list[Array]]
     sizes: tuple[int, ...]
-    updated: int  # How many of the first arguments are updated in place.
+    num_updated: int  # How many of the first arguments are updated in place.
     outputs: tuple[ShapeDtypeStruct, ...]
     # For each `vmap` around the call, from the outermost on: its size, and a bit for each argument
     # that it maps over.
@@ -94,41 +94,50 @@ def _output_types(first: Any, *_: Any, call: Call) -> list[Any]:
     return [versions.type_like(first, output) for output in call.outputs]
 
 
-def _map_over(arguments: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> Any:
-    """The rule for `vmap`. One call serves all instances, and what they share is not copied."""
+def _map_over(
+    arguments: Sequence[Array], axes: Sequence[int | None], *, call: Call
+) -> tuple[list[Array], list[int]]:
+    """Handles `vmap`. One call serves all instances, and what they share is not copied."""
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
     all_leading = [0] * len(call.outputs)
     if any(map(versions.explicit_sharding, arguments)):
         reference = jax.vmap(functools.partial(_run_reference, call=call), tuple(axes))
         return reference(*arguments), all_leading
 
-    moved, new_axes = [], []
+    moved = []
+    new_axes = []
     for number, (argument, axis) in enumerate(zip(arguments, axes, strict=True)):
-        if axis is None and number < call.updated:  # Each instance writes to an array of its own.
-            argument, axis = jnp.broadcast_to(argument, (size, *argument.shape)), 0
+        if (
+            axis is None and number < call.num_updated
+        ):  # Each instance writes to an array of its own.
+            argument = jnp.broadcast_to(argument, (size, *argument.shape))
+            axis = 0
         moved.append(argument if axis is None else jnp.moveaxis(argument, axis, 0))
         new_axes.append(None if axis is None else 0)
-    mapped = sum(1 << number for number, axis in enumerate(new_axes) if axis is not None)
+    mapped_bits = sum(1 << number for number, axis in enumerate(new_axes) if axis is not None)
     outer = dataclasses.replace(
         call,
         reference=jax.vmap(call.reference, tuple(new_axes)),
         outputs=tuple(array_spec((size, *x.shape), x.dtype) for x in call.outputs),
-        vmaps=(size, mapped, *call.vmaps),
+        vmaps=(size, mapped_bits, *call.vmaps),
     )
     return _bind(outer, moved), all_leading
 
 
 def _differentiate(arguments: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
-    """The rule for `jvp` and `grad`, which differentiates the reference."""
-    moving = {i: tangent for i, tangent in enumerate(tangents) if _is_moving(tangent)}
-    values = {i: arguments[i] for i in moving}
-    outputs, moved = jax.jvp(_reference_of_some(call, arguments), [values], [moving])
-    pairs = zip(outputs, moved, strict=True)
-    return outputs, [dot if _is_moving(dot) else versions.symbolic_zero(x) for x, dot in pairs]
+    """Handles `jvp` and `grad`, by differentiating the reference."""
+    nonzero = {i: tangent for i, tangent in enumerate(tangents) if _is_nonzero(tangent)}
+    primals = {i: arguments[i] for i in nonzero}
+    outputs, output_tangents = jax.jvp(_reference_of_some(call, arguments), [primals], [nonzero])
+    output_tangents = [
+        tangent if _is_nonzero(tangent) else versions.symbolic_zero(output)
+        for output, tangent in zip(outputs, output_tangents, strict=True)
+    ]
+    return outputs, output_tangents
 
 
 def _transpose(cotangents: Sequence[Any], *arguments: Any, call: Call) -> list[Array | None]:
-    """The rule for `linear_transpose`. Storing and reading rows is linear in them."""
+    """Handles `linear_transpose`. Storing and reading rows is linear in them."""
     linear = {i: x for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
     zeros = {i: ad.instantiate_zeros(ad.Zero(x.aval)) for i, x in linear.items()}
     _, pull_back = jax.vjp(_reference_of_some(call, arguments), zeros)
@@ -140,34 +149,36 @@ def _reference_of_some(call: Call, arguments: Sequence[Array]) -> Callable[..., 
     """Returns the reference as a function of a dict, which replaces some arguments by number."""
 
     def run(replacements: dict[int, Array]) -> list[Array]:
-        return _run_reference(*(replacements.get(i, x) for i, x in enumerate(arguments)), call=call)
+        replaced = [replacements.get(i, argument) for i, argument in enumerate(arguments)]
+        return _run_reference(*replaced, call=call)
 
     return run
 
 
-def _is_moving(tangent: Any) -> bool:
+def _is_nonzero(tangent: Array | ad.Zero) -> bool:
     return not isinstance(tangent, ad.Zero) and jnp.issubdtype(tangent.dtype, jnp.inexact)
 
 
 _lower_reference = mlir.lower_fun(_run_reference, multiple_results=True)
 
 
-def _lower_for_cpu(context: Any, *operands: Any, call: Call) -> Any:
+def _lower_for_cpu(context: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     if not _can_call_kernel(call, context.module_context):
         return _lower_reference(context, *operands, call=call)
-    aliases = {number: number for number in range(call.updated)}
+    aliases = {number: number for number in range(call.num_updated)}
     lower = versions.ffi.ffi_lowering(library.PREFIX + call.name, operand_output_aliases=aliases)
-    sizes, vmaps = np.array(call.sizes, np.int64), np.array(call.vmaps, np.int64)
+    sizes = np.array(call.sizes, np.int64)
+    vmaps = np.array(call.vmaps, np.int64)
     return lower(context, *operands, sizes=sizes, vmaps=vmaps)
 
 
-def _can_call_kernel(call: Call, module: Any) -> bool:
+def _can_call_kernel(call: Call, module: mlir.ModuleContext) -> bool:
     # An exported program must run where jaxreplay is not installed. And XLA cannot split a kernel's
     # work among devices, so it would gather the whole state on each.
     if module.lowering_parameters.for_export or versions.is_partitioned(module.axis_context):
         return False
     # A device's part of a state is usually reshaped, and XLA then copies it for a kernel to update.
-    if call.updated and versions.is_per_device(module.axis_context):
+    if call.num_updated and versions.is_per_device(module.axis_context):
         return False
     return library.why_unusable() is None
 

@@ -7,6 +7,8 @@ from jax.typing import DTypeLike
 
 from jaxreplay._backend.cpu import BLOCK, on_cpu
 
+_BITS_OF_NEGATIVE_ZERO = 2**31
+
 
 def bit_width(dtype: DTypeLike) -> int:
     """Returns the bits of a real number, which for an int4 are fewer than its `itemsize` tells."""
@@ -14,31 +16,35 @@ def bit_width(dtype: DTypeLike) -> int:
     return limits(dtype).bits
 
 
-def flush(values: Array) -> Array:
-    """Subnormal floats as 0. A CPU and a TPU compute with them so, and a GPU does not."""
-    tiny = jnp.finfo(jnp.promote_types(values.dtype, jnp.float32)).tiny
-    return jnp.where(jnp.abs(values) < float(tiny), 0, values)
+def zero_subnormals(values: Array) -> Array:
+    """Returns floats with the subnormal ones as 0. A CPU and a TPU do this anyway, a GPU not."""
+    smallest_normal = jnp.finfo(jnp.promote_types(values.dtype, jnp.float32)).tiny
+    return jnp.where(jnp.abs(values) < float(smallest_normal), 0, values)
 
 
 def is_negative(values: Array) -> Array:
-    """Whether float32 values are below 0. By their bits, so also if they are subnormal."""
-    return lax.bitcast_convert_type(values, jnp.uint32) > jnp.uint32(2**31)
+    """Returns whether float32 values are below 0. It goes by their bits, so subnormals count."""
+    return lax.bitcast_convert_type(values, jnp.uint32) > jnp.uint32(_BITS_OF_NEGATIVE_ZERO)
 
 
 def count(flags: Array, axis: int | None = None) -> Array:
-    """How many flags are set."""
+    """Returns how many flags are set, as int32."""
     return jnp.sum(flags, axis, dtype=jnp.int32)
 
 
 @jax.jit
-def ranks(flags: Array) -> Array:
-    """How many flags are set before each one."""
+def count_before(flags: Array) -> Array:
+    """Returns int32[n]: how many flags are set before each one. So it numbers the set ones."""
     n = len(flags)
 
-    def running() -> Array:
+    def by_running_sum() -> Array:
         return jnp.cumsum(flags, dtype=jnp.int32) - flags.astype(jnp.int32)
 
-    def by_pairs() -> Array:  # One kernel, where a GPU would repeat a running sum for each use.
-        return count(jnp.tri(n, k=-1, dtype=bool) & flags[None], axis=1)
+    def by_all_pairs() -> Array:
+        # This is one kernel, where a GPU would repeat a running sum for each use.
+        is_earlier = jnp.tri(n, k=-1, dtype=bool)
+        return count(is_earlier & flags[None], axis=1)
 
-    return on_cpu(running, by_pairs) if 1 < n <= BLOCK else running()
+    if 1 < n <= BLOCK:
+        return on_cpu(by_running_sum, by_all_pairs)
+    return by_running_sum()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreplay._backend.indexing import NO_INDEX
 from jaxreplay._backend.kernels import array_spec, run_kernel
 from jaxreplay._backend.tiling import Tiling
 
@@ -35,10 +36,10 @@ class RowPart(NamedTuple):
 def gather_parts(
     tiling: Tiling, array: Array, index: Array, parts: Sequence[RowPart]
 ) -> list[Array]:
-    """Returns some parts of the rows at an index of any shape, as `Tiling.peek` reads them."""
+    """Returns some parts of the rows at an index of any shape, as `Tiling.gather_clip` would."""
 
     def in_jax(array: Array, index: Array) -> list[Array]:
-        rows = tiling.peek(array, index)
+        rows = tiling.gather_clip(array, index)
         return [part.of(rows, tiling.shape) for part in parts]
 
     stride = _stride_in_bytes(tiling, array)
@@ -57,15 +58,18 @@ def scatter_rows(tiling: Tiling, array: Array, index: Array, rows: Array, *, sto
     """Returns the array with rows at distinct indices, less those outside `range(stop)`."""
 
     def in_jax(array: Array, index: Array, rows: Array) -> list[Array]:
-        target = index if stop == tiling.rows else jnp.where(index < stop, index, -1)
-        return [tiling.put(array, target, rows, unique=True)]
+        if stop != tiling.rows:
+            index = jnp.where(index < stop, index, NO_INDEX)
+        return [tiling.scatter_drop(array, index, rows, unique=True)]
 
     stride = _stride_in_bytes(tiling, array)
     if not 0 < stride <= _SHORT_ROW:
         return in_jax(array, index, rows)[0]
-    sizes = stop, stride, math.prod(tiling.shape) * rows.dtype.itemsize
+    row_bytes = math.prod(tiling.shape) * rows.dtype.itemsize
+    sizes = stop, stride, row_bytes
     inputs = index.astype(jnp.int32), rows
-    return run_kernel("scatter", in_jax, sizes=sizes, updated=[array], inputs=inputs)[0]
+    [array] = run_kernel("scatter", in_jax, sizes=sizes, updated=[array], inputs=inputs)
+    return array
 
 
 def _stride_in_bytes(tiling: Tiling, array: Array) -> int:

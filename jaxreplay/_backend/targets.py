@@ -40,7 +40,7 @@ gpu_device_info {
 
 @functools.cache
 def devices(target: str, tpu_grid: str = "2x2") -> list[Any]:
-    """One H100, or the chips of a TPU slice."""
+    """Returns one H100, or the chips of a TPU slice."""
     jax.devices()  # Finds the plugins, and starts any real device with its own settings.
     if target == "tpu-v5e":
         _require("libtpu", target, extra="accelerators")

@@ -11,7 +11,7 @@ import importlib.metadata
 import inspect
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import ad
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 T = TypeVar("T")
 
@@ -90,7 +91,7 @@ def require_dtype(dtype: np.dtype, field: str) -> None:
 
 
 def wrap_key_data(words: Any, dtype: Any) -> Array:
-    """Returns random keys of this dtype. Once that took their implementation in its place."""
+    """Returns random keys of this dtype. An older JAX takes their implementation instead."""
     if _accepts(jax.random.wrap_key_data, "dtype"):
         return jax.random.wrap_key_data(words, dtype=dtype)
     return jax.random.wrap_key_data(words, impl=dtype._impl.name)
@@ -147,15 +148,15 @@ def _pass_tangents_on(primals: Any, tangents: Any) -> tuple[Any, Any]:
     return _differentiable_barrier(*primals), tangents[0]
 
 
-def barrier(tree: T) -> T:
-    """`lax.optimization_barrier`, which at first worked under neither `vmap` nor `grad`."""
+def optimization_barrier(tree: T) -> T:
+    """Calls `lax.optimization_barrier`, which at first worked under neither `vmap` nor `grad`."""
     if _VERSION >= (0, 5, 3):
         return lax.optimization_barrier(tree)
     return _differentiable_barrier(tree)
 
 
 def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], start: T) -> T:
-    """`lax.while_loop`, which also runs if the program comes from JAX's persistent cache.
+    """Calls `lax.while_loop`, so that it also runs in a program from JAX's persistent cache.
 
     From 0.5.1 to 0.6.0, a CPU skips a loop of unknown length in such a program. JAX caches no
     program that has a callback, so this adds one, in a branch that is never taken.
@@ -172,18 +173,19 @@ def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], start: T)
 
 
 def fori_loop(rounds: Array, step: Callable[[Array, T], T], start: T) -> T:
-    """`lax.fori_loop` from 0 up to a traced number, through the `while_loop` above."""
+    """Runs `lax.fori_loop` from 0 up to a traced number, through the `while_loop` above."""
 
     def one_round(loop: tuple[Array, T]) -> tuple[Array, T]:
         i, carry = loop
         return i + 1, step(i, carry)
 
     first = jnp.zeros((), rounds.dtype)
-    return while_loop(lambda loop: loop[0] < rounds, one_round, (first, start))[1]
+    _, carry = while_loop(lambda loop: loop[0] < rounds, one_round, (first, start))
+    return carry
 
 
 def jvp_in_rule(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """`jax.jvp`, within a rule of `custom_jvp`. There integers once had integer tangents."""
+    """Calls `jax.jvp` within a rule of `custom_jvp`, where integers once had integer tangents."""
     if _VERSION >= (0, 4, 34):
         return jax.jvp(fn, primals, tangents)
 
@@ -246,14 +248,14 @@ is_committed = operator.attrgetter("committed" if hasattr(Array, "committed") el
 _TYPES_KNOW_MESHES = _VERSION >= (0, 6, 1)
 
 
-def in_host_memory(sharding: Any) -> Any:
+def in_host_memory(sharding: Sharding) -> Sharding:
     """Returns the sharding, in the hosts' memory. A CPU once had no other kind than its own."""
-    device = next(iter(sharding.addressable_devices))
+    device: Any = next(iter(sharding.addressable_devices))
     kinds = [memory.kind for memory in device.addressable_memories()]
     return sharding.with_memory_kind("pinned_host") if "pinned_host" in kinds else sharding
 
 
-def local_parts(array: Array) -> Iterator[tuple[tuple[slice, ...], Any]]:
+def local_parts(array: Array) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
     """Yields the index and the data of each part that is the first copy, and is in this process."""
     for part in array.addressable_shards:
         if part.replica_id == 0:
@@ -264,7 +266,7 @@ def local_parts(array: Array) -> Iterator[tuple[tuple[slice, ...], Any]]:
 
 
 def shard_map(fn: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any, check: bool) -> Any:
-    """`jax.shard_map`. With `check`, it checks that each result varies only as `out_specs` says."""
+    """Calls `jax.shard_map`. With `check`, each result may vary only as `out_specs` says."""
     layout = {"mesh": mesh, "in_specs": in_specs, "out_specs": out_specs}
     if _TYPES_KNOW_MESHES:
         return jax.shard_map(fn, **layout, check_vma=check)
@@ -278,24 +280,24 @@ def in_typed_shard_map() -> bool:
     return _TYPES_KNOW_MESHES and bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def varying_axes(array: Array) -> frozenset[Any]:
+def varying_axes(array: Array) -> frozenset[Hashable]:
     """Returns the mesh axes along which an array in a `shard_map` may differ between devices."""
     array_type: Any = jax.typeof(array)
     return array_type.mat.varying if hasattr(array_type, "mat") else array_type.vma
 
 
-def mark_varying(array: Array, axes: tuple[Any, ...]) -> Array:
+def mark_varying(array: Array, axes: tuple[Hashable, ...]) -> Array:
     if hasattr(lax, "pcast"):
         return lax.pcast(array, axes, to="varying")
     return _jax.lax.pvary(array, axes)
 
 
-def explicit_axes(mesh: Any) -> tuple[Any, ...]:
+def explicit_axes(mesh: Mesh) -> tuple[Hashable, ...]:
     """Returns the names of a mesh's axes along which an array's type says how it is split."""
     return mesh.explicit_axes if _TYPES_KNOW_MESHES else ()
 
 
-def explicit_sharding(array: Any) -> Any:
+def explicit_sharding(array: Array) -> NamedSharding | None:
     """Returns the sharding of an array that is split over a mesh's explicit axes, or else None."""
     if not _TYPES_KNOW_MESHES:
         return None
@@ -303,8 +305,8 @@ def explicit_sharding(array: Any) -> Any:
     return sharding if any(sharding.spec) else None
 
 
-def reshard(tree: T, sharding: Any) -> T:
-    """`jax.reshard`, which moved twice."""
+def reshard(tree: T, sharding: NamedSharding) -> T:
+    """Calls `jax.reshard`, which has had three homes."""
     if hasattr(jax, "reshard"):
         return jax.reshard(tree, sharding)
     if hasattr(jax.sharding, "reshard"):
@@ -322,8 +324,8 @@ def type_like(other: Any, spec: ShapeDtypeStruct) -> Any:
     """Returns the type of an array of this shape and dtype, which lies where the `other` does."""
     options: dict[str, Any] = {"shape": spec.shape, "dtype": spec.dtype, "weak_type": False}
     if _VERSION >= (0, 5):
-        whole = jax.sharding.PartitionSpec(*[None] * len(spec.shape))
-        options["sharding"] = jax.sharding.NamedSharding(other.sharding.mesh, whole)
+        unsplit = PartitionSpec(*[None] * len(spec.shape))
+        options["sharding"] = NamedSharding(other.sharding.mesh, unsplit)
     return other.update(**options)
 
 

@@ -1,5 +1,6 @@
 """What the methods of a buffer return."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
@@ -10,10 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike
 from typing_extensions import TypeVar
 
-from jaxreplay._base.stats import Count
-from jaxreplay._common.pytrees import register_dataclass
+from jaxreplay._base.count import Count
+from jaxreplay._common.pytrees import PyTree, register_dataclass
 
 Data = TypeVar("Data", default=Any, covariant=True)
+
+_ABOVE_ANY_LOG = 100  # The logarithm of the largest float32 is 89.
 
 
 @register_dataclass
@@ -33,7 +36,7 @@ class Ids:
     def __len__(self) -> int:
         return len(self.slot)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["Ids"]:
         return map(Ids, self.slot, self.serial)
 
 
@@ -63,10 +66,10 @@ class Batch(Generic[Data]):
 
         If `n` was a tuple, the maximum is that of each slice along the last axis.
         """
-        # In logarithms, so that neither a tiny probability nor a ratio of two overflows.
-        log = jnp.log(jnp.maximum(self._bias, np.finfo(np.float32).tiny))
-        rarest = jnp.min(log, axis=-1, keepdims=True, where=self.valid, initial=100)
-        return jnp.where(self.valid, jnp.exp(beta * (rarest - log)), 0)
+        # This works in logarithms, so that neither a tiny probability nor a ratio of two overflows.
+        log_bias = jnp.log(jnp.maximum(self._bias, np.finfo(np.float32).tiny))
+        rarest = jnp.min(log_bias, axis=-1, keepdims=True, where=self.valid, initial=_ABOVE_ANY_LOG)
+        return jnp.where(self.valid, jnp.exp(beta * (rarest - log_bias)), 0)
 
     @property
     def _bias(self) -> Array:
@@ -79,6 +82,15 @@ class Batch(Generic[Data]):
             raise ValueError("trim() needs concrete values. In traced code, mask by batch.valid.")
         valid = np.asarray(self.valid)
         return jax.tree.map(lambda field: np.asarray(field)[valid], self)
+
+
+class Plan(NamedTuple):
+    """What a batch has in place of its data, until the storage has been read."""
+
+    slots: PyTree  # int32[n, ...]: the slots to read for each row. A view has a `Reads` of them.
+
+
+PlannedBatch = Batch[Plan]  # A batch that is complete but for its data. `fetch` reads those.
 
 
 @register_dataclass
@@ -95,26 +107,35 @@ class Receipt:
     ids: Ids
 
 
-def receipt_of(accepted: Array, ids: Ids) -> Receipt:
-    return Receipt(accepted, jax.tree.map(lambda field: jnp.where(accepted, field, 0), ids))
+def make_receipt(accepted: Array, ids: Ids) -> Receipt:
+    """Returns a receipt in which each refused row has a null id."""
+    return Receipt(accepted, _null_unless(accepted, ids))
 
 
-def shifted(ids: Ids, offset: Array | int) -> Ids:
-    """Offsets the slots, since a wrapper numbers its members' slots consecutively."""
+def shift_slots(ids: Ids, offset: Array | int) -> Ids:
+    """Returns ids with an offset added to their slots. A wrapper numbers all its members' slots."""
     return Ids(ids.slot + offset, ids.serial)
 
 
-class Offsets(NamedTuple):
+class RelativeIds(NamedTuple):
     """The ids of a window's steps, relative to its own id, so wrappers need not renumber them."""
 
-    named: Array  # bool[n, time]
-    ids: Ids  # [n, time]; slots minus the window's, and serial numbers XOR the window's
+    is_real: Array  # bool[n, time]; false where a step has the null id
+    differences: Ids  # [n, time]; slots minus the window's, and serial numbers XOR the window's
 
     @classmethod
-    def between(cls, own: Ids, steps: Ids) -> "Offsets":
-        serial = jax.tree.map(jnp.bitwise_xor, steps.serial, own.serial[:, None])
-        return cls(steps.serial != 0, Ids(steps.slot - own.slot[:, None], serial))
+    def between(cls, windows: Ids, steps: Ids) -> "RelativeIds":
+        """Returns the [n, time] ids of steps, relative to the [n] ids of their windows."""
+        serial = jax.tree.map(jnp.bitwise_xor, steps.serial, windows.serial[:, None])
+        is_real = steps.serial != 0
+        return cls(is_real, Ids(steps.slot - windows.slot[:, None], serial))
 
-    def from_ids(self, own: Ids) -> Ids:
-        serial = jax.tree.map(jnp.bitwise_xor, self.ids.serial, own.serial[:, None])
-        return receipt_of(self.named, Ids(self.ids.slot + own.slot[:, None], serial)).ids
+    def absolute(self, windows: Ids) -> Ids:
+        """Returns the ids of the steps, in the numbering of these ids of their windows."""
+        serial = jax.tree.map(jnp.bitwise_xor, self.differences.serial, windows.serial[:, None])
+        slot = self.differences.slot + windows.slot[:, None]
+        return _null_unless(self.is_real, Ids(slot, serial))
+
+
+def _null_unless(kept: Array, ids: Ids) -> Ids:
+    return jax.tree.map(lambda field: jnp.where(kept, field, 0), ids)

@@ -1,4 +1,4 @@
-"""Whether a step's observation is the next observation of the step before it.
+"""Tests whether a step's observation is the next observation of the step before it.
 
 The two are often computed apart, and XLA may round each differently. So floats need only be close.
 The buffers and the readers of logs share this test.
@@ -41,13 +41,14 @@ def gaps_between(first: PyTree, second: PyTree, xp: ModuleType) -> list[Gap]:
 
 
 def all_allowed(gaps: list[Gap]) -> Any:
+    """Returns bool[rows]: whether every field's gap is within what is allowed."""
     return functools.reduce(operator.and_, [gap.widest <= gap.allowed for gap in gaps])
 
 
 def _gap(xp: ModuleType, first: Any, second: Any) -> Gap:
-    elements = tuple(range(1, first.ndim))
+    element_axes = tuple(range(1, first.ndim))
     if not jnp.issubdtype(first.dtype, jnp.inexact):
-        differs = (first != second).any(elements).astype("float32")
+        differs = (first != second).any(element_axes).astype("float32")
         return Gap(differs, xp.zeros_like(differs))
 
     info = jnp.finfo(first.dtype)
@@ -59,6 +60,7 @@ def _gap(xp: ModuleType, first: Any, second: Any) -> Gap:
     # An infinity matches only itself, and does not widen the tolerance of its neighbours.
     is_equal = (first == second) | (xp.isnan(first) & xp.isnan(second))
     distance = xp.where(is_equal, 0, xp.abs(first - second))
-    widest = xp.where(xp.isnan(distance), np.inf, distance).max(elements, initial=0)
-    magnitude = xp.abs(xp.where(xp.isfinite(first), first, 0)).max(elements, initial=1)
+    widest = xp.where(xp.isnan(distance), np.inf, distance).max(element_axes, initial=0)
+    finite_values = xp.where(xp.isfinite(first), first, 0)
+    magnitude = xp.abs(finite_values).max(element_axes, initial=1)
     return Gap(widest, epsilons * float(info.eps) * magnitude)

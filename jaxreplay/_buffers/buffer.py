@@ -9,17 +9,20 @@ from jax import Array
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._buffers.buffer_core import BufferCore
-from jaxreplay._buffers.replay import Removing, check_common
+from jaxreplay._buffers.engine import Engine
+from jaxreplay._buffers.replay import SupportsPop, check_capacity_and_sampler
+from jaxreplay._buffers.rules import Rules
 from jaxreplay._buffers.state import BufferState
 from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 from jaxreplay._parts.overflow import DropOldest, Overflow, Reservoir
-from jaxreplay._parts.samplers import Sampler, Uniform
+from jaxreplay._parts.sampler_base import Sampler
+from jaxreplay._parts.samplers import Uniform
 
 
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True, repr=False)
-class Buffer(Removing[BufferState]):
+class Buffer(SupportsPop[BufferState]):
     """A buffer of up to `capacity` items. It holds only settings: its pure methods take a state.
 
     Args:
@@ -47,7 +50,7 @@ class Buffer(Removing[BufferState]):
     max_uses: int | Array | None = None
 
     def __post_init__(self) -> None:
-        check_common(self)
+        vars(self).update(capacity=check_capacity_and_sampler(self.capacity, self.sampler))
         checks.part("overflow", self.overflow, Overflow, "jxr.DropOldest()")
         if not (isinstance(self.unique, bool) or callable(self.unique)):
             raise ValueError(
@@ -65,12 +68,10 @@ class Buffer(Removing[BufferState]):
             )
 
     @property
-    def _engine(self) -> BufferCore:
-        return BufferCore(
-            self.capacity,
-            self.sampler,
-            self.overflow,
-            self.unique,
-            self.max_staleness,
-            self.max_uses,
-        )
+    def _core(self) -> BufferCore:
+        rules = Rules(self.overflow, self.unique, self.max_staleness, self.max_uses)
+        return BufferCore(self.capacity, self.sampler, rules=rules)
+
+    @property
+    def _engine(self) -> Engine[BufferState]:
+        return Engine(self._core)

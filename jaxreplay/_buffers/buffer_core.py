@@ -1,351 +1,292 @@
-"""The engine of `Buffer`."""
+"""The core of `Buffer`, whose items are independent of each other.
 
-import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+`offer` is the way of an add:
+
+1. `cast_rows` brings the items into the stored dtypes.
+2. `_filter_rows` refuses the invalid and the stale rows.
+3. `_insert` refuses duplicates, has the overflow rule choose slots, and enters those in the index.
+4. The storage writes the items to those slots.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._backend.cpu import in_blocks, pin
-from jaxreplay._backend.indexing import put
+from jaxreplay._backend.cpu import scan_in_blocks
+from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
-from jaxreplay._base import checks
-from jaxreplay._base.batch import Batch, Ids, Receipt, receipt_of
-from jaxreplay._buffers.core import Core
-from jaxreplay._buffers.engine import operation
-from jaxreplay._buffers.insert import append, insert
-from jaxreplay._buffers.rows import Rows, cast, first_rows
-from jaxreplay._buffers.state import BufferState, Index
-from jaxreplay._common.pytrees import STATIC, PyTree, is_traced, pytree_dataclass
+from jaxreplay._base.batch import Batch, Receipt, make_receipt
+from jaxreplay._base.checks import Shape
+from jaxreplay._base.items import cast_items, checked_items, count_items, item_spec_of
+from jaxreplay._buffers.core import Core, Settings
+from jaxreplay._buffers.insert import Inserted, NewEntries, insert_at_tail, insert_placed
+from jaxreplay._buffers.moving import move_items
+from jaxreplay._buffers.operation import operation
+from jaxreplay._buffers.rows import Rows, cast_rows, check_per_row, drop_padding, validate_rows
+from jaxreplay._buffers.snapshot import state_of
+from jaxreplay._buffers.state import BufferState, Index, Snapshot
+from jaxreplay._common.pytrees import PyTree, pytree_dataclass
+from jaxreplay._index.draw import Draw
+from jaxreplay._index.entries import Entries
 from jaxreplay._index.hash_table import HashTable, heads_of
 from jaxreplay._index.ring import Ring
-from jaxreplay._index.tree import Draw
-from jaxreplay._parts.duplicates import newcomers
-from jaxreplay._parts.overflow import DropOldest, Overflow, Reject, placer
-from jaxreplay._parts.part import Part, key_for, saved_form, traits
-from jaxreplay._parts.samplers import Pool, Sampler
-from jaxreplay._storage.storage import Maker, Storage
+from jaxreplay._parts.duplicates import non_duplicates
+from jaxreplay._parts.overflow import DropOldest, Reject
+from jaxreplay._storage.storage import Storage, StorageFactory
 
 
-class Arrivals(NamedTuple):
-    """Rows that passed every test that does not depend on the rows before them."""
+class Candidates(NamedTuple):
+    """The rows of an add, after every test that does not depend on the rows before them."""
 
-    wanted: Array  # bool[n]
-    priority: Array  # float32[n]
-    version: Array  # int32[n]
-    keys: PyTree | None  # each field [n, ...]
-    heads: Array | None  # int32[n], in the hash table
+    entries: NewEntries
+    keys: PyTree | None  # Under `unique`, what tells duplicates apart. Each field is [n, ...].
+    heads: Array | None  # int32[n]; under `unique`, each key's list in the hash table.
 
 
 @pytree_dataclass
 @dataclass(frozen=True, repr=False)
-class BufferCore(Core):
-    overflow: Overflow
-    unique: bool | Callable[[PyTree], PyTree] = field(metadata=STATIC)
-    max_staleness: int | Array | None
-    max_uses: int | Array | None
-
+class BufferCore(Core[BufferState]):
     kind = "Buffer"
     state_type = BufferState
-    fixed = "capacity or parts"
-    marks_of_rewrite: ClassVar[dict[str, int]] = {"rewrites": 1}  # For a journal.
+    state_depends_on = "capacity or parts"
+
+    # Adding.
+
+    def check_rows(self, state: BufferState, rows: Rows) -> tuple[Rows, Shape]:
+        items, batch_shape = checked_items(rows.items, state.item_spec)
+        rows = rows._replace(items=items)
+        return check_per_row(rows, batch_shape, self.sampler, self.rules.overflow), batch_shape
+
+    @operation()
+    def offer(
+        self, state: BufferState, rows: Rows, key: Array | None
+    ) -> tuple[BufferState, Receipt]:
+        num_rows = count_items(rows.items, state.item_spec)
+        rows, fits = cast_rows(rows, state.item_spec)
+        keys = self._keys_of(state, rows.items)
+        index, candidates = self._filter_rows(state.index, rows.without_items(), fits, keys)
+        state = state.replace(index=index)
+
+        def store_block(
+            state: BufferState, block: tuple[PyTree, Candidates], is_real: Array | bool
+        ) -> tuple[BufferState, Receipt]:
+            items, candidates = block
+            return self._store(state, items, candidates, is_real, key)
+
+        if self._compares_rows:
+            scan = None if state.store.traceable else state.store.scan
+            state, receipt = scan_in_blocks(store_block, state, (rows.items, candidates), scan)
+        else:
+            state, receipt = store_block(state, (rows.items, candidates), is_real=True)
+
+        if rows.priority is not None:
+            priority = candidates.entries.priority
+            table = state.index.table.update_max_priority(priority, receipt.accepted)
+            state = state.replace(index=state.index.replace(table=table))
+        return state, drop_padding(receipt, num_rows)
+
+    @compiled(donate="index")
+    def _filter_rows(
+        self, index: Index[Ring], rows: Rows, fits: Array, keys: PyTree | None
+    ) -> tuple[Index[Ring], Candidates]:
+        """Returns the index with the invalid and the stale rows counted, and the other rows."""
+        validated = validate_rows(self.sampler, index, rows, fits)
+        is_stale = self.rules.is_stale(validated.version, index.version)
+        table = index.table.increment(
+            refused_invalid=validated.num_invalid,
+            refused_stale=count(validated.usable & is_stale),
+        )
+        heads = None if keys is None else heads_of(keys, capacity=self.capacity)
+        entries = NewEntries(validated.usable & ~is_stale, validated.priority, validated.version)
+        return index.replace(table=table), Candidates(entries, keys, heads)
+
+    def _store(
+        self,
+        state: BufferState,
+        items: PyTree,
+        candidates: Candidates,
+        is_real: Array | bool,
+        key: Array | None,
+    ) -> tuple[BufferState, Receipt]:
+        """Inserts candidates in the index, and writes their items. Padding is not `is_real`."""
+        found = None
+        if self.rules.unique:
+            found = find_slots(state, candidates.keys, candidates.heads)
+        index, slot, receipt = self._insert(state.index, candidates, is_real, found, key)
+        keys = None if state.keys is None else state.keys.write(slot, candidates.keys)
+        return BufferState(state.store.write(slot, items), keys, index), receipt
+
+    @compiled(donate="index")
+    def _insert(
+        self,
+        index: Index[Ring],
+        candidates: Candidates,
+        is_real: Array | bool,
+        found: Array | None,
+        key: Array | None,
+    ) -> tuple[Index[Ring], Array, Receipt]:
+        """Returns the index with the rows in it, the slot to write each to, and their receipt.
+
+        Args:
+            found: Under `unique`, the slot that already holds each row's key, or `no_slot`.
+        """
+        rows = candidates.entries._replace(wanted=candidates.entries.wanted & is_real)
+        goes_to_tail = isinstance(self.rules.overflow, DropOldest | Reject) and found is None
+        if goes_to_tail:
+            overwrites = not self.rules.rejects
+            table, ring, inserted = insert_at_tail(
+                index.table, self.tree_specs, index.ring, rows, overwrites=overwrites
+            )
+            index = index.replace(table=table, ring=ring)
+        else:
+            index, inserted = self._place_and_insert(index, rows, candidates.keys, found, key)
+        if index.hashes is not None and candidates.heads is not None:
+            index = index.replace(hashes=index.hashes.move(inserted.target, candidates.heads))
+        return index, inserted.target, make_receipt(inserted.accepted, inserted.ids)
+
+    def _place_and_insert(
+        self,
+        index: Index[Ring],
+        rows: NewEntries,
+        keys: PyTree | None,
+        found: Array | None,
+        key: Array | None,
+    ) -> tuple[Index[Ring], Inserted]:
+        """Inserts rows under any overflow rule, and refuses the duplicates among them."""
+        place = self.rules.overflow._placer(index.table, index.ring, rows.priority, key)
+        is_new = rows.wanted
+        if found is not None:
+            is_new = non_duplicates(keys, found, self.no_slot, rows.wanted, place)
+        placement = place(is_new)
+        num_free = self.capacity - index.ring.size
+        new_rows = rows._replace(wanted=is_new)
+        table, inserted = insert_placed(index.table, self.tree_specs, new_rows, placement, num_free)
+        table = table.increment(refused_duplicate=count(rows.wanted & ~is_new))
+        return index.replace(table=table, ring=placement.ring), inserted
 
     @property
-    def parts(self) -> tuple[Part, ...]:
-        return self.sampler, self.overflow
-
-    @property
-    def by_age(self) -> bool:
-        wishes = {traits(part).by_age for part in self.parts}
-        return True in wishes and False not in wishes
-
-    @property
-    def keeps_uses(self) -> bool:
-        return self.wears_out or super().keeps_uses
-
-    @property
-    def wears_out(self) -> bool:
-        return self.max_uses is not None
-
-    @property
-    def adds_at_random(self) -> bool:
-        return traits(self.overflow).random
-
-    @property
-    def limits(self) -> tuple[Any, ...]:
-        return self.max_staleness, self.max_uses
-
-    @property
-    def rejects(self) -> bool:
-        return isinstance(self.overflow, Reject)
-
-    @property
-    def compares_rows(self) -> bool:
-        """Whether an add compares pairs of rows, and so goes through them in blocks."""
-        return bool(self.unique) or traits(self.overflow).scored
+    def _compares_rows(self) -> bool:
+        """Whether an add compares all pairs of its rows, and so goes through them in blocks."""
+        return bool(self.rules.unique) or self.rules.overflow._traits.scored
 
     @property
     def can_stage_adds(self) -> bool:
-        return not self.compares_rows
+        return not self._compares_rows
 
-    def add_key(self, key: Array | None) -> Array | None:
-        return key_for(self.overflow, key)
+    # Reading.
 
-    def settings(self) -> dict[str, Any]:
-        return (
-            super().settings()
-            | saved_form("overflow", self.overflow)
-            | {
-                "unique": "function" if callable(self.unique) else self.unique,
-                "max_staleness": np.asarray(self.max_staleness).tolist(),
-            }
-            | ({} if self.max_uses is None else {"max_uses": np.asarray(self.max_uses).tolist()})
-        )
-
-    def misfit(self, state: BufferState) -> bool:
-        kept = state.index.ring.by_age, state.index.hashes is not None, state.keys is not None
-        return kept != (self.by_age, bool(self.unique), callable(self.unique))
-
-    def check_draw(self, index: Index, by: Sampler | None) -> None:
-        super().check_draw(index, by)
-        if self.max_staleness is None or is_traced((self, index)):
-            return
-        with jax.ensure_compile_time_eval():
-            stale = int(self._count_stale(index))
-        if stale:
-            raise ValueError(
-                f"state was filled under a looser limit than max_staleness={self.max_staleness}, "
-                f"and holds {stale} stale items. set_version(state, version) evicts them."
-            )
-
-    def check_rewrite(self) -> None:
-        if self.unique:
-            raise ValueError(
-                "update_items could make duplicates, so a buffer with unique has none. "
-                "Evict the item, and add its new form."
-            )
-
-    def lawful(self, index: Index, draw: Draw) -> Draw:
-        if self.max_staleness is None:
-            return draw
-        stale = self.is_stale(index.table.read(draw.indices).version, index.version)
-        return Draw.where(draw.valid & ~stale, draw.indices, draw.probability, self.capacity)
-
-    def order(self, index: Index) -> Ring:
+    def order(self, index: Index[Ring]) -> Ring:
         return index.ring
 
-    def plan(self, index: Index, draw: Draw, key: Array | None) -> Array:
+    def slots_to_fetch(self, index: Index[Ring], draw: Draw, key: Array | None) -> Array:
         return draw.indices
 
-    def read(self, state: BufferState, plan: Array) -> PyTree:
-        return state.store.read(plan)
+    def read(self, state: BufferState, slots: Array) -> PyTree:
+        return state.store.read(slots)
 
-    def rows(
-        self, state: BufferState, items: PyTree, **per_row: Any
-    ) -> tuple[Rows, tuple[int, ...]]:
-        items, lead = checks.item_rows(items, state.like)
-        return self.per_row(items, lead, **per_row), lead
-
-    def queries(
+    def check_queries(
         self, state: BufferState, items: PyTree, keys: PyTree
-    ) -> tuple[Any, tuple[int, ...]]:
-        """Checks the arguments of `find`, and gives their leading shape."""
-        if not self.unique:
+    ) -> tuple[tuple[PyTree, PyTree], Shape]:
+        """Returns the checked arguments of `find`, and their batch shape."""
+        if not self.rules.unique:
             raise ValueError("find needs a buffer made with unique=True or unique=function.")
         if (items is None) == (keys is None):
             raise ValueError("find takes either items or keys=, and not both.")
         if keys is None:
-            items, lead = checks.item_rows(items, state.like)
+            items, batch_shape = checked_items(items, state.item_spec)
         else:
-            keys, lead = checks.item_rows(keys, stored_keys(state).like, "keys")
-        return (items, keys), lead
-
-    # Operations.
-
-    def init(self, spec: PyTree, empty: Maker) -> BufferState:
-        n, keys = self.capacity, None
-        if callable(self.unique):
-            like = checks.item_spec(jax.eval_shape(self.unique, spec), "unique(example)")
-            keys = empty(like, n)
-        table, ring = self.empty_table(), Ring.empty(n, by_age=self.by_age)
-        hashes = HashTable.empty(n) if self.unique else None
-        index = Index(table, ring, jnp.zeros((), jnp.int32), hashes)
-        return BufferState(empty(spec, n), keys, index)
-
-    @operation()
-    def offer(self, state: BufferState, rows: Rows, key: Any) -> tuple[BufferState, Receipt]:
-        def admit(state: BufferState, block: Any, real: Any) -> tuple[BufferState, Receipt]:
-            items, new = block
-            found = lookup(state, new.keys, new.heads) if self.unique else None
-            index, slot, receipt = self._admit(state.index, new, real, found, key)
-            keys = state.keys and state.keys.write(slot, new.keys)
-            return BufferState(state.store.write(slot, items), keys, index), receipt
-
-        rows, fits, n = cast(rows, state.like)
-        keys = self._keys(state, rows.items)
-        index, new = self._screen(state.index, rows._replace(items=None), fits, keys)
-        state = dataclasses.replace(state, index=index)
-        if self.compares_rows:
-            scan = None if state.store.traceable else state.store.scan
-            state, receipt = in_blocks(admit, state, (rows.items, new), scan)
-        else:
-            state, receipt = admit(state, (rows.items, new), True)
-        if rows.priority is not None:
-            index = state.index.having(table=state.index.table.saw(new.priority, receipt.accepted))
-            state = dataclasses.replace(state, index=index)
-        return state, first_rows(receipt, n)
-
-    @operation("n")
-    def pop(
-        self, state: BufferState, key: Any, by: Sampler | None, least: Any, *, n: int
-    ) -> tuple[BufferState, Batch]:
-        return self.withdraw(state, BufferCore._remove, key, by, least, n=n)
+            keys, batch_shape = checked_items(keys, stored_keys(state).item_spec, "keys")
+        return (items, keys), batch_shape
 
     @operation()
     def find(self, state: BufferState, items: PyTree, keys: PyTree) -> Batch:
         if keys is None:
-            items, fits = checks.cast_rows(items, state.like)
-            keys = self._keys(state, items)
+            items, fits = cast_items(items, state.item_spec)
+            keys = self._keys_of(state, items)
         else:
-            keys, fits = checks.cast_rows(keys, stored_keys(state).like)
-        slot = jnp.where(fits, lookup(state, keys), self.capacity)
-        return self.fetch(state, self.planned_at(state.index, slot))
+            keys, fits = cast_items(keys, stored_keys(state).item_spec)
+        slot = jnp.where(fits, find_slots(state, keys), self.no_slot)
+        return self.fetch(state, self.plan_batch_at(state.index, slot))
 
-    def _keys(self, state: BufferState, items: PyTree) -> PyTree | None:
-        if callable(self.unique):
-            return checks.cast_rows(jax.vmap(self.unique)(items), stored_keys(state).like)[0]
-        return items if self.unique else None
+    def _keys_of(self, state: BufferState, items: PyTree) -> PyTree | None:
+        """Returns what tells a batch's duplicates apart, or None if the buffer keeps those."""
+        unique = self.rules.unique
+        if not callable(unique):
+            return items if unique else None
+        keys, _ = cast_items(jax.vmap(unique)(items), stored_keys(state).item_spec)
+        return keys
 
-    # Steps on the index.
+    # The state.
 
-    @compiled(donate="index")
-    def _screen(
-        self, index: Index, rows: Rows, fits: Array, keys: PyTree
-    ) -> tuple[Index, Arrivals]:
-        rows, good = self.vet(index, rows, fits)
-        stale = self.is_stale(rows.version, index.version)
-        table = index.table.tally(
-            refused_invalid=count(rows.mask & ~good), refused_stale=count(rows.mask & good & stale)
+    def init(self, item_spec: PyTree, make_storage: StorageFactory) -> BufferState:
+        unique = self.rules.unique
+        keys = None
+        if callable(unique):
+            key_spec = item_spec_of(jax.eval_shape(unique, item_spec), "unique(example)")
+            keys = make_storage(key_spec, self.capacity)
+        table = self.empty_table()
+        ring = Ring.empty(self.capacity, by_age=self._is_ring_by_age)
+        hashes = HashTable.empty(self.capacity) if unique else None
+        index = Index(table, ring, version=jnp.zeros((), jnp.int32), hashes=hashes)
+        return BufferState(make_storage(item_spec, self.capacity), keys, index)
+
+    def state_mismatch(self, state: BufferState) -> bool:
+        return (
+            state.index.ring.by_age != self._is_ring_by_age
+            or (state.index.hashes is not None) != bool(self.rules.unique)
+            or (state.keys is not None) != callable(self.rules.unique)
         )
-        heads = heads_of(keys, capacity=self.capacity) if self.unique else None
-        new = Arrivals(rows.mask & good & ~stale, rows.priority, rows.version, keys, heads)
-        return index.having(table=table), new
 
-    @compiled(donate="index")
-    def _admit(
-        self, index: Index, rows: Arrivals, real: Array, found: Array | None, key: Any
-    ) -> tuple[Index, Array, Receipt]:
-        """Also the slot to which each row is to be written."""
-        table = index.table
-        ring = index.ring
-        offered = rows.wanted & real
-        if isinstance(self.overflow, DropOldest | Reject) and found is None:
-            table, ring, new = append(
-                table,
-                self.specs,
-                ring,
-                offered,
-                rows.priority,
-                rows.version,
-                overwrites=not self.rejects,
-            )
-        else:
-            place = placer(self.overflow, table, ring, rows.priority, key)
-            wanted = offered
-            if found is not None:
-                wanted = newcomers(rows.keys, found, self.capacity, offered, place)
-            placement = place(wanted)
-            free = self.capacity - ring.size
-            table, new = insert(
-                table, self.specs, free, wanted, placement, rows.priority, rows.version
-            )
-            table = table.tally(refused_duplicate=count(offered & ~wanted))
-            ring = placement.ring
-        if index.hashes is not None and rows.heads is not None:
-            index = index.having(hashes=index.hashes.move(new.target, rows.heads))
-        return index.having(table=table, ring=ring), new.target, receipt_of(new.accepted, new.ids)
+    @property
+    def _is_ring_by_age(self) -> bool:
+        """Whether one part wants the ring in order of age, and the other does not break that."""
+        wishes = {part._traits.by_age for part in self.parts}
+        return True in wishes and False not in wishes
 
-    @compiled("n")
-    def _remove(
-        self, index: Index, key: Any, by: Sampler | None, least: Any, *, n: int
-    ) -> tuple[Index, Batch]:
-        pool = self.pool(index, by)
-        drawn, table, cleared = pool.draw_distinct(key, n)
-        batch, leaving = self.all_or_none(index, drawn, least, key)
-        table = table.free(self.specs, drawn.indices, leaving, cleared).tally(popped=count(leaving))
-        ring = pool.remove(index.ring, jnp.where(leaving, drawn.indices, self.capacity))
-        return index.having(table=table, ring=ring), batch
+    # Describing, saving and resizing.
 
-    def retire(
-        self, index: Index, pool: Pool, slot: Array, uses: Array, cleared: dict[str, Array]
-    ) -> Index:
-        if self.max_uses is None:
-            return super().retire(index, pool, slot, uses, cleared)
-        leaving = self.is_spent(uses)
-        table = index.table.free(self.specs, slot, leaving, cleared).tally(popped=count(leaving))
-        return index.having(table=table, ring=pool.remove_some(index.ring, slot, leaving))
+    def arguments(self) -> dict[str, object]:
+        return {"capacity": self.capacity, "sampler": self.sampler} | vars(self.rules)
 
-    def finish_pop(self, index: Index, ids: Ids, by: Sampler | None) -> Index:
-        """Removes the items that `preview` gave, as `pop` would have."""
-        slot = pin(index.table.locate(ids))
-        leaving = slot < self.capacity
-        table = index.table.free(self.specs, slot, leaving, {}).tally(popped=count(leaving))
-        return index.having(table=table, ring=self.pool(index, by).remove(index.ring, slot))
+    def settings(self) -> Settings:
+        rules = self.rules
+        settings = super().settings() | rules.overflow._saved_form("overflow")
+        settings["unique"] = "function" if callable(rules.unique) else rules.unique
+        settings["max_staleness"] = np.asarray(rules.max_staleness).tolist()
+        if rules.max_uses is not None:
+            settings["max_uses"] = np.asarray(rules.max_uses).tolist()
+        return settings
+
+    def ring_snapshot(self, index: Index[Ring]) -> Snapshot:
+        return {"order": index.ring.slot_at(iota(self.capacity))}
+
+    def restore_ring(self, snapshot: Snapshot, entries: Entries) -> tuple[Ring, Entries]:
+        ring = Ring.of(snapshot["order"], count(entries.stored), by_age=self._is_ring_by_age)
+        return ring, entries
 
     @compiled()
-    def _count_stale(self, index: Index) -> Array:
-        def one(index: Index) -> Array:
-            entries = index.table.read()
-            return count(entries.stored & self.is_stale(entries.version, index.version))
-
-        return jax.vmap(one)(index).sum() if index.version.ndim else one(index)
-
-    def evict(self, index: Index, which: Ids | Array, mask: Any) -> Index:
-        """Evicts by ids, or by a flag for each slot."""
-        if isinstance(which, Ids):
-            slot = jnp.where(mask, index.table.locate(which), self.capacity)
-            leaving = put(jnp.zeros(self.capacity, bool), slot, True)
-        else:
-            leaving = which & mask
-        ring = index.ring.sweep(leaving)
-        table = index.table.sweep(self.specs, leaving).tally(evicted=index.ring.size - ring.size)
-        return index.having(table=table, ring=ring)
-
-    def set_version(self, index: Index, version: Array) -> Index:
-        index = super().set_version(index, version)
-        if self.max_staleness is None:
-            return index
-        return self.evict(index, self.is_stale(index.table.read().version, index.version), True)
-
-    def enforce(self, index: Index, _: None = None) -> Index:
-        """Evicts what a state holds only because its limits were looser."""
-        entries = index.table.read()
-        stale = self.is_stale(entries.version, index.version)
-        return self.evict(index, stale | self.is_spent(entries.uses), True)
-
-    def is_spent(self, uses: Any) -> Any:
-        return self.max_uses is not None and uses >= jnp.maximum(self.max_uses, 1)
-
-    def is_stale(self, version: Array, current: Array) -> Array:
-        if self.max_staleness is None:
-            return jnp.zeros(version.shape, bool)
-        # The lag is exact as a uint32, where `current - max_staleness` could overflow.
-        lag = (current - version).astype(jnp.uint32)
-        return (version < current) & (lag > jnp.asarray(self.max_staleness).astype(jnp.uint32))
+    def resized(
+        self, state: BufferState, new: "BufferCore", key: Array | None
+    ) -> tuple[BufferState, Array]:
+        oldest_first = self.contents(state)
+        moved = move_items(self, state, new, oldest_first.data, oldest_first.ids.slot, key)
+        return state_of(new, moved.snapshot, moved.stores), moved.num_invalid
 
 
 def stored_keys(state: BufferState) -> Storage:
-    return state.keys or state.store
+    """Returns the storage of the keys. With `unique=True`, the items are their own keys."""
+    return state.store if state.keys is None else state.keys
 
 
-def lookup(state: BufferState, keys: PyTree, heads: Array | None = None) -> Array:
-    """The slot that holds each key, or no slot."""
+def find_slots(state: BufferState, keys: PyTree, heads: Array | None = None) -> Array:
+    """Returns the slot that holds each key, or `no_slot`. `heads` saves hashing them again."""
     hashes = state.index.hashes
     assert hashes is not None
-    heads = heads_of(keys, capacity=hashes.capacity) if heads is None else heads
+    if heads is None:
+        heads = heads_of(keys, capacity=hashes.capacity)
     return hashes.find(state.index.table, stored_keys(state), keys, heads)

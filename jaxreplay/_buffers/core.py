@@ -1,421 +1,362 @@
-"""What the engines of the plain buffers share.
+"""A core does the work of one plain buffer. This has what the three kinds of core share.
 
-An operation is compiled steps on the index, which yield slots, between reads and writes of the
-storage at those slots.
+`BufferCore`, `TrajectoryCore` and `SequenceCore` each add rows in their own way. They all sample
+in the same three steps, which `Core.sample` shows:
+
+1. The sampler *draws* slots from the index.
+2. The core *plans* which slots to read for each drawn one, such as a window around it.
+3. `fetch` *reads* those from the storage.
+
+Adding is in each kind's own file. `take_and_pop.py` and `changes.py` have the other methods that
+change a state.
 """
 
 import abc
 import dataclasses
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from typing_extensions import Self
 
-from jaxreplay._backend.cpu import pin_off_cpu, pin_together
-from jaxreplay._backend.indexing import is_last
+from jaxreplay._backend.barriers import materialize_off_cpu
 from jaxreplay._backend.jit import compiled
-from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
-from jaxreplay._base.batch import Batch, Ids, Offsets
+from jaxreplay._base.batch import Batch, Ids, Plan, PlannedBatch, Receipt, RelativeIds
+from jaxreplay._base.checks import Shape, Values
 from jaxreplay._base.stats import Stats, as_stats
-from jaxreplay._buffers.engine import Change, Engine, operation
-from jaxreplay._buffers.rows import Rows, cast, count_rows
-from jaxreplay._buffers.state import Index
-from jaxreplay._common.pytrees import STATIC, LeafPath, PyTree, leaf_paths
-from jaxreplay._index.table import SlotTable, Specs
-from jaxreplay._index.tree import Draw
-from jaxreplay._parts.part import Part, name_of, saved_form, traits, tree_specs
-from jaxreplay._parts.samplers import (
-    Oldest,
-    Order,
-    Pool,
-    Sampler,
-    accepts,
-    check_table,
-    weighs_every_item,
-)
-from jaxreplay._parts.views import View
+from jaxreplay._buffers.operation import Change, operation
+from jaxreplay._buffers.rows import Rows
+from jaxreplay._buffers.rules import Rules
+from jaxreplay._buffers.state import Index, Snapshot, State
+from jaxreplay._common.pytrees import STATIC, PyTree, is_traced
+from jaxreplay._index.draw import Draw
+from jaxreplay._index.entries import Entries
+from jaxreplay._index.table import SlotTable, TreeSpecs
+from jaxreplay._parts.part import Part
+from jaxreplay._parts.sampler_base import Order, Pool, Sampler
+from jaxreplay._parts.samplers import Oldest
+from jaxreplay._parts.view_base import View
+from jaxreplay._storage.storage import StorageFactory
+
+S = TypeVar("S", bound=State)
+
+Settings = dict[str, Any]  # JSON values by name, as checkpoints and journals hold them.
 
 
 @dataclass(frozen=True, repr=False)
-class Core(Engine):
-    """It has the fields of its public class."""
+class Core(abc.ABC, Generic[S]):
+    """A pytree of a buffer's settings, whose methods take its state and checked arguments."""
 
-    capacity: int = dataclasses.field(metadata=STATIC)
+    capacity: int = field(metadata=STATIC)
     sampler: Sampler
+    rules: Rules = field(default=Rules(), kw_only=True)
 
-    kind: ClassVar[str]  # The name of that class.
+    kind: ClassVar[str]  # The name of the public class.
     state_type: ClassVar[Any]
-    fixed: ClassVar[str]  # The settings that shape a state.
-    marks_of_rewrite: ClassVar[dict[str, int]] = {}  # What `update_items` adds to the counts.
+    state_depends_on: ClassVar[str]  # The arguments that shape a state, for an error message.
+
+    # Sampling.
+
+    @operation("n", "replace")
+    def sample(
+        self, state: S, key: Array | None, by: Sampler | None, *, n: int, replace: bool
+    ) -> Batch:
+        """Returns a batch of `n` rows. `by` takes the place of the buffer's own sampler."""
+        planned = self._draw_and_plan(state.index, key, by, n=n, replace=replace)
+        return self.fetch(state, planned)
+
+    @operation("n")
+    def sample_where(self, state: S, key: Array, wanted: Array, *, n: int) -> Batch:
+        """Returns the batch of `sample`, in which the rows that are not `wanted` are invalid."""
+        planned = self._draw_and_plan(state.index, key, None, wanted, n=n, replace=True)
+        return self.fetch(state, planned)
+
+    @compiled("n", "replace")
+    def _draw_and_plan(
+        self,
+        index: Index,
+        key: Array | None,
+        by: Sampler | None,
+        wanted: Array | None = None,
+        *,
+        n: int,
+        replace: bool,
+    ) -> PlannedBatch:
+        sampler = by or self.own_sampler
+        pool = self.pool(index, by)
+        draw = sampler._draw(pool, key, n) if replace else sampler._draw_distinct(pool, key, n).draw
+        if wanted is not None:
+            draw = draw.only(wanted, self.no_slot)
+        draw = self.rules.mask_stale(index, draw)
+        planned = self.plan_batch(index, draw, key)
+        # Windows are often written back to in the step that drew them, so the reads must be done.
+        return materialize_off_cpu(planned) if self.draws_windows else planned
+
+    def pool(self, index: Index, by: Sampler | None = None) -> Pool:
+        """Returns what a sampler draws from. The table keeps a tree only for the buffer's own."""
+        nodes = index.table.trees.get(self.own_sampler._name) if by is None else None
+        return Pool(index.table, self.order(index), nodes)
+
+    def plan_batch(self, index: Index, draw: Draw, key: Array | None = None) -> PlannedBatch:
+        """Returns the batch of a draw, with the slots to read in place of its data."""
+        plan = Plan(self.slots_to_fetch(index, draw, key))
+        entries = index.table.read(draw.indices)
+        ids = Ids(draw.indices, entries.serial)
+        return Batch(plan, draw.valid, ids, draw.probability, entries.priority, entries.version)
+
+    def plan_batch_at(self, index: Index, slot: Array) -> PlannedBatch:
+        """Returns the planned batch of given slots. A row is invalid unless it could be drawn."""
+        draw = Draw.where(index.table.read(slot).drawable, slot, 1, self.no_slot)
+        return self.plan_batch(index, draw)
+
+    def fetch(self, state: S, planned: PlannedBatch) -> Batch:
+        """Returns the batch with its data. With a stand-in for the storage, it stays planned."""
+        if not state.store.readable:
+            return planned
+        return dataclasses.replace(planned, data=self.read(state, planned.data.slots))
+
+    # The other ways to read.
+
+    @operation()
+    def contents(self, state: S) -> Batch:
+        return self.fetch(state, self._plan_contents(state.index))
+
+    @compiled()
+    def _plan_contents(self, index: Index) -> PlannedBatch:
+        oldest = Oldest()
+        return self.plan_batch(index, oldest._draw(self.pool(index, oldest), None, self.capacity))
+
+    @operation("step_ids")
+    def get(self, state: S, ids: Ids, *, step_ids: bool = False) -> Batch:
+        """Returns the items with these ids. With `step_ids`, the data are their `RelativeIds`."""
+        planned = self._plan_ids(state.index, ids)
+        if step_ids:
+            return self._window_ids(state.index, planned)
+        return self.fetch(state, planned)
+
+    @compiled()
+    def _plan_ids(self, index: Index, ids: Ids) -> PlannedBatch:
+        return self.plan_batch_at(index, index.table.locate(ids))
+
+    @compiled()
+    def _window_ids(self, index: Index, planned: PlannedBatch) -> Batch:
+        slot = self.window_slots(planned.data.slots)
+        step_ids = Ids(slot, index.table.read(slot).serial)
+        batch: Batch = planned
+        batch = dataclasses.replace(batch, data=RelativeIds.between(planned.ids, step_ids))
+        return materialize_off_cpu(batch)
+
+    @operation()
+    def size(self, state: S) -> Array:
+        return state.index.ring.size
+
+    @operation()
+    def can_sample(self, state: S, n: Values) -> Array:
+        has_enough = state.index.ring.size >= n
+        return has_enough & self.own_sampler._can_draw(self.pool(state.index))
+
+    @operation()
+    def total_weight(self, state: S) -> Array:
+        return self.own_sampler._total_weight(self.pool(state.index))
+
+    @operation()
+    def stats(self, state: S) -> Stats:
+        return as_stats(state.index.table.counts)
+
+    # Changing stored items.
+
+    @operation()
+    def change(self, state: S, change: Change) -> S:
+        if change.scope == "state":
+            return change.step(self, state, change.target, *change.values)
+        return state.replace(index=self._change_index(state.index, change))
+
+    @compiled()
+    def _change_index(self, index: Index, change: Change) -> Index:
+        return change.step(self, index, change.target, *change.values)
+
+    # Checks, which run in Python before an operation does.
+
+    def check_state(self, state: S, stack_shape: Shape = ()) -> None:
+        """Raises unless `state` is of this buffer, or is a stack of such states of this shape."""
+        checks.kind_of_state(state, self.state_type)
+        table = state.index.table
+        if state.index.version.shape != stack_shape:
+            shape = state.index.version.shape
+            raise ValueError(f"state is a stack of {shape} states. Use jax.vmap.")
+        own_trees = {part._name for part in self.parts if part._traits.keeps_tree}
+        table_fits = (
+            table.capacity == self.capacity
+            and table.trees.keys() == own_trees
+            and (table.uses is not None) == self.counts_uses
+        )
+        if not table_fits or self.state_mismatch(state):
+            raise ValueError(
+                f"state comes from a buffer of capacity {table.capacity} that differs in "
+                f"{self.state_depends_on} from {self}."
+            )
+
+    def check_by(self, by: Sampler | None) -> None:
+        """Raises unless `by` is None, or a sampler that can draw from this buffer."""
+        if by is not None:
+            checks.part("by", by, Sampler, "jxr.Highest()")
+            if by._traits.counts_uses:
+                self.check_counts_uses(f"by={by}")
+
+    def check_counts_uses(self, needed_by: str) -> None:
+        if not self.counts_uses:
+            raise ValueError(
+                f"{needed_by} goes by each item's uses, which {self} does not count. "
+                "Make it with sampler=jxr.LeastUsed(), or a Buffer with max_uses."
+            )
+
+    def check_hyperparameters(self, index: Index, by: Sampler | None) -> None:
+        """Raises if the state was filled under hyperparameters that would make a draw wrong.
+
+        Traced code cannot tell. There, such rows come back invalid.
+        """
+        if by is None:
+            self.sampler._check(index.table)
+        if self.rules.max_staleness is None or is_traced((self, index)):
+            return
+        with jax.ensure_compile_time_eval():
+            num_stale = int(self.rules.count_stale(index))
+        if num_stale:
+            raise ValueError(
+                "state was filled under a looser limit than "
+                f"max_staleness={self.rules.max_staleness}, and holds {num_stale} stale items. "
+                "set_version(state, version) evicts them."
+            )
+
+    # What follows from the settings.
+
+    @property
+    def no_slot(self) -> int:
+        return self.capacity
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.own_sampler, self.rules.overflow
+
+    @property
+    def tree_specs(self) -> TreeSpecs:
+        """The trees that the slot table keeps."""
+        with_trees = [part for part in self.parts if part._traits.keeps_tree]
+        return {part._name: part._tree_spec(self.capacity) for part in with_trees}
+
+    @property
+    def counts_uses(self) -> bool:
+        return self.sampler._traits.counts_uses or self.rules.has_max_uses
+
+    def empty_table(self) -> SlotTable:
+        return SlotTable.empty(self.capacity, self.tree_specs, counts_uses=self.counts_uses)
+
+    def is_traceable(self, state: S) -> bool:
+        """Returns whether an operation on this state can be one program."""
+        return state.store.traceable
 
     def __repr__(self) -> str:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         shown = [
             f"{name}={getattr(value, '__name__', None) or repr(value)}"
-            for name, value in values.items()
+            for name, value in self.arguments().items()
             if value is not None and value is not False
         ]
         return f"{self.kind}({', '.join(shown)})"
 
-    # What each kind of buffer supplies.
-
-    @property
-    @abc.abstractmethod
-    def parts(self) -> tuple[Part, ...]:
-        """`own_sampler`, and any part that takes a hand in an add."""
+    # What each kind of core supplies, to add and to sample.
 
     @abc.abstractmethod
-    def misfit(self, state: Any) -> bool:
-        """Whether a state of this kind and capacity comes from a buffer with other settings."""
+    def init(self, item_spec: PyTree, make_storage: StorageFactory) -> S:
+        """Returns an empty state."""
+
+    @abc.abstractmethod
+    def state_mismatch(self, state: S) -> bool:
+        """Returns whether a state of this kind and capacity is of a buffer with other settings."""
+
+    @abc.abstractmethod
+    def check_rows(self, state: S, rows: Rows) -> tuple[Rows, Shape]:
+        """Returns the checked arguments of an add, and the shape along which they may be padded."""
+
+    @abc.abstractmethod
+    def offer(self, state: S, rows: Rows, key: Array | None) -> tuple[S, Receipt]:
+        """Returns the state with checked rows added, and what became of each."""
 
     @abc.abstractmethod
     def order(self, index: Index) -> Order:
-        """The slots that can be drawn."""
+        """Returns what numbers the slots that can be drawn."""
 
     @abc.abstractmethod
-    def plan(self, index: Index, draw: Draw, key: Array | None) -> PyTree:
-        """The slots to read for a draw, given the key that made it."""
+    def slots_to_fetch(self, index: Index, draw: Draw, key: Array | None) -> PyTree:
+        """Returns the slots to read for a draw, given the key that made it."""
 
     @abc.abstractmethod
-    def read(self, state: Any, plan: PyTree) -> PyTree: ...
+    def read(self, state: S, slots: PyTree) -> PyTree:
+        """Returns a batch's data, given its `slots_to_fetch`."""
 
-    def window(self, plan: PyTree) -> Array:
-        """int32[n, time]: the slots of each row's steps."""
+    @property
+    def own_sampler(self) -> Sampler:
+        """The sampler that really draws, which may stand in for `sampler`."""
+        return self.sampler
+
+    @property
+    def draws_windows(self) -> bool:
+        return False
+
+    def window_slots(self, slots: PyTree) -> Array:
+        """Returns int32[n, time]: the slots of each row's steps, given the `slots_to_fetch`."""
         raise ValueError(
             f"{self} draws no windows. window_ids needs a SequenceBuffer, or the view Sequences."
         )
 
-    @property
-    def windowed(self) -> bool:
-        """Whether it draws windows. Those are often written back to, in the step that drew them."""
-        return False
+    def with_view(self, view: View) -> Self:
+        """Returns the core that shows its draws through another view."""
+        raise ValueError(f"view= is for a TrajectoryBuffer, and a {self.kind} has no views.")
 
-    def through(self, view: View | None) -> Self:
-        if view is not None:
-            raise ValueError(f"view= is for a TrajectoryBuffer, and a {self.kind} has no views.")
-        return self
+    # What each kind supplies, to be described, saved and resized.
 
-    def check_rewrite(self) -> None:
-        """Raises if stored items cannot be written to."""
+    @abc.abstractmethod
+    def arguments(self) -> dict[str, object]:
+        """Returns the arguments of the public class, for `repr`."""
 
-    # Descriptions.
+    def settings(self) -> Settings:
+        """Returns the settings that a saved state depends on. Functions cannot be compared."""
+        return {"kind": self.kind, "capacity": self.capacity} | self.sampler._saved_form("sampler")
 
-    @property
-    def core(self) -> Self:
-        return self
+    @abc.abstractmethod
+    def ring_snapshot(self, index: Index) -> Snapshot:
+        """Returns the arrays that a snapshot has beside those of the slot table."""
 
-    @property
-    def own_sampler(self) -> Sampler:
-        """The one that really draws."""
-        return self.sampler
+    @abc.abstractmethod
+    def restore_ring(self, snapshot: Snapshot, entries: Entries) -> tuple[Any, Entries]:
+        """Returns a snapshot's ring or rings, and the entries with those hidden that must be."""
 
     @property
-    def specs(self) -> Specs:
-        return tree_specs(self.capacity, *self.parts)
+    def fixed_shape(self) -> tuple[object, ...]:
+        """What `resize` cannot change."""
+        return (self.kind,)
+
+    @abc.abstractmethod
+    def resized(self, state: S, new: Self, key: Array | None) -> tuple[S, Array]:
+        """Returns a state of `new` with these items, and how many priorities it could not take."""
+
+    # What each kind supplies to `Stateful`.
 
     @property
-    def keeps_uses(self) -> bool:
-        return traits(self.sampler).counts_uses
-
-    def empty_table(self) -> SlotTable:
-        return SlotTable.empty(self.capacity, self.specs, uses=self.keeps_uses)
-
-    @property
-    def adds_at_random(self) -> bool:
-        return False
-
-    @property
-    def limits(self) -> tuple[Any, ...]:
-        """The hyperparameters by which items leave."""
+    def step_shape(self) -> Shape:
+        """The shape of the rows that make up one time step of an add."""
         return ()
 
     @property
-    def wears_out(self) -> bool:
-        """Whether `take` removes items."""
-        return False
+    def can_stage_adds(self) -> bool:
+        """Whether an add writes outside any loop, and reads only at `slots_read_by_add`."""
+        return True
 
-    @property
-    def rejects(self) -> bool:
-        """Whether a row that finds it full is always refused."""
-        return False
-
-    @property
-    def step_shape(self) -> tuple[int, ...]:
-        """The shape of the rows that make up one step of an add."""
-        return ()
-
-    def slots_to_read(self, index: Index) -> dict[str, Array]:
+    def slots_read_by_add(self, index: Index) -> dict[str, Array]:
         """Returns the slots that the next add will read, by the role of their storage."""
         return {}
 
-    def with_members(self, state: Any, own: Any) -> Any:
-        """Returns the state with `own` in place of what `members` gives."""
-        return own
-
     def stays_sampleable(self) -> bool:
         """Returns whether, once it can be sampled, no add or priority update can change that."""
-        return weighs_every_item(self.sampler)
-
-    def settings(self) -> dict[str, Any]:
-        return {"kind": self.kind, "capacity": self.capacity} | saved_form("sampler", self.sampler)
-
-    # Checks on arguments.
-
-    def check(self, state: Any, stack: tuple[int, ...] = ()) -> None:
-        checks.kind_of_state(state, self.state_type)
-        table = state.index.table
-        if (shape := state.index.version.shape) != stack:
-            raise ValueError(f"state is a stack of {shape} states. Use jax.vmap.")
-        trees = {name_of(part) for part in self.parts if traits(part).indexed}
-        kept = table.capacity, set(table.trees), table.uses is not None
-        if kept != (self.capacity, trees, self.keeps_uses) or self.misfit(state):
-            raise ValueError(
-                f"state comes from a buffer of capacity {table.capacity} that differs in "
-                f"{self.fixed} from {self}."
-            )
-
-    def check_draw(self, index: Index, by: Sampler | None) -> None:
-        """Raises if it can tell, on the host, that a draw from this index would be wrong."""
-        if by is None:
-            check_table(self.sampler, index.table)
-
-    def check_uses(self, user: str) -> None:
-        if not self.keeps_uses:
-            raise ValueError(
-                f"{user} goes by each item's uses, which {self} does not count. "
-                "Make it with sampler=jxr.LeastUsed(), or a Buffer with max_uses."
-            )
-
-    def check_by(self, by: Sampler | None) -> None:
-        if by is not None:
-            checks.part("by", by, Sampler, "jxr.Highest()")
-            if traits(by).counts_uses:
-                self.check_uses(f"by={by}")
-
-    def per_row(
-        self,
-        items: PyTree,
-        lead: tuple[int, ...],
-        *,
-        mask: Any = None,
-        priority: Any = None,
-        version: Any = None,
-        **unknown: Any,
-    ) -> Rows:
-        if unknown:
-            raise TypeError(f"add takes mask, priority and version, but got {min(unknown)}=.")
-        where = checks.mask(mask, lead)
-        if priority is not None:
-            priority = self.priorities(priority, "priority", lead, where)
-        elif scored := [part for part in self.parts if traits(part).scored]:
-            raise ValueError(f"{scored[-1]} goes by each item's score, so add needs priority=.")
-        if version is not None:
-            version = checks.per_row(version, np.int32, "version", lead)
-        return Rows(items, where, priority, version)
-
-    def priorities(self, value: Any, name: str, lead: tuple[int, ...], where: Any) -> Any:
-        return checks.priorities(value, name, lead, where=where, signed=traits(self.sampler).signed)
-
-    def add_key(self, key: Array | None) -> Array | None:
-        return None
-
-    # Operations.
-
-    @operation("n", "replace")
-    def sample(self, state: Any, key: Any, by: Sampler | None, *, n: int, replace: bool) -> Batch:
-        return self.fetch(state, self._draw(state.index, key, by, n=n, replace=replace))
-
-    @operation("n")
-    def sample_where(self, state: Any, key: Any, wanted: Any, *, n: int) -> Batch:
-        """Returns the batch of `sample`, in which the rows that are not `wanted` are invalid."""
-        return self.fetch(state, self._draw(state.index, key, None, wanted, n=n, replace=True))
-
-    @operation("n")
-    def take(self, state: Any, key: Any, by: Sampler | None, least: Any, *, n: int) -> Any:
-        return self.withdraw(state, Core._use, key, by, least, n=n)
-
-    @operation("n")
-    def preview(self, state: Any, key: Any, by: Sampler | None, least: Any, *, n: int) -> Any:
-        return self.withdraw(state, Core._preview, key, by, least, n=n)
-
-    @operation()
-    def contents(self, state: Any) -> Batch:
-        return self.fetch(state, self._list(state.index))
-
-    @operation("window")
-    def get(self, state: Any, ids: Ids, *, window: bool = False) -> Batch:
-        batch = self._locate(state.index, ids)
-        return self._name_steps(state.index, batch) if window else self.fetch(state, batch)
-
-    @operation()
-    def change(self, state: Any, change: Change) -> Any:
-        if change.scope == "state":
-            return change.step(self, state, change.target, *change.values)
-        return dataclasses.replace(state, index=self.reindex(state.index, change))
-
-    @operation()
-    def size(self, state: Any) -> Array:
-        return state.index.ring.size
-
-    @operation()
-    def can_sample(self, state: Any, n: Any) -> Array:
-        return (state.index.ring.size >= n) & self.pool(state.index).can_draw()
-
-    @operation()
-    def total_weight(self, state: Any) -> Array:
-        return self.pool(state.index).total()
-
-    @operation()
-    def stats(self, state: Any) -> Stats:
-        return as_stats(state.index.table.counts)
-
-    def withdraw(self, state: Any, step: Any, *args: Any, n: int) -> tuple[Any, Batch]:
-        """A draw that changes the index."""
-        index, batch = step(self, state.index, *args, n=n)
-        return dataclasses.replace(state, index=index), self.fetch(state, batch)
-
-    def rewrite(self, state: Any, ids: Ids, fields: dict[LeafPath, Array], mask: Array) -> Any:
-        """Writes some fields of stored items."""
-        like = state.store.like
-        numbers, specs = leaf_paths(like), jax.tree.leaves(like)
-        given = {numbers.index(path): rows for path, rows in fields.items()}
-        rows, fits, _ = cast(Rows(given, mask, None, None), {i: specs[i] for i in given})
-        index, slot = self._claim(state.index, ids, rows.mask, fits)
-        # The new rows may come from the store. A GPU would read them within the write, and copy it.
-        new = pin_off_cpu(rows.items) if state.store.traceable else rows.items
-        store = state.store.write_fields(slot, new)
-        return dataclasses.replace(state, store=store, index=index)
-
-    def fetch(self, state: Any, batch: Batch) -> Batch:
-        if not state.store.readable:
-            return batch
-        return dataclasses.replace(batch, data=self.read(state, batch.data))
-
-    def demand(self, state: Any, rows: Rows) -> np.ndarray:
-        return np.broadcast_to(np.ravel(rows.mask), count_rows(rows.items, state.like)).sum()
-
-    # Steps on the index.
-
-    @compiled()
-    def reindex(self, index: Index, change: Change) -> Index:
-        return change.step(self, index, change.target, *change.values)
-
-    def vet(self, index: Index, rows: Rows, fits: Array) -> tuple[Rows, Array]:
-        """One value per row, with the defaults; and which rows are good."""
-        mask, priority, version = (
-            jnp.broadcast_to(jnp.ravel(value), fits.shape)
-            for value in (
-                rows.mask,
-                index.table.largest if rows.priority is None else rows.priority,
-                index.version if rows.version is None else rows.version,
-            )
-        )
-        priority = priority.astype(jnp.float32)
-        version, good = checks.cast(version, jnp.int32)
-        if rows.priority is not None or not traits(self.sampler).signed:  # The default is finite.
-            good &= accepts(self.sampler, priority, self.capacity)
-        return Rows(None, mask, priority, version), good & fits
-
-    def set_version(self, index: Index, version: Array) -> Index:
-        return index.having(version=version.astype(jnp.int32))
-
-    def pool(self, index: Index, by: Sampler | None = None) -> Pool:
-        sampler = by or self.own_sampler
-        nodes = index.table.trees.get(name_of(sampler)) if by is None else None
-        return Pool(sampler, index.table, self.order(index), nodes)
-
-    def lawful(self, index: Index, draw: Draw) -> Draw:
-        """The draw, less any rows that `check_draw` would have objected to."""
-        return draw
-
-    def planned(self, index: Index, draw: Draw, key: Array | None = None) -> Batch:
-        return index.table.batch(draw, self.plan(index, draw, key))
-
-    def planned_at(self, index: Index, slot: Array) -> Batch:
-        return self.planned(index, Draw.where(index.table.read(slot).live, slot, 1, self.capacity))
-
-    @compiled("n", "replace")
-    def _draw(
-        self, index: Index, key: Any, by: Any, wanted: Array | None = None, *, n: int, replace: bool
-    ) -> Batch:
-        pool = self.pool(index, by)
-        draw = pool.draw(key, n) if replace else pool.draw_distinct(key, n)[0]
-        if wanted is not None:
-            draw = Draw.where(draw.valid & wanted, draw.indices, draw.probability, self.capacity)
-        batch = self.planned(index, self.lawful(index, draw), key)
-        return pin_off_cpu(batch) if self.windowed else batch
-
-    def all_or_none(self, index: Index, drawn: Draw, least: Any, key: Any) -> tuple[Batch, Array]:
-        """The batch of a distinct draw, if it has `least` rows and all are lawful; and its rows."""
-        found = count(self.lawful(index, drawn).valid)
-        given = drawn.valid & (found >= jnp.maximum(least, count(drawn.valid)))
-        draw = Draw.where(given, drawn.indices, drawn.probability, self.capacity)
-        batch = self.planned(index, draw, key)
-        # The same flags, but made from what was read. XLA then knows that the reads come before
-        # the caller's writes, and does not copy the entries or the ring to be safe.
-        return batch, batch.ids.serial != 0
-
-    def retire(
-        self, index: Index, pool: Pool, slot: Array, uses: Array, cleared: dict[str, Array]
-    ) -> Index:
-        """Ends a `take`, after which these slots have these uses, or 0 if they were not given."""
-        return index.having(table=index.table.free(self.specs, slot, uses < 0, cleared))
-
-    def finish_take(self, index: Index, ids: Ids, by: Sampler | None) -> Index:
-        """Counts a use of the items that `preview` gave, as `take` would have."""
-        slot = index.table.locate(ids)
-        given = slot < self.capacity
-        uses, leaves = index.table.used(self.specs, slot, given)
-        given, slot, uses, leaves = pin_together((given, slot, uses, leaves))
-        index = index.having(table=index.table.with_uses(slot, uses))
-        return self.retire(index, self.pool(index, by), slot, jnp.where(given, uses, 0), leaves)
-
-    @compiled("n")
-    def _preview(
-        self, index: Index, key: Any, by: Sampler | None, least: Any, *, n: int
-    ) -> tuple[Index, Batch]:
-        drawn, table, cleared = self.pool(index, by).draw_distinct(key, n)
-        batch, _ = self.all_or_none(index, drawn, least, key)
-        return index.having(table=table.restore(self.specs, drawn.indices, cleared)), batch
-
-    @compiled("n")
-    def _use(
-        self, index: Index, key: Any, by: Sampler | None, least: Any, *, n: int
-    ) -> tuple[Index, Batch]:
-        pool = self.pool(index, by)
-        drawn, table, cleared = pool.draw_distinct(key, n)
-        batch, given = self.all_or_none(index, drawn, least, key)
-        read = batch, given, drawn.indices, *table.used(self.specs, drawn.indices, given)
-        batch, given, slot, uses, leaves = pin_together(read)
-        index = index.having(table=table.with_uses(slot, uses))
-        return self.retire(index, pool, slot, jnp.where(given, uses, 0), cleared | leaves), batch
-
-    @compiled()
-    def _list(self, index: Index) -> Batch:
-        no_key: Any = None
-        return self.planned(index, self.pool(index, Oldest()).draw(no_key, self.capacity))
-
-    @compiled()
-    def _locate(self, index: Index, ids: Ids) -> Batch:
-        return self.planned_at(index, index.table.locate(ids))
-
-    @compiled(donate="index")
-    def _claim(self, index: Index, ids: Ids, mask: Array, good: Array) -> tuple[Index, Array]:
-        """The slot to which each row of a rewrite goes."""
-        slot = index.table.locate(jax.tree.map(jnp.ravel, ids))
-        meant = mask.ravel() & (slot < self.capacity)
-        slot = jnp.where(meant & good, slot, self.capacity)
-        slot, bad = pin_together((jnp.where(is_last(slot), slot, self.capacity), meant & ~good))
-        table = index.table.tally(ignored_updates=count(bad), **self.marks_of_rewrite)
-        return index.having(table=table.after(slot)), slot
-
-    @compiled()
-    def _name_steps(self, index: Index, batch: Batch) -> Batch:
-        slot = self.window(batch.data)
-        steps = Ids(slot, index.table.read(slot).serial)
-        return pin_off_cpu(dataclasses.replace(batch, data=Offsets.between(batch.ids, steps)))
+        return self.sampler._weighs_every_item()

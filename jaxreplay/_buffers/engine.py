@@ -1,243 +1,334 @@
-"""The interfaces behind the public buffers.
+"""An engine stands between a public buffer and the cores that do its work.
 
 Every method of a public class is a promise to users. So those classes only check their arguments,
-and pass them on to an *engine*, which is also what wrappers, `Stateful` and saving work with.
+and pass them on to an engine, which is also what `Stateful` and saving work with.
+
+- `Engine` serves one core. A plain buffer's is just that. A wrapper's is a subclass, which says
+  where the core's state lies within its own, and overrides the methods that it does differently.
+- `Router` is the part of that which also suits `Mixed`, whose cores differ from each other.
 """
 
 import abc
 import dataclasses
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
-import jax
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
+from jax.sharding import NamedSharding
 from typing_extensions import Self
 
-from jaxreplay._backend.jit import compiled, replicated
-from jaxreplay._base.batch import Batch, Ids, Receipt
+from jaxreplay._base.batch import Batch, Ids, PlannedBatch, Receipt
+from jaxreplay._base.checks import Shape, Values
+from jaxreplay._base.items import count_items
 from jaxreplay._base.stats import Stats
+from jaxreplay._buffers.buffer_core import BufferCore
+from jaxreplay._buffers.core import Core, Settings
+from jaxreplay._buffers.operation import Change, operation
 from jaxreplay._buffers.rows import Rows
-from jaxreplay._buffers.state import Index, State
-from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
-from jaxreplay._parts.part import key_for
-from jaxreplay._parts.samplers import Sampler
-from jaxreplay._parts.views import View
-from jaxreplay._storage.storage import Maker
+from jaxreplay._buffers.state import Index, State, Stores
+from jaxreplay._buffers.take_and_pop import MinRows, Withdrawal
+from jaxreplay._common.pytrees import PyTree, pytree_dataclass
+from jaxreplay._parts.sampler_base import Sampler
+from jaxreplay._parts.view_base import View
+from jaxreplay._storage.storage import StorageFactory
 
-if TYPE_CHECKING:
-    from jaxreplay._buffers.core import Core
-
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+S = TypeVar("S")  # The state of the public buffer.
+C = TypeVar("C")
 
 
-def operation(*static: str) -> Callable[[F], F]:
-    """Compiles a method that takes a state whole, if its storage can be traced."""
+class Router(abc.ABC, Generic[S]):
+    """Routes each call to the plain buffers within. It is a pytree of their hyperparameters.
 
-    def decorate(method: F) -> F:
-        @compiled(*static)
-        @functools.wraps(method)
-        def whole(self: Any, state: Any, *args: Any, **options: Any) -> Any:
-            return method(self, state, *replicated(args), **options)
+    A method that has the name of a public one does what that does, on checked arguments.
+    """
 
-        @functools.wraps(method)
-        def run(self: Any, state: Any, *args: Any, **options: Any) -> Any:
-            traceable = all(member.store.traceable for _, member in self.plain(state))
-            return (whole if traceable else method)(self, state, *args, **options)
+    # What lies within.
 
-        return cast(F, run)
+    @abc.abstractmethod
+    def leaf_buffers(self, state: S) -> list[tuple[Core, State]]:
+        """Returns each core within, and its state or its stack of states."""
 
-    return decorate
+    @abc.abstractmethod
+    def sources(self) -> list["Engine[S]"]:
+        """Returns an engine for each source of a mix. Any other buffer is its own only source."""
+
+    @abc.abstractmethod
+    def split(self, value: PyTree, name: str) -> list[tuple["Engine", PyTree]]:
+        """Returns each source as a buffer of its own, with its part of a state or an example."""
+
+    @abc.abstractmethod
+    def join(self, per_source: Sequence[PyTree]) -> PyTree:
+        """Returns the sources' states or examples in the form that the public buffer takes."""
+
+    @property
+    @abc.abstractmethod
+    def strictest_sampler(self) -> Sampler:
+        """The sampler by which new priorities are checked."""
+
+    def is_traceable(self, state: S) -> bool:
+        """Returns whether an operation on this state can be one program."""
+        return all(own.store.traceable for _, own in self.leaf_buffers(state))
+
+    # Checking and narrowing a call.
+
+    @abc.abstractmethod
+    def check_state(self, state: S, stack_shape: Shape = ()) -> None:
+        """Raises unless `state` is of this buffer, or is a stack of such states of this shape."""
+
+    @abc.abstractmethod
+    def check_draw(self, state: S, key: Array | None, by: Sampler | None) -> Array | None:
+        """Raises if a draw would be wrong. Returns its key, or None if the sampler needs none."""
+
+    @abc.abstractmethod
+    def require_core(self, kind: type[C], method: str) -> C:
+        """Returns the one core, or raises `TypeError` if it is of a kind that lacks the method."""
+
+    @abc.abstractmethod
+    def with_view(self, view: View | None) -> Self:
+        """Returns the engine that shows its draws through another view, if one is given."""
+
+    @abc.abstractmethod
+    def select(self, **where: Any) -> "Router[S]":
+        """Returns the engine that reads one bucket or source, which a keyword names."""
+
+    @abc.abstractmethod
+    def select_or_all(self, *args: Any, **where: Any) -> "Router[S]":
+        """Returns what `select` does, for a method that covers all buckets unless one is named."""
+
+    # Operations.
+
+    @abc.abstractmethod
+    def sample(
+        self, state: S, key: Array | None, by: Sampler | None, *, n: int, replace: bool
+    ) -> Batch: ...
+
+    @abc.abstractmethod
+    def fetch(self, state: S, planned: PlannedBatch) -> Batch:
+        """Returns a batch with its data, given what an operation gave in the planned mode."""
+
+    @abc.abstractmethod
+    def get(self, state: S, ids: Ids, *, step_ids: bool = False) -> Batch:
+        """Returns the items with these ids. With `step_ids`, the data are their `RelativeIds`."""
+
+    @operation()
+    def window_ids(self, state: S, ids: Ids) -> Ids:
+        batch = self.get(state, ids, step_ids=True)
+        return batch.data.absolute(batch.ids)
+
+    @abc.abstractmethod
+    def change(self, state: S, change: Change) -> S:
+        """Returns the state after a change, in each buffer that holds some of its items."""
+
+    @abc.abstractmethod
+    def contents(self, state: S) -> Batch: ...
+
+    @abc.abstractmethod
+    def size(self, state: S) -> Array: ...
+
+    @abc.abstractmethod
+    def can_sample(self, state: S, n: Values) -> Array: ...
+
+    @abc.abstractmethod
+    def total_weight(self, state: S) -> Array: ...
+
+    @abc.abstractmethod
+    def stats(self, state: S) -> Stats: ...
 
 
 @pytree_dataclass
 @dataclass(frozen=True)
-class Change:
-    """A change to stored items, written once for one buffer. Any wrapper can carry it out.
+class Engine(Router[S]):
+    """Serves one core. A wrapper's *members*, such as its buckets, all have that core."""
 
-    Each member runs `step(core, index, target, *values)` for a new index. If the `scope` is the
-    table, the step may be given no other part of it. If it is the state, the step takes and gives
-    a whole state. If it is the wrapper, the step runs once, on the wrapper's engine and state.
-    """
+    core: Core
 
-    step: Callable[..., Any] = field(metadata=STATIC)
-    # Ids; or flags, which lead with the axes of a wrapper's members; or None, for everything.
-    target: Ids | Array | None
-    values: tuple[PyTree, ...] = ()  # scalars, or with ids also one per id
-    scope: Literal["table", "index", "state", "wrapper"] = field(default="index", metadata=STATIC)
+    route_keyword: ClassVar[str | None] = None  # The argument of `add` that becomes `Rows.route`.
+    shared_arrays: ClassVar[tuple[str, ...]] = ()  # Those `own_arrays` that no one member has.
 
-    def aimed_at(self, target: Ids | Array | None) -> "Change":
-        return Change(self.step, target, self.values, self.scope)
+    # What lies within.
 
+    def core_state(self, state: S) -> State:
+        """Returns the core's state. If there are members, each leaf leads with their axis."""
+        return cast(State, state)
 
-class Router(abc.ABC):
-    """Routes a change to the buffers that hold its items. A pytree of hyperparameters."""
-
-    if TYPE_CHECKING:  # A field of some engines, and a property of others.
-
-        @property
-        def core(self) -> "Core":
-            """The plain buffer within, which checks arguments."""
-
-    @abc.abstractmethod
-    def check(self, state: Any, stack: tuple[int, ...] = ()) -> None:
-        """Raises unless `state` is of this buffer, or a stack of such states of this shape."""
-
-    @abc.abstractmethod
-    def plain(self, state: Any) -> list[tuple["Core", State]]:
-        """Each plain buffer within, and its state or stack of them."""
-
-    @abc.abstractmethod
-    def through(self, view: View | None) -> Self:
-        """The engine that shows its draws through another view, once that is checked."""
-
-    @abc.abstractmethod
-    def sources(self) -> list["Engine"]:
-        """Returns an engine for each source of a mix. Any other buffer is its own only source."""
-
-    @abc.abstractmethod
-    def change(self, state: Any, change: Change) -> Any: ...
-
-    @abc.abstractmethod
-    def get(self, state: Any, ids: Ids, *, window: bool = False) -> Batch:
-        """With `window`, the data are the ids of each window's steps, as `Offsets`."""
-
-    @operation()
-    def window_ids(self, state: Any, ids: Ids) -> Ids:
-        batch = self.get(state, ids, window=True)
-        return batch.data.from_ids(batch.ids)
-
-    @abc.abstractmethod
-    def size(self, state: Any) -> Array: ...
-
-    @abc.abstractmethod
-    def can_sample(self, state: Any, n: Any) -> Array: ...
-
-
-class Engine(Router):
-    """A core, or a stack of equal cores. The methods are the public ones, on checked arguments."""
+    def with_core_state(self, state: S, core_state: State) -> S:
+        return cast(S, core_state)
 
     @property
     def member_axis(self) -> dict[str, int]:
-        """The name and length of the axis of members, if there is one."""
+        """The name and the length of the axis of members, if there is one."""
         return {}
 
-    def members(self, state: Any) -> State:
-        """The core's state, with that axis."""
-        return state
+    def map_members(self, fn: Callable[[State], Array], state: S) -> Array:
+        """Returns `fn` of the core's state, or of each member's along their axis."""
+        return fn(self.core_state(state))
 
-    def plain(self, state: Any) -> list[tuple["Core", State]]:
-        return [(self.core, self.members(state))]
+    def item_spec(self, state: S) -> PyTree:
+        """Returns the shape and dtype of each field of a row that is added."""
+        return self.core_state(state).item_spec
 
-    def sources(self) -> list["Engine"]:
+    def leaf_buffers(self, state: S) -> list[tuple[Core, State]]:
+        return [(self.core, self.core_state(state))]
+
+    def sources(self) -> list["Engine[S]"]:
         return [self]
 
+    def split(self, value: PyTree, name: str) -> list[tuple["Engine", PyTree]]:
+        return [(self, value)]
+
+    def join(self, per_source: Sequence[PyTree]) -> PyTree:
+        return per_source[0]
+
     @property
-    def can_stage_adds(self) -> bool:
-        """Whether an add writes outside any loop, and reads only at the core's `slots_to_read`."""
-        return False
+    def strictest_sampler(self) -> Sampler:
+        return self.core.sampler
 
-    def item_spec(self, state: Any) -> PyTree:
-        """Returns the shape and dtype of each field of a row that is added."""
-        return self.members(state).like
+    # Checking and narrowing a call.
 
-    def through(self, view: View | None) -> Self:
-        wrapper: Any = self
-        return self if view is None else dataclasses.replace(wrapper, core=self.core.through(view))
+    def check_state(self, state: S, stack_shape: Shape = ()) -> None:
+        self.core.check_state(self.core_state(state), stack_shape)
 
-    def settings(self) -> dict[str, Any]:
-        """The settings that a state depends on, as JSON. Functions cannot be compared."""
-        return self.core.settings() | self.member_axis
+    def check_rows(self, state: S, rows: Rows) -> tuple[Rows, Shape]:
+        """Returns the checked arguments of an add, and the shape along which they may be padded."""
+        return self.core.check_rows(self.core_state(state), rows)
 
-    def stores(self, state: Any) -> dict[str, Any]:
-        """Each storage by its role. One that is not needed is None."""
-        return self.members(state).stores
+    def check_queries(
+        self, state: S, items: PyTree, keys: PyTree
+    ) -> tuple[tuple[PyTree, PyTree], Shape]:
+        """Returns the checked arguments of `find`, and their batch shape."""
+        core_state: Any = self.core_state(state)
+        return self.require_core(BufferCore, "find").check_queries(core_state, items, keys)
 
-    def own_arrays(self, state: Any) -> dict[str, Array]:
-        """What a checkpoint holds beside the storages and the core's snapshot."""
-        return {}
+    def check_draw(self, state: S, key: Array | None, by: Sampler | None) -> Array | None:
+        self.core.check_by(by)
+        self.core.check_hyperparameters(self.core_state(state).index, by)
+        sampler = by or self.core.sampler
+        return sampler._checked_key(key)
 
-    def assemble(self, index: Index, stores: dict[str, Any], arrays: Any) -> Any:
-        """Builds a state from its index, storages and own arrays."""
-        return self.core.state_type(index=index, **stores)
-
-    def each(self, fn: Callable[[Any], Array], state: Any) -> Array:
-        """`fn` of each member's state, along that axis."""
-        return (jax.vmap(fn) if self.member_axis else fn)(self.members(state))
-
-    def fetch(self, state: Any, batch: Batch) -> Batch:
-        """Reads the data of a batch that holds only its plan so far."""
-        return self.core.fetch(self.members(state), batch)
-
-    def demand(self, state: Any, rows: Rows) -> np.ndarray:
-        """On the host: how many slots these rows would need in each member."""
-        raise NotImplementedError
-
-    def core_as(self, kind: type[T], method: str) -> T:
+    def require_core(self, kind: type[C], method: str) -> C:
         if not isinstance(self.core, kind):
             raise TypeError(f"A {self.core.kind} has no {method}.")
         return self.core
 
-    def at(self, **where: Any) -> Self:
-        """The engine that draws from one member, which keywords name."""
+    def with_view(self, view: View | None) -> Self:
+        if view is None:
+            return self
+        return dataclasses.replace(self, core=self.core.with_view(view))
+
+    def select(self, **where: Any) -> Self:
         if where:
             raise TypeError(f"unexpected keyword argument {min(where)!r}")
         return self
 
-    def narrowed(self, *members: Any, **where: Any) -> Self:
-        """Like `at`, for a method that covers all members unless one is named."""
-        if members:
-            raise TypeError(f"A {self.core.kind} has no buckets, but got {members[0]!r}.")
-        return self.at(**where)
+    def select_or_all(self, *args: Any, **where: Any) -> Self:
+        if args:
+            raise TypeError(f"A {self.core.kind} has no buckets, but got {args[0]!r}.")
+        return self.select(**where)
 
-    @abc.abstractmethod
-    def init(self, spec: PyTree, empty: Maker) -> Any: ...
+    # Operations. Each runs the core's on the core's state.
 
-    @abc.abstractmethod
-    def rows(self, state: Any, items: PyTree, **per_row: Any) -> tuple[Rows, tuple[int, ...]]:
-        """Checks the arguments of an add. Also returns the shape along which to pad them."""
+    def init(self, item_spec: PyTree, make_storage: StorageFactory) -> S:
+        return self.core.init(item_spec, make_storage)
 
-    @abc.abstractmethod
-    def offer(self, state: Any, rows: Rows, key: Any) -> tuple[Any, Receipt]: ...
+    def offer(self, state: S, rows: Rows, key: Array | None) -> tuple[S, Receipt]:
+        core_state, receipt = self.core.offer(self.core_state(state), rows, key)
+        return self.with_core_state(state, core_state), receipt
 
-    @abc.abstractmethod
     def sample(
-        self, state: Any, key: Any, by: Sampler | None, *, n: int, replace: bool
-    ) -> Batch: ...
+        self, state: S, key: Array | None, by: Sampler | None, *, n: int, replace: bool
+    ) -> Batch:
+        return self.core.sample(self.core_state(state), key, by, n=n, replace=replace)
 
-    def take(self, state: Any, key: Any, by: Sampler | None, least: Any, *, n: int) -> Any:
-        """Counts a use of up to `n` items, or of none if that would be fewer than `least`."""
-        raise NotImplementedError
+    def sample_and_update_index(
+        self,
+        method: Withdrawal,
+        state: S,
+        key: Array | None,
+        by: Sampler | None,
+        min_rows: MinRows,
+        *,
+        n: int,
+    ) -> tuple[S, Batch]:
+        """Runs `take`, `pop` or `preview` of `take_and_pop.py`."""
+        core_state, batch = method(self.core, self.core_state(state), key, by, min_rows, n=n)
+        return self.with_core_state(state, core_state), batch
 
-    def pop(self, state: Any, key: Any, by: Sampler | None, least: Any, *, n: int) -> Any:
-        """Removes up to `n` items, or none if that would be fewer than `least`."""
-        raise NotImplementedError
+    def fetch(self, state: S, planned: PlannedBatch) -> Batch:
+        return self.core.fetch(self.core_state(state), planned)
 
-    def preview(self, state: Any, key: Any, by: Sampler | None, least: Any, *, n: int) -> Any:
-        """Returns an equal state, and the batch that `take` or `pop` would give.
+    def get(self, state: S, ids: Ids, *, step_ids: bool = False) -> Batch:
+        return self.core.get(self.core_state(state), ids, step_ids=step_ids)
 
-        A distinct draw clears leaves of the tree as it goes. This puts them back, so that a donated
-        state needs no copy of the tree.
-        """
-        raise NotImplementedError
+    def find(self, state: S, items: PyTree, keys: PyTree) -> Batch:
+        core_state: Any = self.core_state(state)
+        return self.require_core(BufferCore, "find").find(core_state, items, keys)
 
-    def find(self, state: Any, items: PyTree, keys: PyTree) -> Batch:
-        raise NotImplementedError
+    def change(self, state: S, change: Change) -> S:
+        return self.with_core_state(state, self.core.change(self.core_state(state), change))
 
-    def draw_key(self, state: Any, key: Array | None, by: Sampler | None) -> Array | None:
-        """Checks a draw, and returns the key if it needs one."""
-        self.core.check_by(by)
-        self.core.check_draw(self.members(state).index, by)
-        return key_for(by or self.core.sampler, key)
+    def contents(self, state: S) -> Batch:
+        return self.core.contents(self.core_state(state))
 
-    @abc.abstractmethod
-    def contents(self, state: Any) -> Batch: ...
+    def size(self, state: S) -> Array:
+        return self.core.size(self.core_state(state))
 
-    @abc.abstractmethod
-    def total_weight(self, state: Any) -> Array: ...
+    def can_sample(self, state: S, n: Values) -> Array:
+        return self.core.can_sample(self.core_state(state), n)
 
-    @abc.abstractmethod
-    def stats(self, state: Any) -> Stats: ...
+    def total_weight(self, state: S) -> Array:
+        return self.core.total_weight(self.core_state(state))
+
+    def stats(self, state: S) -> Stats:
+        return self.core.stats(self.core_state(state))
+
+    # For `Stateful`.
+
+    @property
+    def can_stage_adds(self) -> bool:
+        """Whether an add can run in the planned mode."""
+        return self.core.can_stage_adds
+
+    def slots_needed(self, state: S, rows: Rows) -> np.ndarray:
+        """Returns on the host how many slots checked rows would need, in each member."""
+        num_rows = count_items(rows.items, self.item_spec(state))
+        return np.broadcast_to(np.ravel(rows.mask), num_rows).sum()
+
+    # For saving.
+
+    def settings(self) -> Settings:
+        """Returns the settings that a saved state depends on."""
+        return self.core.settings() | self.member_axis
+
+    def stores(self, state: S) -> Stores:
+        """Returns all storages of a state, by their roles."""
+        return self.core_state(state).stores
+
+    def own_arrays(self, state: S) -> dict[str, Array]:
+        """Returns what a checkpoint holds beside the storages and the core's snapshot."""
+        return {}
+
+    def member_array_specs(self) -> dict[str, ShapeDtypeStruct]:
+        """Returns the shapes that one member has of `own_arrays`, apart from `shared_arrays`."""
+        return {}
+
+    def sharding(self, num_stack_axes: int) -> NamedSharding | None:
+        """Returns how a stack of states is split over devices, or None if it is on one."""
+        return None
+
+    def assemble(self, index: Index, stores: Stores, own_arrays: dict[str, Array]) -> S:
+        """Returns the state that is made of these."""
+        return self.core.state_type(index=index, **stores)
+
+    # For `resize`.
+
+    @property
+    def fixed_shape(self) -> tuple[object, ...]:
+        """What `resize` cannot change."""
+        return type(self), self.member_axis, self.core.fixed_shape
+
+    def resized(self, state: S, new_core: Core, key: Array | None) -> tuple[S, Array]:
+        """Returns a state for `new_core`, and how many priorities that could not take."""
+        core_state, num_invalid = self.core.resized(self.core_state(state), new_core, key)
+        return self.with_core_state(state, core_state), num_invalid

@@ -1,128 +1,187 @@
-"""What the engines of `TrajectoryBuffer` and `SequenceBuffer` share: per-environment rings."""
+"""What the cores of `TrajectoryBuffer` and `SequenceBuffer` share: a ring for each environment.
+
+An add first appends to the rings. Then `enter_steps` brings the slot table into line with them, in
+which a step is *hidden* for as long as it cannot be drawn.
+"""
 
 import abc
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._backend.cpu import pin_off_cpu
-from jaxreplay._backend.numbers import count, ranks
-from jaxreplay._base import checks
-from jaxreplay._base.batch import Ids, Receipt, receipt_of
+from jaxreplay._backend.barriers import materialize_off_cpu
+from jaxreplay._backend.indexing import iota
+from jaxreplay._backend.numbers import count, count_before
+from jaxreplay._base.batch import Ids, Receipt, make_receipt
+from jaxreplay._base.checks import Shape
+from jaxreplay._base.items import ShapePattern, checked_items
 from jaxreplay._buffers.core import Core
-from jaxreplay._buffers.rows import Rows
-from jaxreplay._buffers.state import Index
-from jaxreplay._common.pytrees import STATIC, PyTree
-from jaxreplay._index.env_rings import EnvRings, Reach
-from jaxreplay._index.table import Entries, SlotTable
-from jaxreplay._parts.part import Part
+from jaxreplay._buffers.rows import Rows, ValidatedRows, check_per_row
+from jaxreplay._buffers.state import Index, Snapshot, State
+from jaxreplay._common.pytrees import STATIC
+from jaxreplay._index.entries import Entries
+from jaxreplay._index.env_rings import EnvRings, WindowSpec
+from jaxreplay._index.table import SlotTable
+
+S = TypeVar("S", bound=State)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, repr=False)
-class EnvCore(Core):
+class EnvCore(Core[S]):
     num_envs: int = field(metadata=STATIC)
 
-    rows_name: ClassVar[str]  # What `add` calls them.
+    rows_name: ClassVar[str]  # What the public `add` calls its rows.
 
     @property
     @abc.abstractmethod
-    def reach(self) -> Reach: ...
+    def window(self) -> WindowSpec:
+        """The steps that must be stored around a step before it can be drawn."""
 
     @abc.abstractmethod
     def end_episodes(self, index: Index, mask: Array) -> Index:
-        """Cuts the streams of the environments in bool[envs]."""
+        """Returns the index with the streams of the environments in bool[envs] cut."""
 
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return (self.own_sampler,)
+    @abc.abstractmethod
+    def rings_of(self, snapshot: Snapshot) -> EnvRings:
+        """Returns the rings whose `ring_snapshot` this has."""
 
-    @property
-    def step_shape(self) -> tuple[int, ...]:
-        return (self.num_envs,)
+    # Adding.
 
-    @property
-    def can_stage_adds(self) -> bool:
-        return True
+    def check_rows(self, state: S, rows: Rows) -> tuple[Rows, Shape]:
+        # A `Sharded` passes its stack of states, and takes the environments of all its shards.
+        *shards, _, num_envs = state.index.ring.extent.shape
+        if shards:
+            num_envs *= shards[0]
+        allowed: list[ShapePattern] = [(num_envs,), ("time", num_envs)]
+        if num_envs == 1 and not shards:
+            allowed.append(())
+        items, shape = checked_items(
+            rows.items, state.item_spec, self.rows_name, batch_shapes=allowed
+        )
+        rows = check_per_row(rows._replace(items=items), shape, self.sampler, self.rules.overflow)
+        has_time_axis = len(shape) == 2  # Only that axis can be padded.
+        return rows, shape if has_time_axis else ()
 
-    def stays_sampleable(self) -> bool:
-        # A full ring must have room for more than the steps that lack their history or their end.
-        # A step takes up to two observations.
-        reach = self.reach
-        if reach.after is None:
-            return False
-        unsampleable = 2 * (reach.before + reach.after + reach.period + 2)
-        return self.capacity // self.num_envs > unsampleable and super().stays_sampleable()
+    def by_time(self, rows: Array) -> Array:
+        """Returns [time * envs, ...] rows as [time, envs, ...]."""
+        return rows.reshape(len(rows) // self.num_envs, self.num_envs, *rows.shape[1:])
 
-    def misfit(self, state: Any) -> bool:
-        return (state.index.ring.num_envs, state.index.ring.reach) != (self.num_envs, self.reach)
-
-    def rows(self, state: Any, items: PyTree, **per_row: Any) -> tuple[Rows, tuple[int, ...]]:
-        *shards, _, envs = state.index.ring.extent.shape
-        envs *= shards[0] if shards else 1
-        leads: list[checks.Lead] = [(envs,), ("time", envs), *[()] * (envs == 1 and not shards)]
-        items, lead = checks.item_rows(items, state.like, self.rows_name, leads=leads)
-        return self.per_row(items, lead, **per_row), lead if len(lead) == 2 else ()
-
-    def by_time(self, field: Array) -> Array:
-        return field.reshape(len(field) // self.num_envs, self.num_envs, *field.shape[1:])
-
-    def enter(
-        self, index: Index, rings: Any, slot: Array, rows: Rows, good: Array, *, scored: bool
+    def enter_steps(
+        self,
+        index: Index,
+        new_rings: EnvRings,
+        slot: Array,
+        rows: ValidatedRows,
+        *,
+        has_priority: bool,
     ) -> tuple[Index, Receipt]:
-        """Has the table follow an append of vetted rows, which gave these rings and slots."""
-        accepted = rows.mask & good
-        serial = index.table.added + (ranks(accepted) + 1)
-        entries = jax.tree.map(
-            self.by_time, Entries(serial, rows.priority, rows.version, ~accepted)
-        )
-        table = self.follow(index.table, index.ring, rings, slot, entries)
-        table = (table.saw(rows.priority, accepted) if scored else table).tally(
-            added=count(accepted),
-            displaced=count(accepted) - count(rings.sizes - index.ring.sizes),
-            refused_invalid=count(rows.mask & ~good),
-        )
-        return index.having(table=table, ring=rings), receipt_of(
-            accepted, Ids(slot.ravel(), serial)
-        )
+        """Returns the index after an append that gave `new_rings` and int32[time, envs] slots.
 
-    def follow(
-        self, table: SlotTable, old: Any, new: Any, slot: Array, entries: Entries
+        Args:
+            has_priority: Whether the caller gave priorities, which may raise the default.
+        """
+        accepted = rows.usable
+        serial = index.table.counter("added") + (count_before(accepted) + 1)
+        entries = Entries(serial, rows.priority, rows.version, hidden=~accepted)
+        entries = jax.tree.map(self.by_time, entries)
+        table = self.update_table(index.table, index.ring, new_rings, slot, entries)
+        if has_priority:
+            table = table.update_max_priority(rows.priority, accepted)
+        num_added = count(accepted)
+        growth = count(new_rings.sizes - index.ring.sizes)
+        table = table.increment(
+            added=num_added, displaced=num_added - growth, refused_invalid=rows.num_invalid
+        )
+        receipt = make_receipt(accepted, Ids(slot.ravel(), serial))
+        return index.replace(table=table, ring=new_rings), receipt
+
+    def update_table(
+        self, table: SlotTable, old: EnvRings, new: EnvRings, new_slot: Array, new_entries: Entries
     ) -> SlotTable:
-        """Enters new steps, and revises the old ones that have left, been orphaned, or ripened."""
-        revised = self.revised(table, old, new, slot, old.unsettled(len(slot)))
-        revised = pin_off_cpu(revised) if self.windowed else revised
-        slot, changed = joined((slot, entries._replace(uses=None)), revised)
-        drawable = new.drawable(slot)
-        priority = self.window_priorities(new, slot, changed.priority, drawable, added=entries)
-        return self.write(table, slot, changed._replace(priority=priority), drawable)
+        """Writes the new steps' entries, and updates the old steps that the append has changed.
+
+        Those were overwritten, have lost their history, or now have a complete window.
+        """
+        old_steps = self._read_old_steps(table, old, new, new_slot)
+        if self.draws_windows:
+            old_steps = materialize_off_cpu(old_steps)
+        slot, entries = concatenate_rows((new_slot, new_entries), old_steps)
+        drawable = new.is_drawable(slot)
+        priority = self.window_priorities(new, slot, entries.priority, drawable, new_entries)
+        return self.write_changed(table, slot, entries._replace(priority=priority), drawable)
+
+    def _read_old_steps(
+        self, table: SlotTable, old: EnvRings, new: EnvRings, new_slot: Array
+    ) -> tuple[Array, Entries]:
+        """Returns the slots of the old steps that may have changed, and their entries.
+
+        A step that has left has an empty entry. If a new step has its slot, it is left out.
+        """
+        slot = old.slot_at(old.offsets_to_revise(time=len(new_slot)))
+        num_kept = (new.sizes - count(new_slot < self.no_slot, axis=0))[None]
+        offset = new.offset_of(slot)
+        is_kept = offset < num_kept
+        is_free = offset >= new.sizes[None]
+        slot = jnp.where(is_kept | is_free, slot, self.no_slot)
+        entries = table.read(jnp.where(is_kept, slot, self.no_slot))
+        return slot, entries._replace(uses=None)
 
     def window_priorities(
-        self, rings: EnvRings, slot: Array, own: Array, drawable: Array, *, added: Entries
+        self, rings: EnvRings, slot: Array, own: Array, drawable: Array, added: Entries
     ) -> Array:
         """Returns the priorities to write to the slots of an add. By default each keeps its own."""
         return own
 
-    def revised(
-        self, table: SlotTable, old: EnvRings, new: EnvRings, added: Array, turn: Array
-    ) -> tuple[Array, Entries]:
-        """The slots of some old turns, less those that were filled anew; and their entries."""
-        slot, first_new = old.at(turn), (new.sizes - count(added < self.capacity, axis=0))[None]
-        turn = new.turn_of(slot)
-        slot = jnp.where((turn < first_new) | (turn >= new.sizes[None]), slot, self.capacity)
-        return slot, table.read(jnp.where(turn < first_new, slot, self.capacity))._replace(
-            uses=None
-        )
+    def write_changed(
+        self, table: SlotTable, slot: Array, entries: Entries, drawable: Array
+    ) -> SlotTable:
+        """Writes the entries that are new or empty, or whose step stops or starts being drawable.
 
-    def write(self, table: SlotTable, slot: Array, entries: Entries, drawable: Array) -> SlotTable:
+        So an old step keeps its weight and its uses for as long as it can be drawn.
+        """
         hidden = entries.stored & ~drawable
-        # An old step keeps its weight and its uses for as long as it can be drawn.
-        same = entries.stored & (entries.serial <= table.added) & (hidden == entries.hidden)
-        slot, entries = jnp.where(same, self.capacity, slot), entries._replace(hidden=hidden)
-        return table.write(self.specs, *jax.tree.map(jnp.ravel, (slot, entries)))
+        is_old = entries.stored & (entries.serial <= table.counter("added"))
+        is_unchanged = is_old & (hidden == entries.hidden)
+        slot = jnp.where(is_unchanged, self.no_slot, slot)
+        slot, entries = jax.tree.map(jnp.ravel, (slot, entries._replace(hidden=hidden)))
+        return table.write(self.tree_specs, slot, entries)
+
+    # The state.
+
+    def state_mismatch(self, state: S) -> bool:
+        rings = state.index.ring
+        return rings.num_envs != self.num_envs or rings.window != self.window
+
+    def restore_ring(self, snapshot: Snapshot, entries: Entries) -> tuple[EnvRings, Entries]:
+        rings = self.rings_of(snapshot)
+        every_slot = iota(self.capacity).reshape(self.num_envs, -1).T  # [length, envs]
+        drawable = rings.is_drawable(every_slot).T.ravel()
+        return rings, entries._replace(hidden=entries.stored & ~drawable)
+
+    @property
+    def fixed_shape(self) -> tuple[object, ...]:
+        return *super().fixed_shape, self.window
+
+    # For `Stateful`.
+
+    @property
+    def step_shape(self) -> Shape:
+        return (self.num_envs,)
+
+    def stays_sampleable(self) -> bool:
+        # A full ring must have room for more than the steps that lack their history or their end.
+        # A step takes up to two observations.
+        window = self.window
+        if window.after is None:
+            return False
+        max_hidden = 2 * (window.before + window.after + window.period + 2)
+        return self.capacity // self.num_envs > max_hidden and super().stays_sampleable()
 
 
-def joined(*parts: PyTree) -> PyTree:
-    return jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
+def concatenate_rows(*parts: T) -> T:
+    """Returns pytrees of one structure joined along their first axis."""
+    return jax.tree.map(lambda *fields: jnp.concatenate(fields), *parts)

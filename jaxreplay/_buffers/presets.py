@@ -1,10 +1,12 @@
 """Presets. Each returns a `Buffer`, and passes other keyword arguments on to it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jax import Array
 
 from jaxreplay._buffers.buffer import Buffer
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._parts.overflow import DropLowest, Reject, Reservoir
 from jaxreplay._parts.samplers import Oldest, Prioritized, Softmax
 
@@ -68,7 +70,9 @@ def versioned(capacity: int, max_staleness: int | Array, **options: Any) -> Buff
     return Buffer(capacity, max_staleness=max_staleness, **{"sampler": Oldest(), **options})
 
 
-def top_k(capacity: int, unique: Any = True, **options: Any) -> Buffer:
+def top_k(
+    capacity: int, unique: bool | Callable[[PyTree], PyTree] = True, **options: Any
+) -> Buffer:
     """Returns a `Buffer` of the distinct items with the highest priorities seen so far.
 
     This is the queue of Priority Queue Training (Abolafia et al. 2018). `sample` and `pop` are

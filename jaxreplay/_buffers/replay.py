@@ -1,7 +1,10 @@
-"""The public methods that the buffers share with each other, and with most wrappers."""
+"""The public methods that the buffers share with each other, and with most wrappers.
+
+Each one checks its arguments in Python, and then calls the buffer's engine.
+"""
 
 import abc
-from typing import Any, Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -11,34 +14,110 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
+from jaxreplay._base.items import item_spec_of
 from jaxreplay._base.stats import Stats
-from jaxreplay._buffers import changes, shaped
-from jaxreplay._buffers.changes import Changeable, Predicate, checked
-from jaxreplay._buffers.engine import Engine
+from jaxreplay._buffers import changes, take_and_pop
+from jaxreplay._buffers.engine import Engine, Router
+from jaxreplay._buffers.eviction import Predicate
+from jaxreplay._buffers.rows import Rows
+from jaxreplay._buffers.shaped import sample_shaped
 from jaxreplay._common.pytrees import PyTree
-from jaxreplay._parts.samplers import Sampler
-from jaxreplay._parts.views import View
+from jaxreplay._parts.sampler_base import Sampler
+from jaxreplay._parts.view_base import View
 from jaxreplay._storage.device import DeviceStorage
 
 S = TypeVar("S")
+E = TypeVar("E", bound=Router, covariant=True)
 
 
 @named_scopes
-class Replay(Generic[S]):
+class SupportsUpdate(abc.ABC):
+    """The public methods that every buffer and wrapper has."""
+
     @property
     @abc.abstractmethod
-    def _engine(self) -> Engine: ...
+    def _engine(self) -> Router: ...
+
+    def update_priorities(
+        self, state: S, ids: Ids, priorities: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> S:
+        """Returns the state with new priorities. Ids of items that were removed are ignored.
+
+        `ids` may have any shape, and `priorities` and `mask` are scalars or have that shape. If an
+        id repeats, the largest priority wins.
+        """
+        engine = checked_engine(self, state)
+        return engine.change(state, changes.update_priorities(engine, ids, priorities, mask))
+
+    def update_items(
+        self, state: S, ids: Ids, items: PyTree, *, mask: ArrayLike | None = None
+    ) -> S:
+        """Returns the state with fields of stored items overwritten.
+
+        Priorities, versions and ages do not change. Ids of removed items are ignored, and if an id
+        repeats, the last row wins. A buffer with `unique` does not support this.
+
+        Args:
+            ids: Any shape, such as [n], or [n, time] from `window_ids`.
+            items: Each field starts with that shape. Fields that are omitted or None keep their
+                values. In a `Step`, only `action`, `reward` and `extras` can be written.
+            mask: A scalar, or one flag per id.
+
+        >>> buffer = jxr.fifo(4)
+        >>> state, receipt = buffer.offer(buffer.init({"a": 0, "b": 0}), {"a": [1, 2], "b": [3, 4]})
+        >>> state = buffer.update_items(state, receipt.ids, {"b": [30, 40]})
+        >>> {name: rows.tolist() for name, rows in buffer.get(state, receipt.ids).data.items()}
+        {'a': [1, 2], 'b': [30, 40]}
+        """
+        engine = checked_engine(self, state)
+        return engine.change(state, changes.update_items(engine, state, ids, items, mask))
+
+    def reweigh(self, state: S) -> S:
+        """Returns the state with weights for this buffer's `alpha` or `temperature`. O(capacity).
+
+        >>> old, new = jxr.prioritized(4, alpha=1, epsilon=0), jxr.prioritized(4, 0.5, 0)
+        >>> state = old.add(old.init(0), jnp.arange(2), priority=[9, 16])
+        >>> float(new.total_weight(state)), float(new.total_weight(new.reweigh(state)))
+        (25.0, 7.0)
+        """
+        return checked_engine(self, state).change(state, changes.reweigh())
+
+
+AnyBuffer = SupportsUpdate  # The type of an argument that may be any buffer or wrapper.
+
+
+@named_scopes
+class SupportsWindows(SupportsUpdate):
+    """The public method of the buffers that can sample windows."""
+
+    def window_ids(self, state: PyTree, ids: Ids, *, view: View | None = None) -> Ids:
+        """Returns `Ids` of shape [n, time]: every step of these windows, burn-in included.
+
+        Padding has null ids, as does a whole window that can no longer be sampled. If you sampled
+        with `view=`, pass the same view.
+        """
+        return checked_engine(self, state).with_view(view).window_ids(state, checks.ids(ids))
+
+
+@named_scopes
+class Replay(SupportsUpdate, Generic[S]):
+    """The methods of a buffer that has one core, and needs no bucket to be named."""
+
+    @property
+    @abc.abstractmethod
+    def _engine(self) -> Engine[S]: ...
 
     def __repr__(self) -> str:
-        return repr(self._engine).replace(self._engine.core.kind, type(self).__name__, 1)
+        core = self._engine.core
+        return repr(core).replace(core.kind, type(self).__name__, 1)
 
     def init(self, example: PyTree) -> S:
         """Returns an empty state for items like `example`, a pytree with no batch axis."""
-        return self._engine.init(checks.item_spec(example), DeviceStorage.empty)
+        return self._engine.init(item_spec_of(example), DeviceStorage.empty)
 
     def nbytes(self, example: PyTree) -> int:
         """Returns the size of `init(example)` in bytes, without allocating it."""
-        return nbytes(self, example)
+        return state_nbytes(self._engine, example)
 
     def add(
         self,
@@ -64,7 +143,8 @@ class Replay(Generic[S]):
                 other item to the current version.
             key: Only `Reservoir` needs it.
         """
-        return offer(self, state, items, key, mask=mask, priority=priority, version=version)[0]
+        state, _ = check_and_offer(self._engine, state, Rows(items, mask, priority, version), key)
+        return state
 
     def offer(
         self,
@@ -77,7 +157,7 @@ class Replay(Generic[S]):
         key: Array | None = None,
     ) -> tuple[S, Receipt]:
         """Like `add`, but returns `(state, receipt)`. The `Receipt` has each row's outcome."""
-        return offer(self, state, items, key, mask=mask, priority=priority, version=version)
+        return check_and_offer(self._engine, state, Rows(items, mask, priority, version), key)
 
     def sample(
         self,
@@ -100,41 +180,43 @@ class Replay(Generic[S]):
             view: Another view of a trajectory buffer, for this call only. It must not need more
                 steps before or after the sampled one than the buffer's own view.
         """
-        engine = checked(self, state).through(view)
-        key = engine.draw_key(state, key, by)
-        return shaped.sample(engine, state, key, by, shape=checks.batch_shape(n), replace=replace)
+        engine = checked_engine(self, state).with_view(view)
+        key = engine.check_draw(state, key, by)
+        return sample_shaped(engine, state, key, by, shape=checks.sample_shape(n), replace=replace)
 
     def set_version(self, state: S, version: ArrayLike) -> S:
         """Returns the state with a new current policy version, and with stale items evicted."""
-        return checked(self, state).change(state, changes.set_version(version))
+        return checked_engine(self, state).change(state, changes.set_version(version))
 
     def get(self, state: S, ids: Ids, *, view: View | None = None) -> Batch:
         """Returns a `Batch` with one row per id. A row is invalid if its item was removed."""
-        return checked(self, state).through(view).get(state, checks.ids(ids))
+        return checked_engine(self, state).with_view(view).get(state, checks.ids(ids))
 
     def contents(self, state: S) -> Batch:
         """Returns a `Batch` of `capacity` rows: the items, oldest first, then invalid rows."""
-        return checked(self, state).contents(state)
+        return checked_engine(self, state).contents(state)
 
     def size(self, state: S) -> Array:
         """Returns int32[]: the number of stored items."""
-        return checked(self, state).size(state)
+        return checked_engine(self, state).size(state)
 
     def can_sample(self, state: S, n: ArrayLike = 1) -> Array:
         """Returns bool[]: whether at least `n` items are stored, and one can be sampled."""
-        return checked(self, state).can_sample(state, checks.per_row(n, np.int32, "n"))
+        return checked_engine(self, state).can_sample(state, checks.per_row(n, np.int32, "n"))
 
     def total_weight(self, state: S) -> Array:
         """Returns float32[]: the sum of the weights. Raises for `Softmax` and ordered samplers."""
-        return checked(self, state).total_weight(state)
+        return checked_engine(self, state).total_weight(state)
 
     def stats(self, state: S) -> Stats:
         """Returns `Stats`: how many rows were added, refused and removed."""
-        return checked(self, state).stats(state)
+        return checked_engine(self, state).stats(state)
 
 
 @named_scopes
-class Taking(Replay[S]):
+class SupportsTake(Replay[S]):
+    """The method of the buffers that can count each item's uses."""
+
     def take(
         self,
         state: S,
@@ -151,11 +233,12 @@ class Taking(Replay[S]):
         `partial=False`, it takes `n` items or none. It needs `sampler=LeastUsed()` or `max_uses`.
         An item is removed on its `max_uses`-th use, and counted as `popped`.
         """
-        return take(checked(self, state).through(view), state, key, n, by, partial)
+        engine = checked_engine(self, state).with_view(view)
+        return check_and_take(engine, state, key, n, by, partial)
 
 
 @named_scopes
-class Removing(Taking[S], Changeable):
+class SupportsPop(SupportsTake[S]):
     """The methods of a `Buffer` that trajectory and sequence buffers lack."""
 
     def pop(
@@ -172,14 +255,14 @@ class Removing(Taking[S], Changeable):
         Returns `(state, batch)`, with `n` rows of which the unfilled are invalid. With
         `partial=False`, it removes `n` items or none.
         """
-        return pop(checked(self, state), state, key, n, by, partial)
+        return check_and_pop(checked_engine(self, state), state, key, n, by, partial)
 
     def evict(self, state: S, which: Ids | Predicate, *, mask: ArrayLike | None = None) -> S:
         """Returns the state without the items with ids `which`, or where `which(item)` is true.
 
         `mask` is a scalar, or one flag per id. This costs O(capacity).
         """
-        engine = checked(self, state)
+        engine = checked_engine(self, state)
         return engine.change(state, changes.evict(engine, state, which, mask))
 
     def find(self, state: S, items: PyTree = None, *, keys: PyTree = None) -> Batch:
@@ -187,33 +270,66 @@ class Removing(Taking[S], Changeable):
 
         This needs `unique`. Query by `items`, or by `keys`, which are results of that function.
         """
-        engine = checked(self, state)
-        return engine.find(state, *changes.queries(engine, state, items, keys)[0])
+        return check_and_find(checked_engine(self, state), state, items, keys)
 
 
-def pop(engine: Engine, state: Any, key: Any, n: int, by: Sampler | None, partial: bool) -> Any:
+# `Bucketed` has other signatures, and shares these with the classes above.
+
+
+class _HasEngine(Protocol[E]):
+    @property
+    def _engine(self) -> E: ...
+
+
+def checked_engine(buffer: _HasEngine[E], state: PyTree) -> E:
+    """Returns the buffer's engine, after checking that the state belongs to it."""
+    engine = buffer._engine
+    engine.check_state(state)
+    return engine
+
+
+def check_and_offer(
+    engine: Engine[S], state: S, rows: Rows, key: Array | None
+) -> tuple[S, Receipt]:
+    engine.check_state(state)
+    rows, _ = engine.check_rows(state, rows)
+    key = engine.core.rules.overflow._checked_key(key)
+    return engine.offer(state, rows, key)
+
+
+def check_and_take(
+    engine: Engine[S], state: S, key: Array | None, n: int, by: Sampler | None, partial: bool
+) -> tuple[S, Batch]:
+    engine.core.check_counts_uses("take")
+    key = engine.check_draw(state, key, by)
     n = checks.whole_number("n", n)
-    return engine.pop(state, engine.draw_key(state, key, by), by, 0 if partial else n, n=n)
+    min_rows = 0 if partial else n
+    return engine.sample_and_update_index(take_and_pop.take, state, key, by, min_rows, n=n)
 
 
-def take(engine: Engine, state: Any, key: Any, n: int, by: Sampler | None, partial: bool) -> Any:
-    engine.core.check_uses("take")
-    key, n = engine.draw_key(state, key, by), checks.whole_number("n", n)
-    return engine.take(state, key, by, 0 if partial else n, n=n)
+def check_and_pop(
+    engine: Engine[S], state: S, key: Array | None, n: int, by: Sampler | None, partial: bool
+) -> tuple[S, Batch]:
+    n = checks.whole_number("n", n)
+    key = engine.check_draw(state, key, by)
+    min_rows = 0 if partial else n
+    return engine.sample_and_update_index(take_and_pop.pop, state, key, by, min_rows, n=n)
 
 
-def offer(buffer: Any, state: Any, items: PyTree, key: Any, **per_row: Any) -> Any:
-    engine = checked(buffer, state)
-    return engine.offer(state, engine.rows(state, items, **per_row)[0], engine.core.add_key(key))
+def check_and_find(engine: Engine[S], state: S, items: PyTree, keys: PyTree) -> Batch:
+    (items, keys), _ = engine.check_queries(state, items, keys)
+    return engine.find(state, items, keys)
 
 
-def nbytes(buffer: Any, example: PyTree) -> int:
-    state = jax.eval_shape(buffer.init, checks.item_spec(example))
+def state_nbytes(engine: Engine, example: PyTree) -> int:
+    """Returns the size of an empty state in bytes, without allocating it."""
+    item_spec = item_spec_of(example)
+    state = jax.eval_shape(lambda: engine.init(item_spec, DeviceStorage.empty))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
 
-def check_common(buffer: Any) -> None:
-    """Checks the `capacity` and `sampler` of a new buffer."""
-    capacity = checks.whole_number("capacity", buffer.capacity, most=checks.MAX_CAPACITY)
-    object.__setattr__(buffer, "capacity", capacity)
-    checks.part("sampler", buffer.sampler, Sampler, "jxr.Uniform()")
+def check_capacity_and_sampler(capacity: int, sampler: Sampler) -> int:
+    """Checks two arguments that every plain buffer has, and returns the capacity as an int."""
+    capacity = checks.whole_number("capacity", capacity, most=checks.MAX_CAPACITY)
+    checks.part("sampler", sampler, Sampler, "jxr.Uniform()")
+    return capacity

@@ -9,18 +9,24 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._buffers import changes
-from jaxreplay._buffers.changes import Windowed, checked
-from jaxreplay._buffers.replay import Taking, check_common
+from jaxreplay._buffers.engine import Engine
+from jaxreplay._buffers.replay import (
+    SupportsTake,
+    SupportsWindows,
+    check_capacity_and_sampler,
+    checked_engine,
+)
 from jaxreplay._buffers.sequence_core import SequenceCore
 from jaxreplay._buffers.state import SequenceState
 from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
-from jaxreplay._parts.samplers import Sampler, Uniform
+from jaxreplay._parts.sampler_base import Sampler
+from jaxreplay._parts.samplers import Uniform
 
 
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True, repr=False)
-class SequenceBuffer(Taking[SequenceState], Windowed):
+class SequenceBuffer(SupportsTake[SequenceState], SupportsWindows):
     """Stores any pytrees from `num_envs` environments in time order.
 
     `add` takes fields of shape [num_envs, ...] or [time, num_envs, ...]. `sample` returns fields of
@@ -36,7 +42,7 @@ class SequenceBuffer(Taking[SequenceState], Windowed):
         period: Windows start at every period-th record, counted from an environment's first.
         sampler: How windows are chosen.
         priority_from: A new window gets the priority with which its "first" record was added, or
-            its "last". The last suits a priority that is known only once the window is whole.
+            its "last". The last suits a priority that is known only once the window is complete.
 
     >>> buffer = jxr.SequenceBuffer(5, length=3, period=2)
     >>> state = buffer.add(buffer.init(0), jnp.arange(7)[:, None])
@@ -53,17 +59,17 @@ class SequenceBuffer(Taking[SequenceState], Windowed):
     priority_from: Literal["first", "last"] = field(default="first", metadata=STATIC)
 
     def __post_init__(self) -> None:
-        check_common(self)
+        capacity = check_capacity_and_sampler(self.capacity, self.sampler)
         length = checks.whole_number("length", self.length)
         period = checks.whole_number("period", self.period, most=checks.MAX_CAPACITY // 4)
         num_envs = checks.whole_number("num_envs", self.num_envs)
         checks.choice("priority_from", self.priority_from, "first", "last")
-        if self.capacity < num_envs * length:
+        if capacity < num_envs * length:
             raise ValueError(
-                f"capacity is {self.capacity}, but num_envs={num_envs} needs at least "
+                f"capacity is {capacity}, but num_envs={num_envs} needs at least "
                 f"{num_envs * length} for a window of length {length} in each."
             )
-        capacity = self.capacity - self.capacity % num_envs
+        capacity -= capacity % num_envs
         vars(self).update(capacity=capacity, length=length, period=period, num_envs=num_envs)
 
     def end_episodes(self, state: SequenceState, mask: ArrayLike | None = None) -> SequenceState:
@@ -71,8 +77,8 @@ class SequenceBuffer(Taking[SequenceState], Windowed):
 
         Call it wherever the next record does not follow the last, as after a restart.
         """
-        core = checked(self, state)
-        return core.change(state, changes.end_episodes(core, mask))
+        engine = checked_engine(self, state)
+        return engine.change(state, changes.end_episodes(engine, mask))
 
     def records(self, state: SequenceState, env: ArrayLike, step: ArrayLike) -> PyTree:
         """Returns stored records by position, whether or not they are part of a window.
@@ -85,12 +91,18 @@ class SequenceBuffer(Taking[SequenceState], Windowed):
         >>> buffer.records(state, 0, jnp.arange(4)).tolist()
         [3, 4, 5, 0]
         """
-        int32 = np.dtype(np.int32)
-        position = checks.typed(env, int32, "env"), checks.typed(step, int32, "step")
-        return checked(self, state).records(state, *position)
+        env = checks.typed(env, np.dtype(np.int32), "env")
+        step = checks.typed(step, np.dtype(np.int32), "step")
+        core = self._core
+        core.check_state(state)
+        return core.records(state, env, step)
 
     @property
-    def _engine(self) -> SequenceCore:
+    def _core(self) -> SequenceCore:
         return SequenceCore(
             self.capacity, self.sampler, self.num_envs, self.length, self.period, self.priority_from
         )
+
+    @property
+    def _engine(self) -> Engine[SequenceState]:
+        return Engine(self._core)

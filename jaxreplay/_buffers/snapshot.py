@@ -1,96 +1,80 @@
-"""An index's contents as plain arrays, with no tree, hash table or packing.
+"""A snapshot is an index as plain arrays, with no tree, hash table or packing.
 
 Checkpoints, journals and `resize` all make their states from a snapshot, so the index can be
-redesigned without touching any of them. docs/formats.md describes each array.
+redesigned without touching any of them. This file handles the slot table, and each kind of core
+handles its rings. docs/formats.md describes each array.
 """
 
 import dataclasses
-from typing import Any
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.jit import compiled
-from jaxreplay._backend.numbers import count
-from jaxreplay._base.stats import Count
-from jaxreplay._buffers.buffer_core import BufferCore
+from jaxreplay._base.count import Count
+from jaxreplay._base.stats import STAT_NAMES
 from jaxreplay._buffers.core import Core
-from jaxreplay._buffers.env_core import EnvCore
-from jaxreplay._buffers.sequence_core import SequenceCore
-from jaxreplay._buffers.state import Index
+from jaxreplay._buffers.state import Index, Snapshot, State, Stores
+from jaxreplay._index.entries import Entries
 from jaxreplay._index.hash_table import HashTable, all_heads
-from jaxreplay._index.record_rings import RecordRings
-from jaxreplay._index.ring import Ring
-from jaxreplay._index.step_rings import StepInfo, StepRings
-from jaxreplay._index.table import Entries, SlotTable
-from jaxreplay._parts.part import name_of, traits
+from jaxreplay._index.table import SlotTable
 
-Snapshot = dict[str, Array]
-
-_STEP_INFO = ("obs_row", "clock", "first", "terminated", "truncated")
+S = TypeVar("S", bound=State)
 
 
 @compiled()
 def snapshot_of(core: Core, index: Index) -> Snapshot:
-    table, ring, entries = index.table, index.ring, index.table.read()
+    table = index.table
+    entries = table.read()
     snapshot = {
         "serial": entries.serial.words(),
         "priority": entries.priority,
         "version": entries.version,
-        "default_priority": table.largest,
+        "default_priority": table.max_priority,
         "current_version": index.version,
-        "counts": table.counts[:-1].words(),
+        "counts": table.counts[: len(STAT_NAMES)].words(),
     }
-    # Not derived: a weight has the hyperparameters of the call that set it, and their rounding.
-    if traits(core.sampler).saves_leaves and (name := name_of(core.sampler)) in table.trees:
-        snapshot["weight"] = core.specs[name].tree.leaves(table.trees[name])
+    # A weight cannot be derived: it has the hyperparameters of the call that set it.
+    name = core.sampler._name
+    if core.sampler._traits.saves_leaves and name in table.trees:
+        snapshot["weight"] = core.tree_specs[name].tree.leaves(table.trees[name])
     if entries.uses is not None:
         snapshot["uses"] = jnp.where(entries.stored, entries.uses, 0)
-    if isinstance(ring, RecordRings):
-        extent = {"head": ring.head, "size": ring.sizes, "phase": ring.phase}
-        return snapshot | extent | {"cut": ring.cuts()}
-    if isinstance(ring, Ring):
-        return snapshot | {"order": ring.at(iota(core.capacity))}
-    snapshot |= dict(zip(_STEP_INFO, ring.read(), strict=True))
-    return snapshot | {"head": ring.head, "size": ring.sizes, "cuts": table.counts[-1].words()}
+    return snapshot | core.ring_snapshot(index)
 
 
 @compiled()
-def index_of(core: BufferCore | EnvCore, snapshot: Snapshot, heads: Array | None) -> Index:
-    serial, free = Count.of_words(snapshot["serial"]), jnp.zeros(core.capacity, bool)
-    uses = snapshot.get("uses", jnp.zeros(core.capacity, jnp.int32)) if core.keeps_uses else None
-    entries, hashes = Entries(serial, snapshot["priority"], snapshot["version"], free, uses), None
-    if isinstance(core, BufferCore):
-        ring: Any = Ring.of(snapshot["order"], count(entries.stored), by_age=core.by_age)
-        if heads is not None:
-            hashes = HashTable.of(heads, entries.stored)
-    else:
-        extent = snapshot["head"], snapshot["size"]
-        if isinstance(core, SequenceCore):
-            ring = RecordRings.of(snapshot["cut"], *extent, snapshot["phase"], core.reach)
-        else:
-            info = StepInfo(*(snapshot[name] for name in _STEP_INFO))
-            ring = StepRings.of(info, *extent, core.reach)
-        drawable = ring.drawable(iota(core.capacity).reshape(core.num_envs, -1).T).T.ravel()
-        entries = entries._replace(hidden=entries.stored & ~drawable)
+def index_of(core: Core, snapshot: Snapshot, heads: Array | None) -> Index:
+    """Returns the index that a snapshot describes. `heads` comes from `heads_of_stored_keys`."""
+    serial = Count.of_words(snapshot["serial"])
+    hidden = jnp.zeros(core.capacity, bool)
+    uses = None
+    if core.counts_uses:
+        uses = snapshot.get("uses", jnp.zeros(core.capacity, jnp.int32))
+    entries = Entries(serial, snapshot["priority"], snapshot["version"], hidden, uses)
+    ring, entries = core.restore_ring(snapshot, entries)
+    hashes = None if heads is None else HashTable.of(heads, entries.stored)
 
-    cuts = snapshot.get("cuts", jnp.zeros(2, jnp.uint32))
-    counts = Count.of_words(jnp.vstack([snapshot["counts"], cuts]))
-    table = SlotTable.empty(core.capacity, {}).rebuild(core.specs, entries)
-    table = dataclasses.replace(table, largest=snapshot["default_priority"], counts=counts)
+    zero = jnp.zeros(2, jnp.uint32)
+    own_counters = [snapshot.get("cuts", snapshot.get("rewrites", zero))]
+    counts = Count.of_words(jnp.vstack([snapshot["counts"], *own_counters]))
+    table = SlotTable.empty(core.capacity, {}).rebuild(core.tree_specs, entries)
+    table = dataclasses.replace(table, max_priority=snapshot["default_priority"], counts=counts)
     if "weight" in snapshot:
-        name = name_of(core.sampler)
-        table = table.with_tree(name, core.specs[name].tree.build(snapshot["weight"]))
+        name = core.sampler._name
+        table = table.with_tree(name, core.tree_specs[name].tree.build(snapshot["weight"]))
     return Index(table, ring, snapshot["current_version"], hashes)
 
 
-def heads_for(core: Core, stores: dict[str, Any]) -> Array | None:
-    """All that an index needs to know of the items."""
-    unique = isinstance(core, BufferCore) and core.unique
-    return all_heads(stores["keys"] or stores["store"]) if unique else None
+def heads_of_stored_keys(core: Core, stores: Stores) -> Array | None:
+    """Returns all that an index needs to know of the items: their hashes, under `unique`."""
+    if not core.rules.unique:
+        return None
+    return all_heads(stores["keys"] or stores["store"])
 
 
-def state_of(core: Any, snapshot: Snapshot, stores: dict[str, Any]) -> Any:
-    """Outside `jit`, this copies no items."""
-    return core.state_type(index=index_of(core, snapshot, heads_for(core, stores)), **stores)
+def state_of(core: Core[S], snapshot: Snapshot, stores: Stores) -> S:
+    """Returns the state with a snapshot and these storages. Outside `jit`, it copies no items."""
+    index = index_of(core, snapshot, heads_of_stored_keys(core, stores))
+    return core.state_type(index=index, **stores)

@@ -1,5 +1,6 @@
 """The states of the buffers: storage for the items, and an index over its slots."""
 
+import abc
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 from jax import Array
+from typing_extensions import Self
 
 from jaxreplay._base.records import Step
 from jaxreplay._common.pytrees import PyTree, leaf_names, register_dataclass
@@ -19,6 +21,9 @@ from jaxreplay._storage.storage import Storage
 
 R = TypeVar("R", Ring, StepRings, RecordRings)
 
+Stores = dict[str, Any]  # Each `Storage` of a state by its role, or None if it is not needed.
+Snapshot = dict[str, Array]  # An index as plain arrays. See `snapshot.py`.
+
 
 @register_dataclass
 @dataclass(frozen=True)
@@ -27,16 +32,39 @@ class Index(Generic[R]):
 
     table: SlotTable
     ring: R
-    version: Array  # int32[], the current one
-    hashes: HashTable | None = None
+    version: Array  # int32[]; the current policy version.
+    hashes: HashTable | None = None  # Only a buffer with `unique` has one.
 
-    def having(self, **fields: Any) -> "Index[R]":
+    def replace(self, **fields: Any) -> "Index[R]":
         return dataclasses.replace(self, **fields)
+
+
+class State(abc.ABC):
+    """What the states of the three plain buffers share."""
+
+    store: Storage
+    index: Index
+
+    @property
+    def item_spec(self) -> PyTree:
+        """The shape and dtype of each field of a row that is added."""
+        return self.store.item_spec
+
+    @property
+    @abc.abstractmethod
+    def stores(self) -> Stores:
+        """Each storage by its role, which is the name of its field."""
+
+    def replace(self, **fields: Any) -> Self:
+        return type(self)(**(vars(self) | fields))
+
+    def __repr__(self) -> str:
+        return describe_state(self, self.item_spec, self.index)
 
 
 @register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
-class BufferState:
+class BufferState(State):
     """The state of a `Buffer`: a pytree of fixed-shape arrays, whose fields are private."""
 
     store: Storage
@@ -45,73 +73,58 @@ class BufferState:
     index: Index[Ring]
 
     @property
-    def like(self) -> PyTree:
-        return self.store.like
-
-    @property
-    def stores(self) -> dict[str, Any]:
+    def stores(self) -> Stores:
         return {"store": self.store, "keys": self.keys}
-
-    def __repr__(self) -> str:
-        return describe(self, self.like, self.index)
 
 
 @register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
-class TrajectoryState:
+class TrajectoryState(State):
     """The state of a `TrajectoryBuffer`: a pytree of fixed-shape arrays with private fields."""
 
-    store: Storage  # steps, without observations or flags; the flags are in the index
+    store: Storage  # Steps without their observations, and without the flags that the index has.
     obs: Storage
     index: Index[StepRings]
 
     @property
-    def like(self) -> Step:
-        obs, flag = self.obs.like, jax.ShapeDtypeStruct((), bool)
-        return self.store.like._replace(obs=obs, next_obs=obs, terminated=flag, truncated=flag)
+    def item_spec(self) -> Step:
+        obs = self.obs.item_spec
+        flag = jax.ShapeDtypeStruct((), bool)
+        return self.store.item_spec._replace(obs=obs, next_obs=obs, terminated=flag, truncated=flag)
 
     @property
-    def stores(self) -> dict[str, Any]:
+    def stores(self) -> Stores:
         return {"store": self.store, "obs": self.obs}
 
     def __repr__(self) -> str:
-        return describe(self, self.store.like._replace(obs=self.obs.like), self.index)
+        stored_fields = self.store.item_spec._replace(obs=self.obs.item_spec)
+        return describe_state(self, stored_fields, self.index)
 
 
 @register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
-class SequenceState:
+class SequenceState(State):
     """The state of a `SequenceBuffer`: a pytree of fixed-shape arrays with private fields."""
 
     store: Storage
     index: Index[RecordRings]
 
     @property
-    def like(self) -> PyTree:
-        return self.store.like
-
-    @property
-    def stores(self) -> dict[str, Any]:
+    def stores(self) -> Stores:
         return {"store": self.store}
 
-    def __repr__(self) -> str:
-        return describe(self, self.like, self.index)
 
-
-State = BufferState | TrajectoryState | SequenceState
-
-
-def describe(state: Any, like: PyTree, index: Index) -> str:
-    """A state's size and fields, instead of its arrays."""
-    if not isinstance(index.version, Array | np.ndarray):
-        return f"{type(state).__name__}({vars(state)})"
-    known = not isinstance(index.version, jax.core.Tracer) and not _is_deleted(index.version)
+def describe_state(state: object, item_spec: PyTree, index: Index) -> str:
+    """Returns a state's `repr`, which shows its size and its fields instead of its arrays."""
+    class_name = type(state).__name__
+    any_leaf = index.version
+    if not isinstance(any_leaf, Array | np.ndarray):  # JAX has put specs or axis numbers there.
+        return f"{class_name}({vars(state)})"
+    is_traced = isinstance(any_leaf, jax.core.Tracer)
+    is_unknown = is_traced or (isinstance(any_leaf, Array) and any_leaf.is_deleted())
+    size = "?" if is_unknown else index.ring.size
     fields = ", ".join(
         f"{name.replace('/', '.') or 'items'}: {field.dtype}{list(field.shape)}"
-        for name, field in zip(leaf_names(like), jax.tree.leaves(like), strict=True)
+        for name, field in zip(leaf_names(item_spec), jax.tree.leaves(item_spec), strict=True)
     )
-    return f"{type(state).__name__}(size={index.ring.size if known else '?'}, {fields})"
-
-
-def _is_deleted(array: Any) -> bool:
-    return getattr(array, "is_deleted", bool)()
+    return f"{class_name}(size={size}, {fields})"

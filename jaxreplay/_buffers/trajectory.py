@@ -11,19 +11,28 @@ from jaxreplay._base.batch import Receipt
 from jaxreplay._base.records import Step
 from jaxreplay._base.stats import TrajectoryStats
 from jaxreplay._buffers import changes
-from jaxreplay._buffers.changes import Windowed, checked
-from jaxreplay._buffers.replay import Taking, check_common, offer
+from jaxreplay._buffers.engine import Engine
+from jaxreplay._buffers.replay import (
+    SupportsTake,
+    SupportsWindows,
+    check_and_offer,
+    check_capacity_and_sampler,
+    checked_engine,
+)
+from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import TrajectoryState
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
 from jaxreplay._common.pytrees import STATIC, pytree_dataclass
-from jaxreplay._parts.samplers import Sampler, Uniform
-from jaxreplay._parts.views import NStep, View, reach_of
+from jaxreplay._parts.sampler_base import Sampler
+from jaxreplay._parts.samplers import Uniform
+from jaxreplay._parts.view_base import View
+from jaxreplay._parts.views import NStep
 
 
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True, repr=False)
-class TrajectoryBuffer(Taking[TrajectoryState], Windowed):
+class TrajectoryBuffer(SupportsTake[TrajectoryState], SupportsWindows):
     """Stores the `Step`s of `num_envs` environments, with each observation stored once.
 
     `init` takes one step of one environment. `sample` picks steps, and the view turns each into a
@@ -45,16 +54,17 @@ class TrajectoryBuffer(Taking[TrajectoryState], Windowed):
     view: View = NStep()  # noqa: RUF009
 
     def __post_init__(self) -> None:
-        check_common(self)
+        capacity = check_capacity_and_sampler(self.capacity, self.sampler)
         checks.part("view", self.view, View, "jxr.NStep(3)")
-        num_envs, reach = checks.whole_number("num_envs", self.num_envs), reach_of(self.view)
-        window = reach.before + (reach.after or 0) + 2
-        if self.capacity < num_envs * window:
+        num_envs = checks.whole_number("num_envs", self.num_envs)
+        window = self.view._window
+        num_obs = window.before + (window.after or 0) + 2  # The drawn step has two.
+        if capacity < num_envs * num_obs:
             raise ValueError(
-                f"capacity is {self.capacity}, but one window of this view takes {window} "
-                f"observations, so num_envs={num_envs} needs at least {num_envs * window}."
+                f"capacity is {capacity}, but one window of this view takes {num_obs} "
+                f"observations, so num_envs={num_envs} needs at least {num_envs * num_obs}."
             )
-        vars(self).update(num_envs=num_envs, capacity=self.capacity - self.capacity % num_envs)
+        vars(self).update(num_envs=num_envs, capacity=capacity - capacity % num_envs)
 
     def add(
         self,
@@ -78,7 +88,8 @@ class TrajectoryBuffer(Taking[TrajectoryState], Windowed):
             version: The policy version. Defaults to the current one.
             key: Not used.
         """
-        return offer(self, state, steps, key, mask=mask, priority=priority, version=version)[0]
+        state, _ = check_and_offer(self._engine, state, Rows(steps, mask, priority, version), key)
+        return state
 
     def offer(
         self,
@@ -91,19 +102,25 @@ class TrajectoryBuffer(Taking[TrajectoryState], Windowed):
         key: Array | None = None,
     ) -> tuple[TrajectoryState, Receipt]:
         """Like `add`, but returns `(state, receipt)`. The `Receipt` is [time * num_envs]."""
-        return offer(self, state, steps, key, mask=mask, priority=priority, version=version)
+        return check_and_offer(self._engine, state, Rows(steps, mask, priority, version), key)
 
     def end_episodes(
         self, state: TrajectoryState, mask: ArrayLike | None = None
     ) -> TrajectoryState:
         """Returns the state with open episodes truncated. `mask`, bool[num_envs], picks some."""
-        core = checked(self, state)
-        return core.change(state, changes.end_episodes(core, mask))
+        engine = checked_engine(self, state)
+        return engine.change(state, changes.end_episodes(engine, mask))
 
     def stats(self, state: TrajectoryState) -> TrajectoryStats:
         """Returns `Stats` in steps, plus `cuts`: how many open episodes the buffer truncated."""
-        return checked(self, state).stats(state)
+        core = self._core
+        core.check_state(state)
+        return core.stats(state)
 
     @property
-    def _engine(self) -> TrajectoryCore:
+    def _core(self) -> TrajectoryCore:
         return TrajectoryCore(self.capacity, self.sampler, self.num_envs, self.view)
+
+    @property
+    def _engine(self) -> Engine[TrajectoryState]:
+        return Engine(self._core)

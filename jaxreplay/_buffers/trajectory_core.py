@@ -1,189 +1,283 @@
-"""The engine of `TrajectoryBuffer`."""
+"""The core of `TrajectoryBuffer`, which keeps episodes and stores each observation once."""
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._backend.cpu import pin, pin_off_cpu
+from jaxreplay._backend.barriers import materialize, materialize_off_cpu
 from jaxreplay._backend.indexing import iota
-from jaxreplay._backend.jit import compiled, largest_of_all
+from jaxreplay._backend.jit import compiled, max_over_instances
+from jaxreplay._backend.numbers import count
 from jaxreplay._backend.versions import fori_loop
+from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
+from jaxreplay._base.items import count_items
 from jaxreplay._base.matching import all_allowed, gaps_between
 from jaxreplay._base.records import Step
-from jaxreplay._base.stats import TrajectoryStats
-from jaxreplay._buffers.engine import operation
-from jaxreplay._buffers.env_core import EnvCore, joined
-from jaxreplay._buffers.rows import Rows, cast, first_rows
-from jaxreplay._buffers.state import Index, TrajectoryState
+from jaxreplay._base.stats import TrajectoryStats, as_stats
+from jaxreplay._buffers.core import Settings
+from jaxreplay._buffers.env_core import EnvCore, concatenate_rows
+from jaxreplay._buffers.moving import move_items
+from jaxreplay._buffers.operation import operation
+from jaxreplay._buffers.redistribute import redistribute_episodes
+from jaxreplay._buffers.rows import Rows, cast_rows, drop_padding, validate_rows
+from jaxreplay._buffers.snapshot import state_of
+from jaxreplay._buffers.state import Index, Snapshot, TrajectoryState
 from jaxreplay._common.pytrees import PyTree, pytree_dataclass
-from jaxreplay._index.env_rings import Reach, carry
-from jaxreplay._index.spans import Scattered, Spans
-from jaxreplay._index.step_rings import Arrival, StepRings
+from jaxreplay._index.draw import Draw
+from jaxreplay._index.env_rings import WindowSpec, forward_fill
+from jaxreplay._index.step_order import ListedSteps, PeriodicSteps
+from jaxreplay._index.step_rings import Appended, Ends, NewSteps, StepInfo, StepRings
 from jaxreplay._index.table import SlotTable
-from jaxreplay._index.tree import Draw
-from jaxreplay._parts import views
-from jaxreplay._parts.cursor import Reads
-from jaxreplay._parts.part import traits
-from jaxreplay._parts.samplers import Evenly, Order, Sampler
-from jaxreplay._storage.storage import Maker
+from jaxreplay._parts.cursor import Cursor, Reads
+from jaxreplay._parts.sampler_base import Order, Sampler
+from jaxreplay._parts.samplers import UniformByTree
+from jaxreplay._parts.view_base import View
+from jaxreplay._storage.storage import StorageFactory
 
-_BLOCK = 64  # The fewest steps that `_finish` revises at a time.
+_MIN_REVISION_BLOCK = 64  # `_revise_long_windows` takes at least so many steps at a time.
+_SAVED_STEP_INFO = "obs_row", "clock", "first", "terminated", "truncated"  # `StepInfo`, in files.
+
+
+class _Writes(NamedTuple):
+    """What an add must write to the two storages."""
+
+    step_slot: Array  # int32[n]
+    obs_slot: Array  # int32[2 * n]; for each step's observation, and then for each next one.
+    obs: PyTree  # Each field is [2 * n, ...].
 
 
 @pytree_dataclass
 @dataclass(frozen=True, repr=False)
-class TrajectoryCore(EnvCore):
-    view: views.View
-    shown: views.View | None = None  # Takes its place in a draw's data.
+class TrajectoryCore(EnvCore[TrajectoryState]):
+    view: View  # It decides which steps can be drawn.
+    view_override: View | None = None  # It makes a batch's data in place of `view`, for one call.
 
     kind = "TrajectoryBuffer"
     state_type = TrajectoryState
-    fixed = "capacity, num_envs, sampler or the sizes of its view"
+    state_depends_on = "capacity, num_envs, sampler or the sizes of its view"
     rows_name = "steps"
 
     @property
-    def reach(self) -> Reach:
-        return views.reach_of(self.view)
+    def window(self) -> WindowSpec:
+        return self.view._window
 
-    @property
-    def own_sampler(self) -> Sampler:
-        return Evenly() if traits(self.sampler).uniform and self.reach.period > 1 else self.sampler
+    def init(self, item_spec: Step, make_storage: StorageFactory) -> TrajectoryState:
+        _check_is_one_step(item_spec)
+        rings = StepRings.empty(self.capacity, self.num_envs, self.window)
+        index = Index(self.empty_table(), rings, version=jnp.zeros((), jnp.int32))
+        store = make_storage(_without_obs_and_flags(item_spec), self.capacity)
+        return TrajectoryState(store, make_storage(item_spec.obs, self.capacity), index)
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {
-            "num_envs": self.num_envs,
-            "view": dataclasses.asdict(self.reach),
-        }
-
-    def slots_to_read(self, index: Index) -> dict[str, Array]:
-        return {"obs": self._edges(index, time=1)[1]}
-
-    def order(self, index: Index) -> Order:
-        return Spans(index.ring) if self.reach.period == 1 else Scattered(index.ring, index.table)
-
-    def plan(self, index: Index, draw: Draw, key: Array | None) -> Reads:
-        return views.plan(self.shown or self.view, index.ring, draw, key)
-
-    def read(self, state: TrajectoryState, plan: Reads) -> PyTree:
-        rows = plan.from_storage(state.store, state.obs)
-        if self.windowed and state.store.traceable:
-            rows = rows._replace(step=pin_off_cpu(rows.step))
-        return views.show(self.shown or self.view, rows)
-
-    def window(self, plan: Reads) -> Array:
-        return plan.step if self.windowed else super().window(plan)
-
-    @property
-    def windowed(self) -> bool:
-        return traits(self.shown or self.view).windowed
-
-    def through(self, view: views.View | None) -> "TrajectoryCore":
-        if view is None:
-            return self
-        views.check_fits(view, self.view)
-        return dataclasses.replace(self, shown=view)
-
-    # Operations.
-
-    def init(self, spec: Step, empty: Maker) -> TrajectoryState:
-        if not isinstance(spec, Step):
-            kind = "single array" if isinstance(spec, jax.ShapeDtypeStruct) else type(spec).__name__
-            raise ValueError(f"example must be a jxr.Step, but is a {kind}.")
-        obs, next_obs = (jax.tree.map(np.shape, each) for each in (spec.obs, spec.next_obs))
-        if obs != next_obs or not jax.tree.leaves(spec.obs):
-            raise ValueError(
-                f"example.obs has shape {obs} and example.next_obs {next_obs}, but they must be "
-                "observations of one shape."
-            )
-        for name in ("terminated", "truncated"):
-            if (shape := getattr(getattr(spec, name), "shape", None)) != ():
-                raise ValueError(
-                    f"example.{name} has shape {shape}, but must be one flag. The example is one "
-                    "step of one environment."
-                )
-        n, rings = self.capacity, StepRings.empty(self.capacity, self.num_envs, self.reach)
-        index = Index(self.empty_table(), rings, jnp.zeros((), jnp.int32))
-        return TrajectoryState(empty(_rest(spec), n), empty(spec.obs, n), index)
+    # Adding.
 
     @operation()
     def offer(
-        self, state: TrajectoryState, rows: Rows, key: Any
+        self, state: TrajectoryState, rows: Rows, key: Array | None
     ) -> tuple[TrajectoryState, Receipt]:
-        rows, fits, n = cast(rows, state.like)
-        edges, tip = self._edges(state.index, time=len(fits) // self.num_envs)
-        index, slot, seen, receipt = self._append(
-            state.index, edges, rows, fits, state.obs.read(tip)
-        )
-        store, obs = state.store.write(slot, _rest(rows.items)), state.obs.write(*seen)
-        return TrajectoryState(store, obs, index), first_rows(receipt, n)
-
-    @operation()
-    def stats(self, state: TrajectoryState) -> TrajectoryStats:
-        return TrajectoryStats(*state.index.table.counts)
-
-    def _continues(self, offered: Array, tip: PyTree, obs: PyTree, next_obs: PyTree) -> Array:
-        """bool[time, envs]: whether a step's observation is the next one of the step before it."""
-
-        def latest(tip: Array, next_obs: Array) -> Array:
-            return carry(offered, tip, self.by_time(next_obs))[:-1].reshape(next_obs.shape)
-
-        gaps = gaps_between(jax.tree.map(latest, tip, next_obs), obs, jnp)
-        # Pinned, or XLA might read the old observations again after they are written.
-        return self.by_time(all_allowed(jax.tree.map(pin, gaps)))
-
-    # Steps on the index.
+        num_rows = count_items(rows.items, state.item_spec)
+        rows, fits = cast_rows(rows, state.item_spec)
+        ends, last_obs_slot = self._read_ends(state.index, time=len(fits) // self.num_envs)
+        last_obs = state.obs.read(last_obs_slot)
+        index, writes, receipt = self._append(state.index, ends, rows, fits, last_obs)
+        store = state.store.write(writes.step_slot, _without_obs_and_flags(rows.items))
+        obs = state.obs.write(writes.obs_slot, writes.obs)
+        return TrajectoryState(store, obs, index), drop_padding(receipt, num_rows)
 
     @compiled("time")
-    def _edges(self, index: Index, *, time: int) -> tuple[Any, Array]:
-        """What an append must know of the rings, and the slots of their newest observations."""
-        edges = index.ring.edges(time)
-        return edges, index.ring.slot(edges[0].row + 1)
+    def _read_ends(self, index: Index[StepRings], *, time: int) -> tuple[Ends, Array]:
+        """Returns what an append must know of the rings, and their last observations' slots."""
+        ends = index.ring.read_ends(time)
+        return ends, index.ring.slot_of(ends.newest.obs_index + 1)
+
+    def slots_read_by_add(self, index: Index[StepRings]) -> dict[str, Array]:
+        _, last_obs_slot = self._read_ends(index, time=1)
+        return {"obs": last_obs_slot}
 
     @compiled(donate="index")
     def _append(
-        self, index: Index, edges: Any, rows: Rows, fits: Array, tip: PyTree
-    ) -> tuple[Index, Array, tuple[Array, PyTree], Receipt]:
-        """Also the slots of the steps, and the observations to write with their slots."""
-        steps, scored = rows.items, rows.priority is not None
-        rows, good = self.vet(index, rows, fits)
-        offered, accepted = self.by_time(rows.mask), self.by_time(rows.mask & good)
-        same = self._continues(offered, tip, steps.obs, steps.next_obs)
-        ends = self.by_time(steps.terminated), self.by_time(steps.truncated)
-        rings, slots = index.ring.append(edges, offered, accepted, same, *ends)
-        index, receipt = self.enter(index, rings, slots.step, rows, good, scored=scored)
-        seen = joined((slots.obs.ravel(), steps.obs), (slots.next_obs.ravel(), steps.next_obs))
-        index = index.having(table=self._finish(index.table, rings, slots, len(offered)))
-        return index, slots.step.ravel(), seen, receipt
+        self, index: Index[StepRings], ends: Ends, rows: Rows, fits: Array, last_obs: PyTree
+    ) -> tuple[Index[StepRings], _Writes, Receipt]:
+        """Returns the index with the steps in it, what to write for them, and their receipt."""
+        steps = rows.items
+        validated = validate_rows(self.sampler, index, rows, fits)
+        offered = self.by_time(validated.offered)
+        new_steps = NewSteps(
+            offered=offered,
+            accepted=self.by_time(validated.usable),
+            continues=self._continues(offered, last_obs, steps),
+            terminated=self.by_time(steps.terminated),
+            truncated=self.by_time(steps.truncated),
+        )
+        rings, appended = index.ring.append(ends, new_steps)
+        slot = appended.step_slot
+        has_priority = rows.priority is not None
+        index, receipt = self.enter_steps(index, rings, slot, validated, has_priority=has_priority)
 
-    def end_episodes(self, index: Index, mask: Array) -> Index:
-        # A step that is offered and refused cuts its episode, and leaves nothing else behind.
-        no, old = jnp.zeros((1, self.num_envs), bool), index.ring
-        rings, slots = old.append(old.edges(1), mask[None], no, no, no, no)
-        none = slots.step[:0]
-        table = self.follow(index.table, old, rings, none, index.table.read(none))
-        return index.having(table=self._finish(table, rings, slots, 0), ring=rings)
+        obs_slot, obs = concatenate_rows(
+            (appended.obs_slot.ravel(), steps.obs), (appended.next_obs_slot.ravel(), steps.next_obs)
+        )
+        table = index.table.increment(cuts=appended.num_cuts)
+        table = self._revise_long_windows(table, rings, appended, time=len(offered))
+        return index.replace(table=table), _Writes(slot.ravel(), obs_slot, obs), receipt
 
-    def _finish(self, table: SlotTable, rings: StepRings, arrival: Arrival, time: int) -> SlotTable:
-        """Revises the steps that `follow` left out, at a cost that does not grow with a window."""
-        table = table.tally(cuts=arrival.cuts)
+    def _continues(self, offered: Array, last_obs: PyTree, steps: Step) -> Array:
+        """Returns bool[time, envs]: whether a step's `obs` is the `next_obs` of the one before."""
+
+        def previous(last_obs: Array, next_obs: Array) -> Array:
+            before_each_time = forward_fill(offered, last_obs, self.by_time(next_obs))[:-1]
+            return before_each_time.reshape(next_obs.shape)
+
+        expected_obs = jax.tree.map(previous, last_obs, steps.next_obs)
+        gaps = gaps_between(expected_obs, steps.obs, jnp)
+        # Otherwise XLA might read the old observations again after they are written.
+        gaps = jax.tree.map(materialize, gaps)
+        return self.by_time(all_allowed(gaps))
+
+    def _revise_long_windows(
+        self, table: SlotTable, rings: StepRings, appended: Appended, time: int
+    ) -> SlotTable:
+        """Updates the steps that `update_table` left out, at a cost that no window makes grow."""
         if not rings.has_long_windows(time):
             return table
-        (total, listed), size = rings.changes(arrival), max(2 * time * self.num_envs, _BLOCK)
+        revisions = rings.revisions(appended)
+        block_size = max(2 * time * self.num_envs, _MIN_REVISION_BLOCK)
 
-        def revise(block: Array, table: SlotTable) -> SlotTable:
-            slot, drawable = listed(block * size + iota(size))
-            entries = pin_off_cpu(table.read(slot)._replace(uses=None))
-            return self.write(table, slot, entries, drawable)
+        def revise_block(block: Array, table: SlotTable) -> SlotTable:
+            slot, drawable = revisions.look_up(block * block_size + iota(block_size))
+            entries = materialize_off_cpu(table.read(slot)._replace(uses=None))
+            return self.write_changed(table, slot, entries, drawable)
 
-        return fori_loop(-(-largest_of_all(total) // size), revise, table)
+        num_blocks = -(-max_over_instances(revisions.total) // block_size)
+        return fori_loop(num_blocks, revise_block, table)
+
+    def end_episodes(self, index: Index[StepRings], mask: Array) -> Index[StepRings]:
+        # A step that is offered and refused cuts its episode, and leaves nothing else behind.
+        false = jnp.zeros((1, self.num_envs), bool)
+        ends = index.ring.read_ends(time=1)
+        refused_steps = NewSteps(mask[None], false, false, false, false)
+        rings, appended = index.ring.append(ends, refused_steps)
+        no_steps = appended.step_slot[:0]
+        no_entries = index.table.read(no_steps)._replace(uses=None)
+        table = self.update_table(index.table, index.ring, rings, no_steps, no_entries)
+        table = table.increment(cuts=appended.num_cuts)
+        table = self._revise_long_windows(table, rings, appended, time=0)
+        return index.replace(table=table, ring=rings)
+
+    # Reading.
+
+    @property
+    def own_sampler(self) -> Sampler:
+        if self.sampler._traits.uniform and self.window.period > 1:
+            return UniformByTree()
+        return self.sampler
+
+    def order(self, index: Index[StepRings]) -> Order:
+        if self.window.period > 1:
+            return PeriodicSteps(index.ring, index.table)
+        return ListedSteps(index.ring)
+
+    def slots_to_fetch(self, index: Index[StepRings], draw: Draw, key: Array | None) -> Reads:
+        return self._shown_view._plan(index.ring, draw, key)
+
+    def read(self, state: TrajectoryState, slots: Reads) -> PyTree:
+        rows = slots.from_storage(state.store, state.obs)
+        if self.draws_windows and state.store.traceable:
+            # They are often written back to in the same step, so the read must be done by then.
+            rows = rows._replace(step=materialize_off_cpu(rows.step))
+        return self._shown_view._build(rows)
+
+    @property
+    def draws_windows(self) -> bool:
+        return self._shown_view._traits.windowed
+
+    def window_slots(self, slots: Reads) -> Array:
+        return slots.step if self.draws_windows else super().window_slots(slots)
+
+    def with_view(self, view: View) -> "TrajectoryCore":
+        checks.part("view", view, View, "jxr.NStep(3)")
+        view._check_can_replace(self.view)
+        return dataclasses.replace(self, view_override=view)
+
+    @property
+    def _shown_view(self) -> View:
+        return self.view_override or self.view
+
+    @operation()
+    def stats(self, state: TrajectoryState) -> TrajectoryStats:
+        table = state.index.table
+        return TrajectoryStats(**vars(as_stats(table.counts)), cuts=table.counter("cuts"))
+
+    # Describing, saving and resizing.
+
+    def arguments(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in ("capacity", "sampler", "num_envs", "view")}
+
+    def settings(self) -> Settings:
+        own = {"num_envs": self.num_envs, "view": dataclasses.asdict(self.window)}
+        return super().settings() | own
+
+    def ring_snapshot(self, index: Index[StepRings]) -> Snapshot:
+        rings = index.ring
+        info = dict(zip(_SAVED_STEP_INFO, rings.read(), strict=True))
+        cuts = index.table.counter("cuts").words()
+        return info | {"head": rings.head, "size": rings.sizes, "cuts": cuts}
+
+    def rings_of(self, snapshot: Snapshot) -> StepRings:
+        info = StepInfo(*(snapshot[name] for name in _SAVED_STEP_INFO))
+        return StepRings.of(info, snapshot["head"], snapshot["size"], self.window)
+
+    @compiled()
+    def resized(
+        self, state: TrajectoryState, new: "TrajectoryCore", key: Array | None
+    ) -> tuple[TrajectoryState, Array]:
+        rings = state.index.ring
+        cuts = state.index.table.counter("cuts")
+        # How far into its episode a step is must be carried, since the episode's start may be gone.
+        carried: tuple[str, ...] = ("first", "clock")
+        if new.num_envs == self.num_envs:
+            slot = rings.slots_by_age()
+        else:  # Episodes move to other environments, so the open ones end here.
+            slot = redistribute_episodes(state.index, new.capacity // new.num_envs, new.num_envs)
+            cuts += count((rings.sizes > 0) & ~rings.read_newest().ended)
+            rings = self.end_episodes(state.index, jnp.ones(self.num_envs, bool)).ring
+            if self.window.across:  # Then the clock counts an environment's steps, and stays.
+                carried = ("first",)
+
+        slot = slot.ravel()
+        reads = jax.vmap(lambda one: Cursor(rings, one, valid=one < self.no_slot).steps())(slot)
+        steps = reads.from_storage(state.store, state.obs).as_steps()
+        moved = move_items(self, state, new, steps, slot, key, carried)
+        snapshot = moved.snapshot | {"cuts": cuts.words()}
+        return state_of(new, snapshot, moved.stores), moved.num_invalid
 
 
-def _rest(step: Step) -> Step:
-    """What is left of a step once its observations and flags have gone to their own places."""
+def _without_obs_and_flags(step: Step) -> Step:
+    """Returns the fields of a step that its own storage holds."""
     return step._replace(obs=None, next_obs=None, terminated=None, truncated=None)
+
+
+def _check_is_one_step(spec: PyTree) -> None:
+    """Raises unless the spec of a user's example is that of one step of one environment."""
+    if not isinstance(spec, Step):
+        kind = "single array" if isinstance(spec, jax.ShapeDtypeStruct) else type(spec).__name__
+        raise ValueError(f"example must be a jxr.Step, but is a {kind}.")
+    obs_shape = jax.tree.map(np.shape, spec.obs)
+    next_obs_shape = jax.tree.map(np.shape, spec.next_obs)
+    if obs_shape != next_obs_shape or not jax.tree.leaves(spec.obs):
+        raise ValueError(
+            f"example.obs has shape {obs_shape} and example.next_obs {next_obs_shape}, but they "
+            "must be observations of one shape."
+        )
+    for name in ("terminated", "truncated"):
+        shape = getattr(getattr(spec, name), "shape", None)
+        if shape != ():
+            raise ValueError(
+                f"example.{name} has shape {shape}, but must be one flag. The example is one "
+                "step of one environment."
+            )

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 PathLike = str | os.PathLike[str]
+Bytes = Any  # Anything with the buffer protocol, which has no type before Python 3.12.
 
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _ZEROS_AT_ONCE = 2**20
 
 
 def local_path(path: PathLike) -> Path:
+    """Returns the absolute path, with `~` expanded. Raises for a URL."""
     if "://" in os.fspath(path):
         raise ValueError(
             f"{path} is not a local path. For an object store, put saving.to_arrays(buffer, state) "
@@ -47,7 +49,7 @@ def sync(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
     try:
-        flush(descriptor)
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
 
@@ -71,13 +73,14 @@ def replace_atomically(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def write_at(descriptor: int, at: int, data: Any) -> int:
+def write_at(descriptor: int, offset: int, data: Bytes) -> int:
     """Writes all these bytes, and returns the offset after them."""
     rest = memoryview(data)
     while rest:
-        written = os.pwrite(descriptor, rest, at)
-        rest, at = rest[written:], at + written
-    return at
+        written = os.pwrite(descriptor, rest, offset)
+        rest = rest[written:]
+        offset += written
+    return offset
 
 
 def preallocate(descriptor: int, start: int, size: int) -> bool:
@@ -110,7 +113,8 @@ def grow(file: io.FileIO, size: int) -> None:
         missing -= file.write(bytes(min(missing, _ZEROS_AT_ONCE)))
 
 
-def flush(descriptor: int) -> None:
+def sync_descriptor(descriptor: int) -> None:
+    """Waits until the bytes of an open file are on the disk."""
     fcntl = _fcntl()
     # On macOS, `fsync` stops at the drive's cache. Some network file systems have nothing more.
     if full := getattr(fcntl, "F_FULLFSYNC", None):
@@ -124,7 +128,7 @@ def flush(descriptor: int) -> None:
 
 
 class LockedFile(io.FileIO):
-    """Locked until it is closed, or its process dies. A forked process gets it closed.
+    """A file that is locked until it is closed, or its process dies. A fork gets it closed.
 
     NFS shares only locks on files between hosts, and an exclusive lock only if the file is open for
     writing. So the file is opened for writing, unless `shared`. Where there are no locks, as on
@@ -163,7 +167,7 @@ class LockedFile(io.FileIO):
 
 
 def _fcntl() -> Any:
-    """Returns that module, or None on Windows, which lacks it."""
+    """Returns the `fcntl` module, or None on Windows, which lacks it."""
     try:
         import fcntl
     except ImportError:
@@ -171,6 +175,11 @@ def _fcntl() -> Any:
     return fcntl
 
 
+def _close_all() -> None:
+    for file in list(_OPEN):
+        file.close()
+
+
 _OPEN: weakref.WeakSet[LockedFile] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: list(map(LockedFile.close, list(_OPEN))))
+    os.register_at_fork(after_in_child=_close_all)

@@ -9,6 +9,7 @@ import jax
 C = TypeVar("C", bound=type)
 
 PyTree = Any  # Nested tuples, dicts and records of arrays. Python's types cannot express this.
+Structure = Any  # A `PyTreeDef`, whose methods type checkers cannot see.
 LeafPath = tuple[str, ...]  # The keys or attribute names that lead to a leaf.
 
 # As a field's metadata, this makes the field part of the pytree's structure, and not a leaf.
@@ -63,8 +64,8 @@ def _split_fields(cls: type) -> tuple[list[str], list[str]]:
     return traced, static
 
 
-def flatten(tree: PyTree) -> tuple[list[Any], Any]:
-    """Calls `jax.tree.flatten`, whose structure has methods that type checkers cannot see."""
+def flatten(tree: PyTree) -> tuple[list[Any], Structure]:
+    """Returns a pytree's leaves, and its structure as a type whose methods can be called."""
     return jax.tree.flatten(tree)
 
 

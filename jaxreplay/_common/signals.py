@@ -12,13 +12,14 @@ import itertools
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 _SIGNALS = sorted(_signal.valid_signals())
 
 
 class SignalsHeld:
-    """A block in which no signal handler runs. Those of signals that arrive run at its end.
+    """A block in which no signal handler runs. A signal that arrives is handled at its end.
 
     Nothing is held until all handlers are swapped, nor once the first is being restored. So
     wherever an exception interrupts this class, a stand-in that is left behind passes signals on.
@@ -26,10 +27,10 @@ class SignalsHeld:
 
     def __init__(self) -> None:
         self._handlers: dict[int, Callable[..., Any]] = {}  # The real ones.
-        self._arrived: dict[int, Any] = {}  # The frame in which each signal arrived.
+        self._arrived: dict[int, FrameType | None] = {}  # The frame in which each signal arrived.
         self._is_holding = False
 
-    def __call__(self, number: int, frame: Any) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         """Stands in for the real handlers."""
         if self._is_holding:
             self._arrived.setdefault(number, frame)
@@ -48,7 +49,7 @@ class SignalsHeld:
             raise
         self._is_holding = True
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         try:
             self._is_holding = False
             self._restore()

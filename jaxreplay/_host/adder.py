@@ -1,5 +1,14 @@
-"""Takes an add by the quickest way that it can go: into the queue, or straight to the state."""
+"""Makes the adds of a `Stateful`, each by the quickest way that it can go.
 
+| An add that                                   | Goes                                      |
+|-----------------------------------------------|-------------------------------------------|
+| Is small, and has no limit or timeout         | Into the queue, without taking the lock   |
+| Is small, and has a limit or a timeout        | Into the queue, once it may go ahead      |
+| Is large, or needs a receipt                  | Straight to the state, once it may        |
+"""
+
+import functools
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,117 +16,169 @@ import numpy as np
 
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
-from jaxreplay._buffers.rows import Rows
+from jaxreplay._base.checks import Shape
+from jaxreplay._buffers.rows import PerRow, Rows
 from jaxreplay._common.pytrees import PyTree, flatten
 from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host import context, writes
-from jaxreplay._host.lengths import Lengths, unpad
-from jaxreplay._host.monitor import Demand, Monitor
-from jaxreplay._host.recipes import Recipes
+from jaxreplay._host.encoders import Encoders
+from jaxreplay._host.flow import TIMED_OUT, SlotsNeeded
+from jaxreplay._host.monitor import Monitor
+from jaxreplay._host.padding import Padder, unpad
+from jaxreplay._host.waits import NOT_YET, NotYet, Wait
 from jaxreplay._host.writes import Write
-from jaxreplay._wrappers.groups import Groups
+from jaxreplay._wrappers.grouped_engine import GroupedEngine
 
 T = TypeVar("T")
-Shape = tuple[int, ...]
 
-_AFTER_MASK = "priority", "version", "bucket", "group"  # In the order of their fields in `Rows`.
+Route = dict[str, PerRow]  # The other keyword arguments of an add: its `bucket` or `group`.
 
 
 class Adder:
-    """Adds to one source of a `Stateful`. `per_row` holds the keyword arguments of an add."""
+    """Adds to one source of a `Stateful`, whose state has the shapes of `state_spec`."""
 
-    def __init__(self, monitor: Monitor, blank: PyTree, source: int) -> None:
+    def __init__(self, monitor: Monitor, state_spec: PyTree, source: int) -> None:
         self.source = source
         self._monitor = monitor
-        self._blank = blank
-        self._engine = monitor.state.donated.engine.sources()[source]
-        self._item_spec = self._engine.item_spec(blank)
-        self._item_structure = flatten(self._item_spec)[1]
-        self._recipes = Recipes()
-        self._lengths = Lengths()
+        self._state_spec = state_spec
+        self._engine = monitor.state.sources[source]
+        self._item_spec = self._engine.item_spec(state_spec)
+        _, self._item_structure = flatten(self._item_spec)
+        self._encoders = Encoders()
+        self._padder = Padder()
 
-    def add(self, items: PyTree, per_row: dict[str, Any], timeout: float | None) -> None:
+    def add(
+        self,
+        items: PyTree,
+        mask: PerRow,
+        priority: PerRow,
+        version: PerRow,
+        route: Route,
+        timeout: float | None,
+    ) -> None:
         monitor = self._monitor
         if timeout is not None or monitor.limit is not None or monitor.closed:
-            self._add_under_lock(*self._check(items, per_row), timeout)
+            rows, batch_shape = self._check(Rows(items, mask, priority, version), route)
+            self._add_under_lock(rows, batch_shape, timeout)
             return
 
-        values, keywords = self._values(items, per_row)
-        write = self._recipes.follow(values, keywords)
+        # Arguments like those of an earlier add are checked and copied in a few microseconds.
+        values = self._leaves(items, mask, priority, version, route)
+        keywords = (priority is None, version is None, *route)
+        write = self._encoders.encode(values, keywords)
         if write is None:
-            rows, lead = self._check(items, per_row)
+            rows, batch_shape = self._check(Rows(items, mask, priority, version), route)
             write = self._as_write(rows)
             if write is None:
-                self._add_under_lock(rows, lead, None)
+                self._add_under_lock(rows, batch_shape, timeout=None)
                 return
-            after_mask = self._item_structure.num_leaves + 1
-            priority = None if rows.priority is None else after_mask
-            self._recipes.learn(values, keywords, write, priority)
+            after_items_and_mask = self._item_structure.num_leaves + 1
+            priority_column = None if priority is None else after_items_and_mask
+            self._encoders.learn(values, keywords, write, priority_column)
         monitor.defer(write)
 
-    def offer(self, items: PyTree, per_row: dict[str, Any], timeout: float | None) -> Receipt:
-        rows, lead = self._check(items, per_row)
+    def offer(self, rows: Rows, route: Route, timeout: float | None) -> Receipt:
+        rows, batch_shape = self._check(rows, route)
 
-        def offer() -> Receipt:
-            return unpad(self._add_now(rows, lead, has_receipt=True), lead)
+        def offer_now() -> Receipt:
+            return unpad(self._add_now(rows, batch_shape, has_receipt=True), batch_shape)
 
-        return self._when_allowed(offer, rows, timeout)
+        return self._when_allowed(offer_now, rows, timeout)
 
-    def add_logged(self, items: PyTree, **per_row: Any) -> None:
+    def add_logged(self, items: PyTree, *, mask: PerRow = None, priority: PerRow = None) -> None:
         """Adds logged data, which no limit holds back or counts."""
-        rows, lead = self._check(items, per_row)
+        rows, batch_shape = self._check(Rows(items, mask, priority, version=None), route={})
         with self._monitor.keeping_debt():
             self._monitor.check_open()
-            self._add_now(rows, lead)
+            self._add_now(rows, batch_shape)
 
-    def _values(self, items: PyTree, per_row: dict[str, Any]) -> tuple[list[Any], Any]:
-        """Returns the arguments that become the leaves of `Rows`, and which keywords were given."""
+    # Checking and copying.
+
+    def _leaves(
+        self, items: PyTree, mask: PerRow, priority: PerRow, version: PerRow, route: Route
+    ) -> list[Any]:
+        """Returns the unchecked arguments that become the leaves of `Rows`, in their order."""
         try:
             values = self._item_structure.flatten_up_to(items)
         except (TypeError, ValueError):
-            return [], ()  # No recipe fits these, so the full checks will name the fault.
-        if not per_row:
-            values.append(True)
-            return values, ()
-        given = {name: value for name, value in per_row.items() if value is not None}
-        values.append(given.get("mask", True))
-        values += [given[name] for name in _AFTER_MASK if name in given]
-        return values, (tuple(per_row), tuple(given))
+            return []  # No encoder takes that, so the full checks will name the fault.
+        values.append(True if mask is None else mask)
+        if priority is not None:
+            values.append(priority)
+        if version is not None:
+            values.append(version)
+        if route:
+            values += route.values()
+        return values
 
-    def _check(self, items: PyTree, per_row: dict[str, Any]) -> tuple[Rows, Shape]:
+    def _check(self, rows: Rows, route: Route) -> tuple[Rows, Shape]:
         """Runs the full checks. Returns the rows, and the shape along which they may be padded."""
+        keyword = self._engine.route_keyword
+        if keyword is not None:
+            if keyword not in route:
+                raise TypeError(f"missing keyword argument {keyword!r}")
+            rows = rows._replace(route=route[keyword])
+        if unknown := route.keys() - {keyword}:
+            raise TypeError(f"add takes mask, priority and version, but got {min(unknown)}=.")
         with SignalsHeld():  # NumPy turns an interrupt in JAX's dtype checks into another error.
-            rows, lead = self._engine.rows(self._blank, items, **per_row)
+            rows, batch_shape = self._engine.check_rows(self._state_spec, rows)
         context.refuse_tracers(rows)
-        return rows, lead
+        return rows, batch_shape
 
     def _as_write(self, rows: Rows) -> Write | None:
+        """Returns a copy of checked rows for the queue, or None if they cannot go there."""
         if not self._monitor.state.donated.can_defer(rows):
             return None
         return writes.of_rows(rows, self._item_spec, self._engine.core.step_shape, self.source)
 
-    def _add_under_lock(self, rows: Rows, lead: Shape, timeout: float | None) -> None:
+    # Adding under the lock.
+
+    def _add_under_lock(self, rows: Rows, batch_shape: Shape, timeout: float | None) -> None:
         write = self._as_write(rows)
         if write is None:
-            self._when_allowed(lambda: self._add_now(rows, lead), rows, timeout)
+            self._when_allowed(functools.partial(self._add_now, rows, batch_shape), rows, timeout)
         else:
-            self._when_allowed(lambda: self._monitor.defer(write), rows, timeout)
+            self._when_allowed(functools.partial(self._monitor.defer, write), rows, timeout)
 
-    def _add_now(self, rows: Rows, lead: Shape, *, has_receipt: bool = False) -> Any:
-        if lead and not self._lengths.is_exact("add", lead[0]):
-            rows = rows._replace(mask=np.broadcast_to(rows.mask, lead))
-            rows = self._lengths.pad("add", rows, lead)
+    def _add_now(self, rows: Rows, batch_shape: Shape, *, has_receipt: bool = False) -> Any:
+        if batch_shape and not self._padder.keeps_length("add", batch_shape[0]):
+            rows = rows._replace(mask=np.broadcast_to(rows.mask, batch_shape))
+            rows = self._padder.pad("add", rows, batch_shape)
         return self._monitor.state.add_now(self.source, rows, has_receipt=has_receipt)
 
     def _when_allowed(self, add: Callable[[], T], rows: Rows, timeout: float | None) -> T:
-        if timeout is not None or self._monitor.limit is not None:
-            timeout = checks.seconds("timeout", timeout)
-        return self._monitor.add(add, lambda: self._demand(rows), timeout)
+        """Calls `add` under the lock: at once, or with a limit or a timeout, once it may."""
+        monitor = self._monitor
+        if timeout is None and monitor.limit is None:
+            with monitor.locked() as state:
+                state.resolve_delivery()
+                monitor.check_open()
+                result = add()
+                monitor.flow.note_add(num_slots=0)  # Only a limit would need their number.
+                return result
 
-    def _demand(self, rows: Rows) -> Demand:
-        state = self._blank
-        if isinstance(self._engine, Groups):  # Only the rows that finish a group need a slot.
-            self._monitor.state.flush()
-            state = self._monitor.state.donated.state
-            rows = self._monitor.state.donated.nearby(rows)
-        return Demand(self.source, np.atleast_1d(self._engine.demand(state, rows)))
+        seconds = checks.seconds("timeout", timeout)
+
+        def attempt(wait: Wait) -> T | NotYet:
+            monitor.check_open()
+            needed = self._slots_needed(rows)
+            obstacle = monitor.flow.obstacle_to_add(needed, TIMED_OUT if wait.is_late else wait)
+            if obstacle is None:
+                result = add()
+                monitor.flow.note_add(needed.total)
+                return result
+            if wait.is_late:
+                raise TimeoutError(f"After {seconds:g} s, the add still waits for {obstacle}.")
+            return NOT_YET
+
+        return monitor.wait_until(attempt, deadline=time.monotonic() + seconds)
+
+    def _slots_needed(self, rows: Rows) -> SlotsNeeded:
+        state = self._state_spec
+        # Only the rows that finish a group need a slot, and only the state can tell which do.
+        if isinstance(self._engine, GroupedEngine):
+            deferred = self._monitor.state
+            deferred.flush()
+            state = deferred.donated.state
+            rows = deferred.donated.off_other_devices(rows)
+        return SlotsNeeded(self.source, np.atleast_1d(self._engine.slots_needed(state, rows)))

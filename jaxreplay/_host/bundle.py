@@ -13,6 +13,8 @@ _JOINED_DTYPES = "bool", "int32", "uint32", "float32"
 
 
 def specs_of(arrays: list[Array]) -> Specs:
+    """Returns which of a state's arrays are small enough to be joined."""
+
     def spec(array: Array) -> jax.ShapeDtypeStruct | None:
         is_joined = array.size <= _SMALL and array.dtype.name in _JOINED_DTYPES
         return jax.ShapeDtypeStruct(array.shape, array.dtype) if is_joined else None
@@ -30,6 +32,7 @@ def pack(arrays: list[Array], specs: Specs | None) -> list[Array]:
 
 
 def unpack(packed: list[Array], specs: Specs | None) -> list[Array]:
+    """Returns the arrays that `pack` was given."""
     if specs is None:
         return packed
     large = iter(packed[:-1])

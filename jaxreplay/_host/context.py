@@ -1,7 +1,10 @@
-"""Where a `Stateful` may be called from: not from another process, and not from traced code."""
+"""Where a `Stateful` may be called from, and under which of JAX's settings."""
 
+import contextlib
+import operator
 import os
 import weakref
+from collections.abc import Iterator
 
 import jax
 
@@ -42,5 +45,35 @@ def check_not_tracing() -> None:
 
 
 def refuse_tracers(values: PyTree) -> None:
+    """Raises if any of the values is traced."""
     if is_traced(values):
         raise ValueError("Stateful cannot be used in traced code. Use the buffer's pure methods.")
+
+
+# All of these are off by default. JAX would raise for a NaN, which in an item is data, or for a
+# transfer, after the state was donated. And it would take the state to another default device.
+_HARMFUL_SETTINGS = (
+    jax.debug_nans,
+    jax.debug_infs,
+    jax.transfer_guard_host_to_device,
+    jax.transfer_guard_device_to_host,
+    jax.default_device,
+)
+_value_of = operator.attrgetter("value")
+
+
+def has_harmful_settings() -> bool:
+    """Returns whether this thread needs `harmless_settings`, which takes longer to enter."""
+    return any(map(_value_of, _HARMFUL_SETTINGS))
+
+
+@contextlib.contextmanager
+def harmless_settings() -> Iterator[None]:
+    """Turns off those of JAX's settings that could lose or move a state."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.default_device(None),
+    ):
+        yield

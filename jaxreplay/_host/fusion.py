@@ -1,29 +1,30 @@
 """Chooses the draws that share one compiled call with the writes before them."""
 
-from typing import Any
-
 from jaxreplay._host.calls import DrawKind, Program
+from jaxreplay._host.keys import KeyImpl
 from jaxreplay._host.writes import Run
 
-_MOST_PROGRAMS = 4
-_MOST_RUNS = 2  # Such as an update and some adds.
+_MAX_PROGRAMS = 4
+_MAX_RUNS = 2  # Such as an update and some adds.
 
 
 class Fusion:
-    """Such a program takes a second to compile, so only the first few that come twice get one."""
+    """Fuses only the first few combinations that come twice, as each takes a second to compile."""
 
     def __init__(self) -> None:
         self._seen: set[Program] = set()
         self._fused: set[Program] = set()
 
-    def program_for(self, runs: tuple[Run, ...], kind: DrawKind, key_impl: Any) -> Program | None:
+    def program_for(
+        self, runs: tuple[Run, ...], kind: DrawKind, key_impl: KeyImpl
+    ) -> Program | None:
         """Returns the program for these writes and this draw, or None if they must run apart."""
         program = Program.of(runs, kind, key_impl)
         if program in self._fused:
             return program
         # A `take` or `pop` gains from donation even with no writes, since it works on the tree.
         gains_nothing = not runs and kind.method == "sample"
-        if gains_nothing or len(runs) > _MOST_RUNS or len(self._fused) == _MOST_PROGRAMS:
+        if gains_nothing or len(runs) > _MAX_RUNS or len(self._fused) == _MAX_PROGRAMS:
             return None
         if program not in self._seen:
             self._seen.add(program)

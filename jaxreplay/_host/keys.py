@@ -4,10 +4,13 @@ import collections
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxreplay._backend.jit import compiled
+
+KeyImpl = Any  # A kind of key, as `jax.random.key_impl` gives it.
 
 _SPLIT_AT_ONCE = 256
 
@@ -23,11 +26,12 @@ class Keys:
         position: How many draws have spent their keys.
     """
 
-    def __init__(self, key: np.ndarray, seed_key: np.ndarray, impl: Any) -> None:
+    def __init__(self, key: np.ndarray, seed_key: np.ndarray, impl: KeyImpl) -> None:
         self.key = key
         self.seed_key = seed_key
         self.impl = impl
         self.position = 0
+        # For each of the next draws, the key that it leaves and its own.
         self._splits: collections.deque[tuple[np.ndarray, np.ndarray]] = collections.deque()
 
     @classmethod
@@ -51,10 +55,11 @@ class Keys:
 
 
 @compiled("impl")
-def _split_repeatedly(words: Any, *, impl: Any) -> tuple[Array, Array]:
+def _split_repeatedly(words: np.ndarray, *, impl: KeyImpl) -> tuple[Array, Array]:
     def split(words: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         pair = jax.random.split(jax.random.wrap_key_data(words, impl=impl))
         key, draw_key = jax.random.key_data(pair)
         return key, (key, draw_key)
 
-    return lax.scan(split, words, length=_SPLIT_AT_ONCE)[1]
+    _, keys = lax.scan(split, jnp.asarray(words), length=_SPLIT_AT_ONCE)
+    return keys

@@ -70,7 +70,7 @@ def can_draw(limit: RateLimit, usage: Usage, added: int, rows: int) -> bool:
     return _debt(limit, usage, added) - rows >= -_slack(limit, usage)
 
 
-def expecting(limit: RateLimit, usage: Usage, *, add: int = 0, draw: int = 0) -> Usage:
+def with_call_size(limit: RateLimit, usage: Usage, *, add: int = 0, draw: int = 0) -> Usage:
     """Returns the usage with the size of a call noted. Raises if a given slack is too small."""
     if add <= usage.largest_add and draw <= usage.largest_draw:
         return usage
@@ -93,12 +93,13 @@ def with_same_debt(limit: RateLimit, usage: Usage, added_before: int, added: int
 
 def with_payable_debt(limit: RateLimit, usage: Usage, added: int, size: int) -> Usage:
     """Returns the usage with no more debt than the `size` items that are left can account for."""
-    largest_debt = _exact(limit.samples_per_insert) * size
-    least_drawn = math.ceil(_owed(limit, added) - largest_debt)
-    return usage._replace(drawn=max(usage.drawn, least_drawn))
+    max_debt = _exact(limit.samples_per_insert) * size
+    min_drawn = math.ceil(_owed(limit, added) - max_debt)
+    return usage._replace(drawn=max(usage.drawn, min_drawn))
 
 
 def _owed(limit: RateLimit, added: int) -> Fraction:
+    """Returns how many rows the limit wants drawn in all, for so many added items."""
     return _exact(limit.samples_per_insert) * (added - limit.min_size)
 
 
@@ -107,8 +108,9 @@ def _debt(limit: RateLimit, usage: Usage, added: int) -> Fraction:
 
 
 def _slack(limit: RateLimit, usage: Usage) -> Fraction:
-    least = (_exact(limit.samples_per_insert) * usage.largest_add + usage.largest_draw) / 2
-    return max(least, _exact(limit.slack or 0))
+    """Returns the limit's slack, or the least with which adds and draws never both wait."""
+    min_slack = (_exact(limit.samples_per_insert) * usage.largest_add + usage.largest_draw) / 2
+    return max(min_slack, _exact(limit.slack or 0))
 
 
 @functools.lru_cache(maxsize=128)

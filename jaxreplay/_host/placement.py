@@ -8,77 +8,76 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._base import checks
-from jaxreplay._buffers.engine import Engine
+from jaxreplay._base.items import item_spec_of
+from jaxreplay._buffers.engine import Engine, Router
+from jaxreplay._buffers.replay import AnyBuffer
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host import context
 from jaxreplay._storage.device import DeviceStorage
 from jaxreplay._storage.disk import DiskStorage
-from jaxreplay._storage.host import HostStorage, Place, maker
-from jaxreplay._storage.stand_ins import Elsewhere, Stack
-from jaxreplay._storage.storage import Storage, is_storage
-from jaxreplay._wrappers.sources import Sources
+from jaxreplay._storage.host import HostStorage
+from jaxreplay._storage.stand_ins import PlaceholderStorage, StackedStorage
+from jaxreplay._storage.storage import Storage, StorageConfig, is_storage
+from jaxreplay._wrappers.mixed_engine import MixedEngine
 from jaxreplay.saving._checkpoint import copy_to_host
 
-Places = Sequence[Place | None]  # One for each source. None is the device.
+StorageConfigs = Sequence[StorageConfig | None]  # One for each source. None is the device.
 
 
-def checked_specs(engine: Any, example: PyTree) -> list[PyTree]:
+def checked_item_specs(engine: Router, example: PyTree) -> list[PyTree]:
     """Returns the spec of an item of each source."""
-    if not isinstance(engine, Sources):
-        return [checks.item_spec(example)]
-    count = len(engine.cores)
-    if type(example) not in (tuple, list) or len(example) != count:
+    if not isinstance(engine, MixedEngine):
+        return [item_spec_of(example)]
+    num_sources = len(engine.cores)
+    if type(example) not in (tuple, list) or len(example) != num_sources:
         raise ValueError(
-            f"For a Mixed, example must be a tuple with one for each of its {count} buffers."
+            f"For a Mixed, example must be a tuple with one for each of its {num_sources} buffers."
         )
-    return [checks.item_spec(one, f"example[{i}]") for i, one in enumerate(example)]
+    return [item_spec_of(one, f"example[{i}]") for i, one in enumerate(example)]
 
 
-def checked_places(engine: Any, storage: Any) -> Places:
-    count = len(engine.sources())
-    if not isinstance(engine, Sources) or storage is None or isinstance(storage, HostStorage):
-        storage = [storage] * count
-    if not isinstance(storage, tuple | list) or len(storage) != count:
+def checked_storages(engine: Router, storage: Any) -> StorageConfigs:
+    """Returns where each source keeps its items."""
+    num_sources = len(engine.sources())
+    if not isinstance(engine, MixedEngine) or storage is None or isinstance(storage, HostStorage):
+        storage = [storage] * num_sources
+    if not isinstance(storage, tuple | list) or len(storage) != num_sources:
         raise ValueError(
             f"For a Mixed, storage must be a HostStorage, or a tuple with a storage or None for "
-            f"each of its {count} buffers, but is {storage!r}."
+            f"each of its {num_sources} buffers, but is {storage!r}."
         )
-    for place in storage:
-        if place is not None:
-            checks.part("storage", place, Place, "jxr.HostStorage()")
-    folders = [place for place in storage if isinstance(place, DiskStorage)]
+    for config in storage:
+        if config is not None:
+            checks.part("storage", config, StorageConfig, "jxr.HostStorage()")
+    folders = [config for config in storage if isinstance(config, DiskStorage)]
     if len(set(folders)) < len(folders):
         raise ValueError(f"Each source needs a folder of its own, but storage is {storage!r}.")
     return tuple(storage)
 
 
-def checked_state(engine: Any, state: PyTree, blank: PyTree) -> PyTree:
+def checked_state(engine: Router, state: PyTree, state_spec: PyTree) -> PyTree:
     """Returns a state that a user assigns, once it is sure that all of it can be copied."""
-    engine.check(state)
-    if isinstance(engine, Sources):
+    engine.check_state(state)
+    if isinstance(engine, MixedEngine):
         state = tuple(state)
-    if _shapes(state) != _shapes(blank):
-        raise ValueError(f"state is a {state}, but this holds a {blank}.")
+    if _shapes(state) != _shapes(state_spec):
+        raise ValueError(f"state is a {state}, but this holds a {state_spec}.")
     context.refuse_tracers(state)
     return jax.block_until_ready(state)  # This raises if it was donated.
 
 
-def joined(engine: Any, per_source: Sequence[Any]) -> Any:
-    """Returns the sources' states or examples in the form that the buffer takes."""
-    return tuple(per_source) if isinstance(engine, Sources) else per_source[0]
-
-
-def blank_state(engine: Any, specs: list[PyTree]) -> PyTree:
+def state_spec_of(engine: Router, item_specs: list[PyTree]) -> PyTree:
     """Returns the shapes of a state whose items are all on the device."""
-    return jax.eval_shape(lambda: empty_state(engine, specs, [None] * len(specs)))
+    return jax.eval_shape(lambda: empty_state(engine, item_specs, [None] * len(item_specs)))
 
 
-def empty_state(engine: Any, specs: list[PyTree], places: Places) -> PyTree:
-    each = zip(engine.sources(), specs, places, strict=True)
-    return joined(engine, [_empty_source(source, spec, place) for source, spec, place in each])
+def empty_state(engine: Router, item_specs: list[PyTree], configs: StorageConfigs) -> PyTree:
+    """Returns an empty state, with each source's items where its config says."""
+    each = zip(engine.sources(), item_specs, configs, strict=True)
+    return engine.join([_empty_source(source, spec, config) for source, spec, config in each])
 
 
-def emptied(engine: Any, specs: list[PyTree], state: PyTree) -> PyTree:
+def emptied(engine: Router, item_specs: list[PyTree], state: PyTree) -> PyTree:
     """Returns an empty state that takes over those storages of `state` that are on the host."""
 
     def keep_or_renew(new: Any, old: Any) -> Any:
@@ -86,23 +85,25 @@ def emptied(engine: Any, specs: list[PyTree], state: PyTree) -> PyTree:
             return new
         return old if not old.traceable else _zeroed(old)
 
-    pairs = zip(engine.sources(), specs, strict=True)
-    bare = joined(engine, [source.init(spec, Elsewhere.empty) for source, spec in pairs])
-    return jax.tree.map(keep_or_renew, bare, state, is_leaf=is_storage)
+    pairs = zip(engine.sources(), item_specs, strict=True)
+    without_items = engine.join(
+        [source.init(spec, PlaceholderStorage.empty) for source, spec in pairs]
+    )
+    return jax.tree.map(keep_or_renew, without_items, state, is_leaf=is_storage)
 
 
-def copied_to_device(state: PyTree, blank: PyTree) -> PyTree:
-    """Returns a copy of a state with all items on the device. `blank` has that state's shapes."""
+def copied_to_device(state: PyTree, state_spec: PyTree) -> PyTree:
+    """Returns a copy of a state with all items on the device. That has the shapes of the spec."""
 
-    def copy(part: Any, blank_part: Any) -> Any:
+    def copy(part: Any, spec_part: Any) -> Any:
         if is_storage(part) and not part.traceable:
-            return _zeroed(blank_part).overwritten(part.read_block, np.ones(part.capacity, bool))
+            return _zeroed(spec_part).overwritten(part.read_block, np.ones(part.capacity, bool))
         return jax.tree.map(jnp.array, part)
 
-    return jax.tree.map(copy, state, blank, is_leaf=is_storage)
+    return jax.tree.map(copy, state, state_spec, is_leaf=is_storage)
 
 
-def copied_into(own: PyTree, given: PyTree, buffer: Any) -> PyTree:
+def copied_into(own: PyTree, given: PyTree, buffer: AnyBuffer) -> PyTree:
     """Returns a copy of `given` that overwrites the storages which `own` has on the host."""
 
     def copy(own_part: Any, part: Any) -> Any:
@@ -114,24 +115,27 @@ def copied_into(own: PyTree, given: PyTree, buffer: Any) -> PyTree:
     return jax.tree.map(copy, own, given, is_leaf=is_storage)
 
 
-def _empty_source(engine: Engine, spec: PyTree, place: Place | None) -> PyTree:
-    if place is None:
+def _empty_source(engine: Engine, spec: PyTree, config: StorageConfig | None) -> PyTree:
+    if config is None:
         return engine.init(spec, DeviceStorage.empty)
-    empty = maker(place)
+    make_storage = config._open()
 
-    def storage_for(stand_in: Storage) -> Storage:
+    def fill_placeholder(node: object) -> object:
+        if not isinstance(node, Storage):
+            return node
         if not engine.member_axis:
-            return empty(stand_in.like, stand_in.capacity)
-        (members,) = engine.member_axis.values()
-        return Stack([empty(stand_in.like, stand_in.capacity) for _ in range(members)])
+            return make_storage(node.item_spec, node.capacity)
+        [num_members] = engine.member_axis.values()
+        members = [make_storage(node.item_spec, node.capacity) for _ in range(num_members)]
+        return StackedStorage(members)
 
-    bare = engine.init(spec, Elsewhere.empty)
-    return jax.tree.map(lambda x: storage_for(x) if is_storage(x) else x, bare, is_leaf=is_storage)
+    without_items = engine.init(spec, PlaceholderStorage.empty)
+    return jax.tree.map(fill_placeholder, without_items, is_leaf=is_storage)
 
 
-def _zeroed(store: Any) -> Any:
+def _zeroed(store: Storage) -> Storage:
     return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), store)
 
 
-def _shapes(state: PyTree) -> Any:
+def _shapes(state: PyTree) -> object:
     return jax.tree.structure(state), [(x.shape, x.dtype) for x in jax.tree.leaves(state)]

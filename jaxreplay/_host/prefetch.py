@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from jaxreplay._base.batch import Batch
 from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host.deferred import DeferredState
-from jaxreplay._host.draws import Request
+from jaxreplay._host.requests import Request
 
 
 class Prefetcher:
@@ -20,8 +20,8 @@ class Prefetcher:
         self._request = request
         self._depth = depth
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxreplay-prefetch")
-        # By the state's epoch, and the position of their key. After a new epoch they are out of
-        # date, since their items may have left.
+        # They are kept by the state's epoch, and the position of their key. In a new epoch they
+        # are out of date, since their items may have left.
         self._batches: dict[tuple[int, int], Batch | Future[Batch]] = {}
         self._last_epoch: int | None = None
 
@@ -39,8 +39,10 @@ class Prefetcher:
             return
         batches = {}
         for ahead in range(1, self._depth + 1):
-            name = state.epoch, state.keys.position + ahead
-            batches[name] = self._batches.get(name) or self._start(state, ahead)
+            epoch_and_position = state.epoch, state.keys.position + ahead
+            batches[epoch_and_position] = self._batches.get(epoch_and_position) or self._start(
+                state, ahead
+            )
         self._batches = batches
 
     def close(self) -> None:
@@ -48,8 +50,8 @@ class Prefetcher:
             self._thread.shutdown()
 
     def _start(self, state: DeferredState, ahead: int) -> Batch | Future[Batch]:
-        batch = state.draw(self._request, 0, ahead)
-        if not state.donated.stores:
+        batch = state.draw(self._request, min_rows=0, ahead=ahead)
+        if not state.donated.host_stores:
             return batch
         engine = self._request.engine_to_draw_from(state.donated.engine)
         return state.donated.fetch_in_background(self._thread, engine, batch)

@@ -6,21 +6,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._buffers.changes import engine_of
+from jaxreplay._buffers.replay import AnyBuffer
 from jaxreplay._common.pytrees import PyTree, leaf_names
 from jaxreplay._host import placement
 from jaxreplay._host.deferred import DeferredState
 from jaxreplay._host.keys import Keys
 from jaxreplay._host.limit import RateLimit, Usage
 from jaxreplay._host.monitor import Monitor
-from jaxreplay.saving._about import About
-from jaxreplay.saving._checkpoint import Source, pack
+from jaxreplay.saving._checkpoint import Checkpoint, pack
+from jaxreplay.saving._metadata import Metadata
 
 
-def packed(state: DeferredState, limit: RateLimit | None) -> tuple[About, dict[str, Any]]:
-    """The arrays of the items are read as they are written, so hold the lock until then."""
+def packed(state: DeferredState, limit: RateLimit | None) -> tuple[Metadata, dict[str, Any]]:
+    """Returns the metadata and the arrays. Those are lazy, so write them under the lock."""
     state.flush()
-    about, arrays = pack(state.buffer, state.donated.state, streamed=True)
+    metadata, arrays = pack(state.buffer, state.donated.state, streamed=True)
     hyperparameters = _hyperparameters(state.buffer)
     note = {
         "key": state.keys.key.tolist(),
@@ -28,17 +28,19 @@ def packed(state: DeferredState, limit: RateLimit | None) -> tuple[About, dict[s
         "hyperparameters": {path: np.asarray(x).tolist() for path, x in hyperparameters.items()},
         "limit": limit and _saved_usage(limit, state.usage),
     }
-    return about | {"stateful": note}, arrays
+    return metadata | {"stateful": note}, arrays
 
 
-def load(monitor: Monitor, specs: list[PyTree], source: Source) -> None:
+def load(monitor: Monitor, item_specs: list[PyTree], checkpoint: Checkpoint) -> None:
     """Resumes from a checkpoint. Call it under the lock."""
-    state, limit = monitor.state, monitor.limit
-    note = source.about.get("stateful", {})
-    buffer = _with_saved_hyperparameters(state.buffer, source.about["tables"], note)
-    fill = source.filler(buffer, placement.joined(engine_of(buffer), specs))
+    state = monitor.state
+    limit = monitor.limit
+    note = checkpoint.metadata.get("stateful", {})
+    buffer = _with_saved_hyperparameters(state.buffer, checkpoint.metadata["tables"], note)
+    fill = checkpoint.filler(buffer, buffer._engine.join(item_specs))
     with monitor.keeping_debt():
-        overwrite(state, specs, fill, buffer, _saved_keys(state.keys, note, source.name))
+        keys = _saved_keys(state.keys, note, checkpoint.name)
+        overwrite(state, item_specs, fill, buffer, keys)
     saved = note.get("limit")
     # Under other terms, the counts would be a debt that was never run up.
     if limit and saved and saved["under"] == _terms(limit):
@@ -47,24 +49,25 @@ def load(monitor: Monitor, specs: list[PyTree], source: Source) -> None:
 
 def overwrite(
     state: DeferredState,
-    specs: list[PyTree],
+    item_specs: list[PyTree],
     fill: Callable[[PyTree], PyTree],
-    buffer: Any,
+    buffer: AnyBuffer,
     keys: Keys,
 ) -> None:
-    """`fill` makes a state in the memory of the present one. If it fails, none is left."""
+    """Has `fill` make a state in the present one's memory. If that fails, the buffer is empty."""
     state.retry_failed_writes()
     old = state.donated.state
     try:
         state.replace(buffer, fill(old), keys)
     except BaseException:
-        state.replace(state.buffer, placement.emptied(engine_of(buffer), specs, old), keys)
+        state.replace(state.buffer, placement.emptied(buffer._engine, item_specs, old), keys)
         raise
 
 
-def check_annealed(old: Any, new: Any) -> None:
+def check_annealed(old: AnyBuffer, new: AnyBuffer) -> None:
     """Raises unless the two buffers differ only in their hyperparameters."""
-    if len({jax.tree.structure(each, is_leaf=_is_none) for each in (old, new)}) > 1:
+    structures = {jax.tree.structure(buffer, is_leaf=_is_none) for buffer in (old, new)}
+    if len(structures) > 1:
         raise ValueError(
             f"buffer may differ from {old} only in hyperparameters such as alpha, but is {new}. "
             "For another size or part, use jxr.resize."
@@ -75,15 +78,15 @@ def check_annealed(old: Any, new: Any) -> None:
             raise ValueError(f"buffer.{path.replace('/', '.')} must be one number, but is {value}.")
 
 
-def _saved_keys(own: Keys, note: About, source_name: Any) -> Keys:
+def _saved_keys(own: Keys, note: Metadata, checkpoint_name: object) -> Keys:
     key = np.array(note.get("key", own.key), np.uint32)
     if key.shape != own.key.shape:
-        raise ValueError(f"{source_name} holds a key of another jax_default_prng_impl.")
+        raise ValueError(f"{checkpoint_name} holds a key of another jax_default_prng_impl.")
     seed_key = np.array(note.get("seed_key", note.get("key", own.seed_key)), np.uint32)
     return Keys(key, seed_key, own.impl)
 
 
-def _saved_usage(limit: RateLimit, usage: Usage) -> About:
+def _saved_usage(limit: RateLimit, usage: Usage) -> Metadata:
     largest = [usage.largest_add, usage.largest_draw]
     return {"under": _terms(limit), "drawn": usage.drawn, "largest": largest}
 
@@ -92,21 +95,24 @@ def _terms(limit: RateLimit) -> list[float]:
     return [limit.samples_per_insert, limit.min_size]
 
 
-def _hyperparameters(buffer: Any) -> dict[str, Any]:
+def _hyperparameters(buffer: AnyBuffer) -> dict[str, Any]:
     """Returns the hyperparameters by their paths, with None for those that are not set."""
     names = leaf_names(jax.tree.map(lambda _: 0, buffer, is_leaf=_is_none))
     return dict(zip(names, jax.tree.leaves(buffer, is_leaf=_is_none), strict=True))
 
 
-def _with_saved_hyperparameters(buffer: Any, tables: list[About], note: About) -> Any:
-    """Returns the buffer with them. `jxr.save` keeps none of a view's, and no shares."""
+def _with_saved_hyperparameters(
+    buffer: AnyBuffer, tables: list[Metadata], note: Metadata
+) -> AnyBuffer:
+    """Returns the buffer with saved values. `jxr.save` keeps none of a view's, and no shares."""
 
     def saved_value(path: str, own: Any) -> Any:
         steps = path.split("/")
         name = steps[-1]
         source = int(steps[1]) if steps[0] == "buffers" else 0
         settings = tables[source]["buffer"] if source < len(tables) else {}
-        saved = note.get("hyperparameters", {}).get(path, settings.get(name, own))
+        in_settings = settings.get(name, own)
+        saved = note.get("hyperparameters", {}).get(path, in_settings)
         if name == "max_uses" and (saved is None or own is None):
             return own  # Whether uses are counted shapes the state, so that has to match.
         return np.float32(saved) if name == "shares" else saved
@@ -115,5 +121,5 @@ def _with_saved_hyperparameters(buffer: Any, tables: list[About], note: About) -
     return jax.tree.unflatten(jax.tree.structure(buffer, is_leaf=_is_none), leaves)
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: object) -> bool:
     return node is None

@@ -5,45 +5,55 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from jaxreplay._buffers.engine import Router
 from jaxreplay._common.pytrees import PyTree
-from jaxreplay._storage.stand_ins import Staged
+from jaxreplay._host.calls import Call
+from jaxreplay._storage.stand_ins import RecordedWrites, StagedStorage
 
 Slots = dict[str, Array]  # By the role of their storage.
 
 
 class Outcome(NamedTuple):
-    result: Any  # of the call itself
-    writes: dict[str, Any]  # By the role of each storage, the slots and fields to write to it.
-    slots_to_read: Slots  # for the next add
+    """What a staged call gives the host."""
+
+    result: Any  # That of the call itself.
+    writes: dict[
+        str, RecordedWrites
+    ]  # By the role of each storage, the slots and fields to write to it.
+    slots_to_read: Slots  # Those of the next add.
 
 
 class Staging(NamedTuple):
     """Wraps a call that makes one add to a source on the host."""
 
-    call: Any
+    call: Call
     source: int
 
     def __call__(
-        self, engine: Any, state: PyTree, rows_read: dict[str, PyTree], *args: Any
+        self, engine: Router, state: PyTree, rows_read: dict[str, PyTree], *args: PyTree
     ) -> tuple[PyTree, Outcome]:
         source = engine.sources()[self.source]
-        own = source.members(state)
-        stand_ins = {role: store for role, store in own.stores.items() if store is not None}
-        staged = {role: Staged(store, rows_read.get(role)) for role, store in stand_ins.items()}
-        state = source.with_members(state, dataclasses.replace(own, **staged))
+        own = source.core_state(state)
+        placeholders = {role: store for role, store in own.stores.items() if store is not None}
+        staged = {
+            role: StagedStorage(store, rows_read.get(role)) for role, store in placeholders.items()
+        }
+        state = source.with_core_state(state, own.replace(**staged))
 
         state, result = self.call(engine, state, *args)
 
-        own = source.members(state)
-        writes = {role: own.stores[role].writes for role in stand_ins}
-        state = source.with_members(state, dataclasses.replace(own, **stand_ins))
-        return state, Outcome(result, writes, source.core.slots_to_read(own.index))
+        own = source.core_state(state)
+        writes = {role: own.stores[role].writes for role in placeholders}
+        state = source.with_core_state(state, own.replace(**placeholders))
+        return state, Outcome(result, writes, source.core.slots_read_by_add(own.index))
 
 
 @dataclasses.dataclass(frozen=True)
 class SlotsToRead:
+    """A call that gives the slots which the next add to a source will read."""
+
     source: int
 
-    def __call__(self, engine: Any, state: PyTree) -> tuple[PyTree, Slots]:
+    def __call__(self, engine: Router, state: PyTree) -> tuple[PyTree, Slots]:
         source = engine.sources()[self.source]
-        return state, source.core.slots_to_read(source.members(state).index)
+        return state, source.core.slots_read_by_add(source.core_state(state).index)

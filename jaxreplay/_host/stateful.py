@@ -1,4 +1,8 @@
-"""A buffer that owns its state, for Python loops and threads."""
+"""`Stateful`: a buffer that owns its state, for Python loops and threads.
+
+This file has the public methods. Adds go on to `adder.py`, and samples, takes and pops to
+`drawer.py`. Both wait in `Monitor.wait_until`, for what `flow.py` decides.
+"""
 
 import functools
 import multiprocessing.context
@@ -14,28 +18,33 @@ from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers import changes
-from jaxreplay._buffers.changes import Predicate, engine_of
-from jaxreplay._buffers.core import Core
-from jaxreplay._buffers.engine import Change
+from jaxreplay._buffers.buffer_core import BufferCore
+from jaxreplay._buffers.engine import Engine
+from jaxreplay._buffers.eviction import Predicate
+from jaxreplay._buffers.operation import Change
+from jaxreplay._buffers.replay import AnyBuffer
+from jaxreplay._buffers.rows import Rows
 from jaxreplay._common.disk import PathLike
 from jaxreplay._common.pytrees import PyTree
-from jaxreplay._host import context, draws, placement, saves
+from jaxreplay._host import context, placement, saves
 from jaxreplay._host.adder import Adder
 from jaxreplay._host.deferred import DeferredState
-from jaxreplay._host.draws import Request
+from jaxreplay._host.drawer import Drawer
 from jaxreplay._host.keys import Keys
-from jaxreplay._host.lengths import Lengths, unpad
 from jaxreplay._host.limit import RateLimit
 from jaxreplay._host.monitor import Monitor
+from jaxreplay._host.padding import Padder, unpad
 from jaxreplay._host.prefetch import Prefetcher
+from jaxreplay._host.requests import Request, checked_request
 from jaxreplay._host.updater import Updater
-from jaxreplay._parts.samplers import Sampler
-from jaxreplay._parts.views import View
+from jaxreplay._parts.sampler_base import Sampler
+from jaxreplay._parts.view_base import View
 from jaxreplay._storage.disk import DiskStorage
-from jaxreplay._storage.host import HostStorage, can_be_copied
-from jaxreplay._wrappers.buckets import Buckets
-from jaxreplay._wrappers.groups import Groups, drop_groups
-from jaxreplay._wrappers.sources import Sources
+from jaxreplay._storage.host import HostStorage
+from jaxreplay._wrappers.bucketed_engine import NO_BUCKET, BucketedEngine
+from jaxreplay._wrappers.grouped_engine import GroupedEngine, drop_groups
+from jaxreplay._wrappers.mixed_engine import MixedEngine
+from jaxreplay._wrappers.sharded import Sharded
 from jaxreplay.saving import _checkpoint
 
 StorageChoice = HostStorage | DiskStorage | None
@@ -64,15 +73,14 @@ class Stateful:
 
     def __init__(
         self,
-        buffer: Any,
+        buffer: AnyBuffer,
         example: PyTree,
         *,
         seed: int = 0,
         storage: StorageChoice | tuple[StorageChoice, ...] = None,
         limit: RateLimit | None = None,
     ) -> None:
-        engine = engine_of(buffer)
-        if not isinstance(engine, Core | Buckets | Groups | Sources):
+        if not isinstance(buffer, AnyBuffer) or isinstance(buffer, Sharded):
             raise ValueError(
                 f"buffer must be a buffer such as jxr.fifo(1000), and not a Sharded, "
                 f"but is {buffer!r}."
@@ -80,29 +88,31 @@ class Stateful:
         if limit is not None:
             checks.part("limit", limit, RateLimit, "jxr.RateLimit(8)")
         context.check_not_tracing()
+        engine = buffer._engine
         self._storage = storage
-        self._places = placement.checked_places(engine, storage)
-        self._specs = placement.checked_specs(engine, example)
-        # Arguments are checked against these two, which do not depend on the hyperparameters.
-        self._engine: Any = engine
-        self._blank = placement.blank_state(engine, self._specs)
-        if isinstance(engine, Sources):
-            engine.check_alike(self._blank)
+        self._storage_configs = placement.checked_storages(engine, storage)
+        self._item_specs = placement.checked_item_specs(engine, example)
+        # Arguments are checked against these two, in ways that no hyperparameter affects.
+        self._engine = engine
+        self._state_spec = placement.state_spec_of(engine, self._item_specs)
+        if isinstance(engine, MixedEngine):
+            engine.check_alike(self._state_spec)
 
-        empty = placement.empty_state(engine, self._specs, self._places)
-        state = DeferredState(buffer, empty, Keys.of(seed))
-        self._monitor = Monitor(state, limit)
-        self._lengths = Lengths()
-        self._updater = Updater(self._monitor, engine.core)
-        self._adders = [Adder(self._monitor, self._blank, i) for i in range(len(self._specs))]
-        # Checking even these arguments takes as long as several adds.
-        plain = functools.partial(draws.checked, engine, "sample", by=None, view=None, where={})
+        empty = placement.empty_state(engine, self._item_specs, self._storage_configs)
+        self._monitor = Monitor(DeferredState(buffer, empty, Keys.of(seed)), limit)
+        sources = range(len(self._item_specs))
+        self._adders = [Adder(self._monitor, self._state_spec, source) for source in sources]
+        self._drawer = Drawer(self._monitor)
+        self._updater = Updater(self._monitor, engine)
+        self._padder = Padder()
+        # Checking even these arguments takes as long as several adds, so each `n` is checked once.
+        plain = functools.partial(checked_request, engine, "sample", by=None, view=None, where={})
         self._plain_request = functools.cache(plain)
         multiprocessing.reduction.ForkingPickler.register(type(self), _refuse_to_send)
 
     @property
     def buffer(self) -> Any:
-        """The description whose state this owns.
+        """The buffer whose state this owns.
 
         Assign one that differs only in hyperparameters to anneal those. New ones of the sampler
         reweigh every item, and a new `max_staleness` or `max_uses` evicts, both at O(capacity).
@@ -110,10 +120,10 @@ class Stateful:
         return self._monitor.state.buffer
 
     @buffer.setter
-    def buffer(self, buffer: Any) -> None:
+    def buffer(self, buffer: AnyBuffer) -> None:
         with self._monitor.changing(may_evict=True) as state:
             saves.check_annealed(state.buffer, buffer)
-            engine_of(buffer).check(self._blank)
+            buffer._engine.check_state(self._state_spec)
             state.anneal(buffer)
 
     @property
@@ -121,15 +131,15 @@ class Stateful:
         """A copy of the state, with all items on the device. Assigning one copies it in."""
         with self._monitor.locked() as state:
             state.flush()
-            return placement.copied_to_device(state.donated.state, self._blank)
+            return placement.copied_to_device(state.donated.state, self._state_spec)
 
     @state.setter
     def state(self, given: PyTree) -> None:
         with self._monitor.keeping_debt() as state:
-            given = placement.checked_state(engine_of(state.buffer), given, self._blank)
+            given = placement.checked_state(state.buffer._engine, given, self._state_spec)
             copy = functools.partial(placement.copied_into, given=given, buffer=state.buffer)
-            if state.donated.stores:
-                saves.overwrite(state, self._specs, copy, state.buffer, state.keys)
+            if state.donated.host_stores:
+                saves.overwrite(state, self._item_specs, copy, state.buffer, state.keys)
             else:
                 state.replace(state.buffer, copy(state.donated.state), state.keys)
 
@@ -139,19 +149,43 @@ class Stateful:
     def __repr__(self) -> str:
         return f"Stateful({self.buffer}, size={len(self)})"
 
-    def add(self, items: PyTree, *, timeout: float | None = None, **per_row: Any) -> None:
+    def add(
+        self,
+        items: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        version: ArrayLike | None = None,
+        timeout: float | None = None,
+        **where: Any,
+    ) -> None:
         """Adds one item or a batch. After `close` it raises `RuntimeError`.
 
         With a limit or a `timeout`, it waits for the limit, and under `Reject` until all its rows
-        fit. With neither, it never waits. A `Mixed` takes `source=`, which is 0 by default.
-        """
-        adder = self._adder(per_row.pop("source", 0)) if per_row else self._adders[0]
-        adder.add(items, per_row, timeout)
+        fit. With neither, it never waits.
 
-    def offer(self, items: PyTree, *, timeout: float | None = None, **per_row: Any) -> Receipt:
+        Args:
+            mask: Rows where it is false are skipped. `mask`, `priority` and `version` are scalars
+                or have one value per row, as in `Buffer.add`.
+            where: `bucket=` for a `Bucketed`, or `group=` for a `Grouped`. A `Mixed` takes
+                `source=`, which is 0 by default.
+        """
+        adder = self._adder(where.pop("source", 0)) if where else self._adders[0]
+        adder.add(items, mask, priority, version, where, timeout)
+
+    def offer(
+        self,
+        items: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        version: ArrayLike | None = None,
+        timeout: float | None = None,
+        **where: Any,
+    ) -> Receipt:
         """Like `add`, but returns a `Receipt` with each row's outcome. It is never deferred."""
-        adder = self._adder(per_row.pop("source", 0))
-        return adder.offer(items, per_row, timeout)
+        adder = self._adder(where.pop("source", 0))
+        return adder.offer(Rows(items, mask, priority, version), where, timeout)
 
     def sample(
         self,
@@ -172,10 +206,10 @@ class Stateful:
         if is_plain:
             request = self._plain_request(n)
         else:
-            request = draws.checked(self._engine, "sample", n, by, view, where, replace=replace)
+            request = checked_request(self._engine, "sample", n, by, view, where, replace=replace)
         if timeout is None and self._monitor.limit is None:
-            return self._monitor.sample_now(request)
-        return self._monitor.draw(draws.timing_out(request, timeout))
+            return self._drawer.sample_now(request)
+        return self._drawer.wait_and_draw(request.raising_after(timeout))
 
     def take(
         self,
@@ -191,12 +225,12 @@ class Stateful:
 
         It waits as `sample` does; with `partial=False`, until it can have all `n`.
         """
-        request = draws.checked(self._engine, "take", n, by, view, where)
+        request = checked_request(self._engine, "take", n, by, view, where)
         if timeout is not None or self._monitor.limit is not None:
-            request = draws.timing_out(request, timeout)
+            request = request.raising_after(timeout)
         if not partial:
-            request = draws.awaiting_all(request, self._engine, partial=False)
-        return self._monitor.draw(request)
+            request = request.waiting_for_all(self._only_source.core.capacity, partial=False)
+        return self._drawer.wait_and_draw(request)
 
     def pop(
         self,
@@ -212,24 +246,28 @@ class Stateful:
         It first waits until it can have all `n`, for at most `timeout` seconds, or with None for
         as long as it takes. `close` ends the wait. If a limit still holds it then, it removes none.
         """
-        request = draws.checked(self._engine, "pop", n, by, None, where)
-        request = request._replace(timeout=checks.seconds("timeout", timeout))
-        return self._monitor.draw(draws.awaiting_all(request, self._engine, partial=partial))
+        request = checked_request(self._engine, "pop", n, by, None, where)
+        request = request.returning_after(timeout)
+        return self._drawer.wait_and_draw(
+            request.waiting_for_all(self._only_source.core.capacity, partial=partial)
+        )
 
     def pop_ready(self, n: int, *, timeout: float | None = 0) -> tuple[int, Batch]:
-        """`Bucketed.pop_ready`, which can wait as `pop` does. Returns `(bucket, batch)`."""
-        if not isinstance(self._engine, Buckets):
+        """Calls `Bucketed.pop_ready`, and can wait as `pop` does. Returns `(bucket, batch)`."""
+        if not isinstance(self._engine, BucketedEngine):
             raise TypeError(f"A {type(self.buffer).__name__} has no pop_ready.")
 
         def with_bucket(batch: Batch) -> tuple[int, Batch]:
             if not np.asarray(batch.valid)[0]:
-                return -1, batch
+                return NO_BUCKET, batch
             first_slot = int(np.asarray(batch.ids.slot)[0])
-            return first_slot // self._engine.core.capacity, batch
+            return first_slot // self._only_source.core.capacity, batch
 
-        request = draws.checked(self._engine, "pop_ready", n, None, None, {})
-        request = request._replace(timeout=checks.seconds("timeout", timeout), finish=with_bucket)
-        return self._monitor.draw(draws.awaiting_all(request, self._engine, partial=False))
+        request = checked_request(self._engine, "pop_ready", n, None, None, {})
+        request = request.returning_after(timeout)._replace(finish=with_bucket)
+        return self._drawer.wait_and_draw(
+            request.waiting_for_all(self._only_source.core.capacity, partial=False)
+        )
 
     def batches(
         self,
@@ -255,11 +293,11 @@ class Stateful:
         checks.choice("how", how, "sample", "take", "pop")
         depth = checks.whole_number("prefetch", prefetch, least=0)
         where = {} if bucket is None else {"bucket": bucket}
-        request = draws.checked(self._engine, how, n, by, view, where)
-        request = draws.timing_out(request, None)
+        request = checked_request(self._engine, how, n, by, view, where)
+        request = request.raising_after(None)._replace(ends_on_close=True)
         if sharding is not None:
-            request = draws.placed_on(request, sharding)
-        return _batches(self._monitor, request, depth if how == "sample" else 0)
+            request = request.placed_on(sharding)
+        return _batches(self._drawer, request, depth if how == "sample" else 0)
 
     def update_priorities(
         self, ids: Ids, priorities: ArrayLike, *, mask: ArrayLike | None = None
@@ -270,16 +308,16 @@ class Stateful:
     def update_items(self, ids: Ids, items: PyTree, *, mask: ArrayLike | None = None) -> None:
         """Writes fields of the items that are still stored."""
         with self._monitor.locked():
-            self._change(changes.update_items(self._engine, self._blank, ids, items, mask))
+            self._change(changes.update_items(self._engine, self._state_spec, ids, items, mask))
 
     def reweigh(self) -> None:
         """Recomputes every weight, as for a state that another `alpha` or `temperature` filled."""
-        self._change(changes.REWEIGH)
+        self._change(changes.reweigh())
 
     def evict(self, which: Ids | Predicate, *, mask: ArrayLike | None = None) -> None:
         """Removes items by ids, or by a predicate of one item."""
         with self._monitor.locked() as state:
-            state.settle()
+            state.resolve_delivery()
             state.flush()
             change = changes.evict(self._engine, state.donated.state, which, mask)
             self._change(change, may_evict=True)
@@ -292,17 +330,18 @@ class Stateful:
 
     def drop_groups(self, group: ArrayLike) -> None:
         """Drops the unfinished groups of a `Grouped` that have these ids."""
-        if not isinstance(self._engine, Groups):
+        if not isinstance(self._engine, GroupedEngine):
             raise TypeError(f"A {type(self.buffer).__name__} has no drop_groups.")
         with self._monitor.locked():
             change = drop_groups(group)
             context.refuse_tracers(change)
-            self._change(self._lengths.pad("drop_groups", change, change.values[0].shape))
+            ids, _ = change.values
+            self._change(self._padder.pad("drop_groups", change, ids.shape))
 
     def set_version(self, version: ArrayLike) -> None:
         """Sets the current policy version, and evicts what is now stale."""
-        cores = [source.core for source in engine_of(self.buffer).sources()]
-        has_limits = any(limit is not None for core in cores for limit in core.limits)
+        cores = [source.core for source in self.buffer._engine.sources()]
+        has_limits = any(limit is not None for core in cores for limit in core.rules.limits)
         with self._monitor.locked():
             self._change(changes.set_version(version), may_evict=has_limits)
 
@@ -310,55 +349,58 @@ class Stateful:
         """Returns `Ids` of shape [n, time]: every step of these windows."""
         ids = checks.ids(ids)
         with self._monitor.locked() as state:
-            engine = state.donated.engine.through(view)
-            padded = self._lengths.pad("window_ids", ids, ids.slot.shape)
+            engine = state.donated.engine.with_view(view)
+            padded = self._padder.pad("window_ids", ids, ids.slot.shape)
             return unpad(state.read(type(engine).window_ids, engine, padded), ids.slot.shape)
 
     def get(self, ids: Ids, *, view: View | None = None) -> Batch:
         """Returns a `Batch` with one row per id."""
         ids = checks.ids(ids)
         with self._monitor.locked() as state:
-            engine = state.donated.engine.through(view)
-            padded = self._lengths.pad("get", ids, ids.slot.shape)
+            engine = state.donated.engine.with_view(view)
+            padded = self._padder.pad("get", ids, ids.slot.shape)
             batch = state.read(type(engine).get, engine, padded)
             return unpad(state.donated.fetch(engine, batch), ids.slot.shape)
 
     def find(self, items: PyTree = None, *, keys: PyTree = None, **where: Any) -> Batch:
         """Returns a `Batch` with one row per query: its stored duplicate, or an invalid row."""
+        self._engine.require_core(BufferCore, "find")
         with self._monitor.locked() as state:
-            queries, lead = changes.queries(self._engine, self._blank, items, keys)
-            engine = state.donated.engine.at(**where)
-            return unpad(state.find(engine, *self._lengths.pad("find", queries, lead)), lead)
+            queries, batch_shape = self._only_source.check_queries(self._state_spec, items, keys)
+            [source] = state.sources
+            engine = source.select(**where)
+            batch = state.find(engine, *self._padder.pad("find", queries, batch_shape))
+            return unpad(batch, batch_shape)
 
     def contents(self, **where: Any) -> Batch:
         """Returns a `Batch` of `capacity` rows on the device: the items, then invalid rows."""
         with self._monitor.locked() as state:
-            engine = state.donated.engine.at(**where)
+            engine = state.donated.engine.select(**where)
             return state.donated.fetch(engine, state.read(type(engine).contents, engine))
 
     def size(self, *args: Any, **where: Any) -> int:
         """Returns the number of stored items."""
         with self._monitor.locked() as state:
-            engine = state.donated.engine.narrowed(*args, **where)
+            engine = state.donated.engine.select_or_all(*args, **where)
             return int(state.read(type(engine).size, engine))
 
     def can_sample(self, n: int = 1, **where: Any) -> bool:
         """Returns whether at least `n` items are stored, and one can be sampled."""
         with self._monitor.locked() as state:
             count = checks.per_row(n, np.int32, "n")
-            engine = state.donated.engine.narrowed(**where)
+            engine = state.donated.engine.select_or_all(**where)
             return bool(state.read(type(engine).can_sample, engine, count))
 
     def total_weight(self, **where: Any) -> float:
         """Returns the sum of the sampler's weights."""
         with self._monitor.locked() as state:
-            engine = state.donated.engine.at(**where)
+            engine = state.donated.engine.select(**where)
             return float(state.read(type(engine).total_weight, engine))
 
     def stats(self, *args: Any, **where: Any) -> Stats:
         """Returns `Stats`: how many rows were added, refused and removed."""
         with self._monitor.locked() as state:
-            engine = state.donated.engine.narrowed(*args, **where)
+            engine = state.donated.engine.select_or_all(*args, **where)
             return state.read(type(engine).stats, engine)
 
     def close(self) -> None:
@@ -372,14 +414,15 @@ class Stateful:
         return self._monitor.closed
 
     def save(self, path: PathLike, *, extras: PyTree = None) -> None:
-        """`jxr.save`, with the random key and the limit's counts.
+        """Writes a checkpoint as `jxr.save` does, with the random key and the limit's counts.
 
         Other calls and signal handlers wait meanwhile. The items are streamed, so this takes little
         memory.
         """
         # A signal handler that saves may have interrupted JAX while it traced something else.
         with jax.core.eval_context(), self._monitor.locked() as state:
-            _checkpoint.write(path, *saves.packed(state, self._monitor.limit), extras)
+            metadata, arrays = saves.packed(state, self._monitor.limit)
+            _checkpoint.write(path, metadata, arrays, extras)
 
     def load(self, path: PathLike) -> None:
         """Resumes from a checkpoint, with its hyperparameters and, if it has one, its random key.
@@ -387,19 +430,19 @@ class Stateful:
         It may come from any storage, or from `jxr.save`. It is verified, and then streamed over
         the items. If a disk fails midway, the buffer is left empty.
         """
-        with self._monitor.locked(), _checkpoint.opened(path) as source:
-            saves.load(self._monitor, self._specs, source)
+        with self._monitor.locked(), _checkpoint.opened(path) as checkpoint:
+            saves.load(self._monitor, self._item_specs, checkpoint)
 
     def __getstate__(self) -> dict[str, Any]:
         if multiprocessing.context.get_spawning_popen() is not None:
             _refuse_to_send(self)  # It is inside something that pickles by itself.
-        if not all(map(can_be_copied, self._places)):
+        if not all(config is None or config._can_be_copied for config in self._storage_configs):
             raise TypeError("A Stateful on a DiskStorage cannot be copied. Use save and load.")
         with self._monitor.locked() as state:
             arrays = _checkpoint.as_arrays(*saves.packed(state, self._monitor.limit))
             return {
                 "buffer": state.buffer,
-                "example": placement.joined(self._engine, self._specs),
+                "example": self._engine.join(self._item_specs),
                 "options": {"storage": self._storage, "limit": self._monitor.limit},
                 "arrays": jax.device_get(arrays),
                 "closed": self._monitor.closed,
@@ -408,16 +451,24 @@ class Stateful:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Stateful.__init__(self, saved["buffer"], saved["example"], **saved["options"])
         with self._monitor.locked():
-            saves.load(self._monitor, self._specs, _checkpoint.Source.of(saved["arrays"]))
+            saves.load(
+                self._monitor, self._item_specs, _checkpoint.Checkpoint.of_arrays(saved["arrays"])
+            )
         if saved["closed"]:
             self.close()
 
-    def _checked_source(self, source: Any) -> int:
-        if not isinstance(self._engine, Sources) and source != 0:
+    @property
+    def _only_source(self) -> Engine:
+        """The engine, in a method that has refused a `Mixed`."""
+        [source] = self._engine.sources()
+        return source
+
+    def _checked_source(self, source: int) -> int:
+        if not isinstance(self._engine, MixedEngine) and source != 0:
             raise ValueError(f"source is {source!r}, but only a Mixed has sources.")
         return checks.whole_number("source", source, least=0, most=len(self._adders) - 1)
 
-    def _adder(self, source: Any) -> Adder:
+    def _adder(self, source: int) -> Adder:
         is_plainly_good = type(source) is int and 0 <= source < len(self._adders)
         return self._adders[source if is_plainly_good else self._checked_source(source)]
 
@@ -428,19 +479,14 @@ class Stateful:
         with self._monitor.changing(may_evict=may_evict) as state:
             if isinstance(change.target, Ids):
                 context.refuse_tracers(change)
-                change = self._lengths.pad(change.step, change, change.target.slot.shape)
+                change = self._padder.pad(change.step, change, change.target.slot.shape)
             state.change_now(change, source)
 
 
-def adder_of(replay: Stateful, source: Any) -> Adder:
-    """Returns what adds to one source, for filling it with logged data."""
-    return replay._adder(source)
-
-
-def _batches(monitor: Monitor, request: Request, depth: int) -> Generator[Batch, None, None]:
+def _batches(drawer: Drawer, request: Request, depth: int) -> Generator[Batch, None, None]:
     prefetcher = Prefetcher(request, depth) if depth else None
     try:
-        while (batch := monitor.draw(request, prefetcher, is_in_loop=True)) is not None:
+        while (batch := drawer.wait_and_draw(request, prefetcher)) is not None:
             yield batch
     finally:
         if prefetcher:

@@ -1,52 +1,55 @@
-"""Takes an update of priorities by the quickest way that it can go, as `Adder` takes an add."""
+"""Updates the priorities of a `Stateful` by the quickest way that it can, as `Adder` adds."""
 
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxreplay._base.batch import Ids
 from jaxreplay._buffers import changes
-from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.engine import Router
 from jaxreplay._host import context, writes
-from jaxreplay._host.lengths import Lengths
+from jaxreplay._host.encoders import Encoders
 from jaxreplay._host.monitor import Monitor
-from jaxreplay._host.recipes import Recipes
+from jaxreplay._host.padding import Padder
 
-_MOST_IDS = 2**16  # A larger update is not worth a copy.
-_PRIORITY_COLUMN = 3  # After the three of the ids.
+_MAX_DEFERRED_IDS = 2**16  # A larger update is not worth a copy.
+_PRIORITY_COLUMN = 3  # It follows the three columns of the ids.
 
 
 class Updater:
-    """Updates the priorities of a `Stateful`."""
-
-    def __init__(self, monitor: Monitor, core: Core) -> None:
+    def __init__(self, monitor: Monitor, engine: Router) -> None:
         self._monitor = monitor
-        self._core = core
-        self._recipes = Recipes()
-        self._lengths = Lengths()
+        self._engine = engine
+        self._encoders = Encoders()
+        self._padder = Padder()
 
-    def update(self, ids: Ids, priorities: Any, mask: Any) -> None:
-        values = []
+    def update(self, ids: Ids, priorities: ArrayLike, mask: ArrayLike | None) -> None:
+        # Arguments like those of an earlier update go into the queue without the lock.
+        values: list[Any] = []
         if isinstance(ids, Ids):
             values = [ids.slot, ids.serial.high, ids.serial.low, priorities]
             values.append(True if mask is None else mask)
-        write = self._recipes.follow(values, ())
+        write = self._encoders.encode(values, keywords=())
         if write is not None:
             self._monitor.defer(write)
             return
 
         with self._monitor.changing(may_evict=False) as state:
-            change: Any = changes.update_priorities(self._core, ids, priorities, mask)
+            change = changes.update_priorities(self._engine, ids, priorities, mask)
             context.refuse_tracers(change)
-            count = ids.slot.size
-            is_usual = count <= _MOST_IDS and _are_as_issued(ids)
-            if not (is_usual and state.donated.can_defer(change)):
-                state.change_now(self._lengths.pad("update", change, change.target.slot.shape))
-                return
-            write = writes.of_change(change, count, self._lengths.padded("update", count))
-            self._recipes.learn(values, (), write, _PRIORITY_COLUMN)
-            self._monitor.defer(write)
+            num_ids = ids.slot.size
+            is_ordinary = num_ids <= _MAX_DEFERRED_IDS and _are_as_issued(ids)
+            if is_ordinary and state.donated.can_defer(change):
+                write = writes.of_change(
+                    change, num_ids, self._padder.length_for("update", num_ids)
+                )
+                self._encoders.learn(values, (), write, _PRIORITY_COLUMN)
+                self._monitor.defer(write)
+            else:
+                assert isinstance(change.target, Ids)
+                state.change_now(self._padder.pad("update", change, change.target.slot.shape))
 
 
 def _are_as_issued(ids: Ids) -> bool:

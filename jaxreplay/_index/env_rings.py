@@ -1,6 +1,7 @@
 """A ring of slots for each environment, in order of time, and which of its steps can be drawn.
 
-A step's *turn* counts from 0 at the oldest of its ring. Arrays end in an axis of environments.
+Environment e has the `length` slots from `e * length` on. Within them, a *ring index* counts from
+the first slot, and an *offset* counts from the oldest step. Arrays end in an axis of environments.
 """
 
 import abc
@@ -11,55 +12,73 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._backend.indexing import iota, peek
+from jaxreplay._backend.indexing import gather_clip, iota
 from jaxreplay._common.pytrees import STATIC
 
 
 @dataclass(frozen=True)
-class Reach:
-    """What a view needs around a step to draw it. A *run* is an episode, or all if `across`."""
+class WindowSpec:
+    """The steps that must be stored around a step before it can be drawn.
 
-    before: int = 0  # earlier steps, as far as the run has them
-    after: int | None = 0  # later steps, unless the run ends first; None for all of the run
-    period: int = 1  # only every period-th step of a run is drawn
+    A *run* is an episode, or with `across` all steps of an environment. Checkpoints hold these
+    fields by name.
+    """
+
+    before: int = 0  # So many earlier steps, as far as the run has them.
+    after: int | None = 0  # So many later steps, unless the run ends first. None for all of them.
+    period: int = 1  # Only every period-th step of a run is drawn.
     across: bool = False
 
 
 class Listing(NamedTuple):
-    """Each ring lists the steps that can be drawn, oldest first, at consecutive places."""
+    """Each ring lists the steps that can be drawn, oldest first, at consecutive ring indices."""
 
-    stop: Array  # int32[envs]; the place after the last
-    steps: Array  # int32[envs]; how many there are
+    stop: Array  # int32[envs]; the ring index after the last one, which may exceed the length.
+    size: Array  # int32[envs]; how many there are.
 
 
 @dataclass(frozen=True)
 class EnvRings(abc.ABC):
-    extent: Array  # int32[2 or more, envs]: `head` and `sizes`, which one kernel can so move
-    reach: Reach = dataclasses.field(metadata=STATIC)
+    extent: Array  # int32[2 or more, envs]: `head` and `sizes`, so that one kernel moves both.
+    window: WindowSpec = dataclasses.field(metadata=STATIC)
     capacity: int = dataclasses.field(metadata=STATIC)
 
     @property
     @abc.abstractmethod
-    def listing(self) -> Listing: ...
+    def listing(self) -> Listing:
+        """Where each ring lists the steps that can be drawn."""
 
     @abc.abstractmethod
-    def listed(self, entry: Array) -> Array:
-        """Returns the slots of entries of the listing, which are numbered as slots are."""
+    def listed_slot(self, entry: Array) -> Array:
+        """Returns the slots that entries of the listing name. Entries are numbered as slots are."""
 
     @abc.abstractmethod
-    def drawable(self, slot: Array) -> Array: ...
+    def is_drawable(self, slot: Array) -> Array:
+        """Returns whether the steps in some slots of each ring have the window that they need."""
 
     @abc.abstractmethod
-    def unsettled(self, time: int) -> Array:
-        """The distinct turns that may stop or start being drawable when `time` steps are added."""
+    def offsets_to_revise(self, time: int) -> Array:
+        """Returns the distinct offsets whose steps may change when `time` steps are added.
+
+        Such a step may leave, or stop or start being drawable.
+        """
 
     @property
     def num_envs(self) -> int:
         return self.extent.shape[-1]
 
     @property
+    def length(self) -> int:
+        """The slots of each ring."""
+        return self.capacity // self.num_envs
+
+    @property
+    def no_slot(self) -> int:
+        return self.capacity
+
+    @property
     def head(self) -> Array:
-        """The place of each ring's oldest step."""
+        """The ring index of each ring's oldest step."""
         return self.extent[..., 0, :]
 
     @property
@@ -69,49 +88,56 @@ class EnvRings(abc.ABC):
 
     @property
     def size(self) -> Array:
+        """How many steps all rings hold."""
         return self.sizes.sum(-1, dtype=self.extent.dtype)
 
-    @property
-    def length(self) -> int:
-        return self.capacity // self.num_envs
+    def slot_of(self, ring_index: Array, where: Array | bool = True) -> Array:
+        """Returns the slots at ring indices, which wrap around, or `no_slot` if not `where`."""
+        first_slot = broadcast_like(iota(self.num_envs) * self.length, ring_index)
+        return jnp.where(where, first_slot + ring_index % self.length, self.no_slot)
 
-    def slot(self, place: Array, where: Array | bool = True) -> Array:
-        """The slots of places in each ring. Places wrap around."""
-        start = along(iota(self.num_envs) * self.length, place)
-        return jnp.where(where, start + place % self.length, self.capacity)
+    def slot_at(self, offset: Array) -> Array:
+        """Returns the slots of the steps at offsets, or `no_slot` where a ring has no such step."""
+        ring_index = broadcast_like(self.head, offset) + offset
+        is_stored = (offset >= 0) & (offset < broadcast_like(self.sizes, offset))
+        return self.slot_of(ring_index, is_stored)
 
-    def at(self, turn: Array) -> Array:
-        """The slots of steps, or no slot where a ring has no such step."""
-        return self.slot(
-            along(self.head, turn) + turn, (turn >= 0) & (turn < along(self.sizes, turn))
-        )
+    def offset_of(self, slot: Array) -> Array:
+        """Returns the offsets of some slots of each ring. A free slot's is `sizes` or more."""
+        return (slot - broadcast_like(self.head, slot)) % self.length
 
-    def turns(self, n: int) -> Array:
-        """int32[n, envs]: 0 to n - 1, but no more than a ring can hold."""
+    def first_offsets(self, n: int) -> Array:
+        """Returns int32[n, envs]: 0 to n - 1 for each ring, but no more than a ring can hold."""
         n = min(n, self.length)
         return jnp.broadcast_to(iota(n)[:, None], (n, self.num_envs))
 
-    def turn_of(self, slot: Array) -> Array:
-        """The turns of each ring's slots. A free slot's is `sizes` or more."""
-        return (slot - along(self.head, slot)) % self.length
+    def slots_by_age(self) -> Array:
+        """Returns int32[length, envs]: the slots of all steps, oldest first, and then `no_slot`."""
+        return self.slot_at(self.first_offsets(self.length))
 
 
-def along(per_env: Array, like: Array) -> Array:
-    return jnp.broadcast_to(per_env, like.shape)
+def broadcast_like(per_env: Array, other: Array) -> Array:
+    """Returns [envs] values in the [..., envs] shape of another array."""
+    return jnp.broadcast_to(per_env, other.shape)
 
 
 def running_sum(values: Array) -> Array:
-    """int32[time + 1, envs]: the sum before each time, and after the last."""
+    """Returns int32[time + 1, envs]: the sum of the values before each time, and of all."""
     values = values.astype(jnp.int32)
     sums = values if len(values) == 1 else jnp.cumsum(values, axis=0, dtype=jnp.int32)
     return jnp.pad(sums, ((1, 0), (0, 0)))
 
 
-def carry(flags: Array, start: Array, values: Array) -> Array:
-    """[time + 1, envs, ...]: `start`, and after each time, the latest value that had a flag."""
-    if len(flags) == 1:  # The usual case, with no gather.
+def forward_fill(flags: Array, start: Array, values: Array) -> Array:
+    """Returns [time + 1, envs, ...]: `start`, and after each time the latest value with a flag.
+
+    With flags F T F and values a b c, that is start, start, b, b.
+    """
+    if len(flags) == 1:  # The usual case needs no gather.
         flag = jnp.expand_dims(flags[0], range(1, start.ndim))
         return jnp.stack([start, jnp.where(flag, values[0], start)])
-    time = jnp.where(flags, iota(len(flags))[:, None] + 1, 0)
-    latest = lax.cummax(jnp.pad(time, ((1, 0), (0, 0))))
-    return peek(jnp.concatenate([start[None], values]), (latest, iota(len(start))[None]))
+    position_if_flagged = jnp.where(flags, iota(len(flags))[:, None] + 1, 0)
+    latest = lax.cummax(jnp.pad(position_if_flagged, ((1, 0), (0, 0))))
+    candidates = jnp.concatenate([start[None], values])
+    env = iota(len(start))[None]
+    return gather_clip(candidates, (latest, env))

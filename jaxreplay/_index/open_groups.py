@@ -1,7 +1,18 @@
 """The groups that still lack rows, and where each row that arrives belongs.
 
-A group has one of `max_open` *seats*, and a seat has room for two groups. One that takes a seat
-over gets the other half, so an add can write its new rows before it reads the old ones.
+An open group has one of `max_open` *bins*. A bin has slots for two groups, and a new group gets the
+half that the last one did not use. So an add can write its new rows before it reads the old ones.
+Row `rank` of a group waits in slot `(2 * bin + half) * group_size + rank`.
+
+With groups of 2 and two empty bins, an add of four rows goes like this:
+
+    row   group   bin   rank   outcome
+    0     7       0     0      It opens a group, which row 2 finishes. So it need not wait.
+    1     8       1     0      It opens a group, and waits in slot 6.
+    2     7       0     1      It finishes a group of rows 0 and 2, which frees bin 0.
+    3     9       0     0      It opens a group, and waits in slot 2.
+
+If the next add has a row of group 8, that finishes a group of slot 6 and itself.
 """
 
 from collections.abc import Callable
@@ -11,57 +22,60 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._backend.indexing import iota, peek, put
+from jaxreplay._backend.indexing import NO_INDEX, gather_clip, iota, scatter_drop
 from jaxreplay._backend.jit import vary
-from jaxreplay._backend.numbers import count, ranks
+from jaxreplay._backend.numbers import count, count_before
 
-_OLDEST = 2**31 - 2
+_MAX_AGE = 2**31 - 2
 
-IsStale = Callable[[Array], Array]  # Of versions.
+IsStale = Callable[[Array], Array]  # It is given versions.
 
 
 class NewRows(NamedTuple):
-    """Each field is [n], or a scalar for one row."""
+    """The rows of an add. Each field is [n], or a scalar for one row."""
 
-    real: Array  # bool
+    is_real: Array  # bool; false for a row that is masked out or invalid.
     group: Array  # int32
     priority: Array  # float32
     version: Array  # int32
 
 
-class Seated(NamedTuple):
-    """What became of a row."""
+class Assignment(NamedTuple):
+    """What became of one row."""
 
-    seat: Array  # int32
-    joined: Array  # bool; whether it became a member of a group
-    rank: Array  # int32; how many members came before it
-    finished: Array  # bool; whether it was the last
-    priority: Array  # float32; of its group so far
-    version: Array  # int32; likewise
-    dropped: Array  # int32; the rows that were dropped on its arrival, which may be itself
+    bin: Array  # int32
+    joined: Array  # bool; whether it became a member of a group.
+    rank: Array  # int32; how many members came before it.
+    finished: Array  # bool; whether it was the last member.
+    priority: Array  # float32; that of its group so far.
+    version: Array  # int32; likewise.
+    num_dropped: Array  # int32; the rows that were dropped on its arrival, which may be itself.
 
 
 class Joins(NamedTuple):
     """What became of n rows. They finished at most m groups, which are listed in that order."""
 
-    slot: Array  # int32[n]; where a row waits for the rest of its group, or no slot
-    finishes: Array  # int32[n]; the group that it finished, or -1
-    dropped: Array  # int32[]; rows that will never be in a finished group
-    real: Array  # bool[m]
+    slot: Array  # int32[n]; where a row waits for the rest of its group, or `no_slot`.
+    finishes: Array  # int32[n]; the number of the group that a row finished, or `NO_INDEX`.
+    num_dropped: Array  # int32[]; the rows that will never be in a finished group.
+    is_real: Array  # bool[m]; whether so many groups were finished.
     priority: Array  # float32[m]
     version: Array  # int32[m]
-    row: Array  # int32[m, group_size]; which of the rows each member is, or -1 for an earlier one
-    waited: Array  # int32[m, group_size]; the slot of an earlier one, or no slot
+    member_row: Array  # int32[m, group_size]; the row of each member, or `NO_INDEX` if it waited.
+    member_slot: Array  # int32[m, group_size]; the slot of each member that waited, or `no_slot`.
 
 
 class OpenGroups(NamedTuple):
-    """Each field is [max_open]. A free seat has zeros, but for its half."""
+    """The bins. Each field is [max_open], and zero in a free bin, except for its half.
 
-    group: Array  # int32; the caller's id
+    Checkpoints hold these fields by name.
+    """
+
+    group: Array  # int32; the caller's id.
     size: Array  # int32
-    age: Array  # int32; how many groups were opened after it
-    priority: Array  # float32; the largest so far
-    version: Array  # int32; the lowest so far
+    age: Array  # int32; how many groups were opened after this one.
+    priority: Array  # float32; the largest so far.
+    version: Array  # int32; the lowest so far.
     half: Array  # bool
 
     @classmethod
@@ -70,90 +84,117 @@ class OpenGroups(NamedTuple):
         return cls(*(jnp.zeros(max_open, dtype) for dtype in dtypes))
 
     def join(self, group_size: int, rows: NewRows, is_stale: IsStale) -> tuple["OpenGroups", Joins]:
-        """Seats the real ones of n rows, one after the other."""
-        n = len(rows.real)
-        seats = len(self.size)
+        """Puts the real rows in their groups, one after the other."""
+        n = len(rows.is_real)
+        num_bins = len(self.size)
+        no_slot = 2 * num_bins * group_size
 
-        # A group's *name* is the row that opened it, or n + its seat if an earlier call did.
-        def arrive(carry: tuple[OpenGroups, Array], numbered: tuple[Array, NewRows]) -> tuple:
-            groups, names = carry
-            number, row = numbered
-            groups, seated = groups._seat(group_size, row, is_stale)
-            opened = seated.joined & (seated.rank == 0)
-            names = jnp.where(opened & (iota(seats) == seated.seat), number, names)
-            return (groups, names), (seated, peek(names, seated.seat))
+        def slot_in(half: Array, bin: Array, rank: Array, where: Array) -> Array:
+            slot = (2 * bin + gather_clip(half, bin)) * group_size + rank
+            return jnp.where(where, slot, no_slot)
 
-        start = vary((self, n + iota(seats)), like=(self, rows))
-        outcomes: tuple[Seated, Array]
-        (new, names), outcomes = lax.scan(arrive, start, (iota(n), rows))
-        seated, name = outcomes
-        new = new._replace(half=self.half ^ (names < n))
-        seat, joined, rank, finished = seated[:4]
+        groups, bin_label, assigned, row_label = self._assign_all(group_size, rows, is_stale)
+        was_opened_now = bin_label < n
+        groups = groups._replace(half=self.half ^ was_opened_now)
 
-        def slots(half: Array, seat: Array, rank: Array, where: Array) -> Array:
-            slot = (2 * seat + peek(half, seat)) * group_size + rank
-            return jnp.where(where, slot, 2 * seats * group_size)
+        # A row must wait if its group is still in its bin at the end.
+        is_in_own_bin = assigned.joined & (gather_clip(bin_label, assigned.bin) == row_label)
+        waits = is_in_own_bin & (gather_clip(groups.size, assigned.bin) > 0)
 
-        waits = joined & (peek(names, seat) == name) & (peek(new.size, seat) > 0)
-        m = min(n, (n + seats * (group_size - 1)) // group_size)
-        finishes = jnp.where(finished, ranks(finished), -1)
-        last_row = put(jnp.zeros(m, jnp.int32), finishes, iota(n), unique=True)
-        by_name = put(jnp.full(n + seats, -1, jnp.int32), jnp.where(finished, name, -1), finishes)
-        member = jnp.where(joined, peek(by_name, name), -1), rank
-        row = put(jnp.full((m, group_size), -1, jnp.int32), member, iota(n), unique=True)
-        real = iota(m) < count(finished)
-        earlier = real[:, None] & (row < 0)
-        return new, Joins(
-            slot=slots(new.half, seat, rank, waits),
+        # Number the finished groups.
+        max_finished = min(n, (n + num_bins * (group_size - 1)) // group_size)
+        finishes = jnp.where(assigned.finished, count_before(assigned.finished), NO_INDEX)
+        last_row = scatter_drop(jnp.zeros(max_finished, jnp.int32), finishes, iota(n), unique=True)
+        number_by_label = jnp.full(n + num_bins, NO_INDEX, jnp.int32)
+        finished_label = jnp.where(assigned.finished, row_label, NO_INDEX)
+        number_by_label = scatter_drop(number_by_label, finished_label, finishes)
+
+        # List their members: rows of this add, and the rows that waited for them.
+        number = jnp.where(assigned.joined, gather_clip(number_by_label, row_label), NO_INDEX)
+        member_row = jnp.full((max_finished, group_size), NO_INDEX, jnp.int32)
+        member_row = scatter_drop(member_row, (number, assigned.rank), iota(n), unique=True)
+        is_real = iota(max_finished) < count(assigned.finished)
+        has_waited = is_real[:, None] & (member_row < 0)
+        finished_bin = gather_clip(assigned.bin, last_row)[:, None]
+
+        return groups, Joins(
+            slot=slot_in(groups.half, assigned.bin, assigned.rank, waits),
             finishes=finishes,
-            dropped=count(seated.dropped),
-            real=real,
-            priority=peek(seated.priority, last_row),
-            version=peek(seated.version, last_row),
-            row=row,
-            waited=slots(self.half, peek(seat, last_row)[:, None], iota(group_size)[None], earlier),
+            num_dropped=count(assigned.num_dropped),
+            is_real=is_real,
+            priority=gather_clip(assigned.priority, last_row),
+            version=gather_clip(assigned.version, last_row),
+            member_row=member_row,
+            member_slot=slot_in(self.half, finished_bin, iota(group_size)[None], has_waited),
         )
 
     def without(self, leaving: Array) -> "OpenGroups":
-        """Returns the groups with the seats in bool[max_open] freed."""
+        """Returns the groups with the bins freed that bool[max_open] marks."""
         freed = jax.tree.map(lambda field: jnp.where(leaving, jnp.zeros_like(field), field), self)
         return freed._replace(half=self.half)
 
-    def _seat(
-        self, group_size: int, row: NewRows, is_stale: IsStale
-    ) -> tuple["OpenGroups", Seated]:
-        """Seats one row. A stale row never costs a fresh one, and the two never share a group."""
-        taken = self.size > 0
-        stale = taken & is_stale(self.version)
-        same_id = taken & (self.group == row.group)
+    def _assign_all(
+        self, group_size: int, rows: NewRows, is_stale: IsStale
+    ) -> tuple["OpenGroups", Array, Assignment, Array]:
+        """Returns the groups and each bin's label, then each row's assignment and its label.
 
-        # A new id gets a free seat, or else the oldest stale group's, or else the oldest group's.
-        may_yield = stale | ~stale.any()
-        claim = jnp.where(taken, jnp.where(may_yield, self.age, -1), _OLDEST + 1)
-        seat = jnp.where(same_id.any(), same_id, claim).argmax().astype(jnp.int32)
-        there = OpenGroups(*(peek(field, seat) for field in self))
+        Ids and bins are both reused, so a *label* tells groups apart. It is the row that opened the
+        group, or n plus its bin if an earlier add did.
+        """
+        n = len(rows.is_real)
+        num_bins = len(self.size)
+
+        def assign_one(
+            carry: tuple[OpenGroups, Array], numbered_row: tuple[Array, NewRows]
+        ) -> tuple[tuple[OpenGroups, Array], tuple[Assignment, Array]]:
+            groups, bin_label = carry
+            number, row = numbered_row
+            groups, assigned = groups._assign(group_size, row, is_stale)
+            opens = assigned.joined & (assigned.rank == 0)
+            bin_label = jnp.where(opens & (iota(num_bins) == assigned.bin), number, bin_label)
+            return (groups, bin_label), (assigned, gather_clip(bin_label, assigned.bin))
+
+        start = vary((self, n + iota(num_bins)), like=(self, rows))
+        (groups, bin_label), (assigned, row_label) = lax.scan(assign_one, start, (iota(n), rows))
+        return groups, bin_label, assigned, row_label
+
+    def _assign(
+        self, group_size: int, row: NewRows, is_stale: IsStale
+    ) -> tuple["OpenGroups", Assignment]:
+        """Assigns one row. A stale row never costs a fresh one, and the two never share a group."""
+        is_taken = self.size > 0
+        bin_is_stale = is_taken & is_stale(self.version)
+        has_same_id = is_taken & (self.group == row.group)
+
+        # A new id gets a free bin, or else the oldest stale group's, or else the oldest group's.
+        may_be_dropped = bin_is_stale | ~bin_is_stale.any()
+        preference = jnp.where(is_taken, jnp.where(may_be_dropped, self.age, -1), _MAX_AGE + 1)
+        is_known_id = has_same_id.any()
+        bin = jnp.where(is_known_id, has_same_id, preference).argmax().astype(jnp.int32)
+        old = OpenGroups(*(gather_clip(field, bin) for field in self))
 
         row_is_stale = is_stale(row.version)
-        meets_fresh = (there.size > 0) & ~peek(stale, seat)
-        turned_away = row.real & row_is_stale & meets_fresh
-        joined = row.real & ~turned_away
-        continues = same_id.any() & (peek(stale, seat) == row_is_stale)
+        old_is_stale = gather_clip(bin_is_stale, bin)
+        old_is_fresh = (old.size > 0) & ~old_is_stale
+        is_refused = row.is_real & row_is_stale & old_is_fresh
+        joined = row.is_real & ~is_refused
+        continues = is_known_id & (old_is_stale == row_is_stale)
         opens = joined & ~continues
 
-        rank = jnp.where(continues, there.size, 0)
-        group = OpenGroups(
+        rank = jnp.where(continues, old.size, 0)
+        new = OpenGroups(
             group=row.group,
             size=rank + 1,
-            age=jnp.where(continues, there.age, 0),
-            priority=jnp.where(continues, jnp.maximum(there.priority, row.priority), row.priority),
-            version=jnp.where(continues, jnp.minimum(there.version, row.version), row.version),
-            half=there.half,
+            age=jnp.where(continues, old.age, 0),
+            priority=jnp.where(continues, jnp.maximum(old.priority, row.priority), row.priority),
+            version=jnp.where(continues, jnp.minimum(old.version, row.version), row.version),
+            half=old.half,
         )
-        finished = joined & (group.size == group_size)
-        dropped = jnp.where(opens, there.size, turned_away.astype(jnp.int32))
+        finished = joined & (new.size == group_size)
+        num_dropped = jnp.where(opens, old.size, is_refused.astype(jnp.int32))
 
-        here = joined & (iota(len(taken)) == seat)
-        aged = self._replace(age=jnp.minimum(self.age + (opens & taken), _OLDEST))
-        groups = jax.tree.map(lambda new, old: jnp.where(here, new, old), group, aged)
-        seated = Seated(seat, joined, rank, finished, group.priority, group.version, dropped)
-        return groups.without(here & finished), seated
+        is_written = joined & (iota(len(is_taken)) == bin)
+        aged = self._replace(age=jnp.minimum(self.age + (opens & is_taken), _MAX_AGE))
+        groups = jax.tree.map(lambda one, others: jnp.where(is_written, one, others), new, aged)
+        assigned = Assignment(bin, joined, rank, finished, new.priority, new.version, num_dropped)
+        return groups.without(is_written & finished), assigned

@@ -1,4 +1,4 @@
-"""Each environment's latest records, where its stream was cut, and which windows are whole.
+"""Each environment's latest records, where its stream was cut, and which windows are complete.
 
 A *run* is the records between two cuts. No window spans a cut, so the records that start one lie
 unevenly. But they become drawable in order of time, and they leave in that order. So each
@@ -6,9 +6,9 @@ environment lists them in a second ring, from which a uniform draw picks at O(1)
 
 With windows of 2, and a cut after record c:
 
-    record   a  b  c  d  e
-    clock    0  1  2  0  1
-    starts   a  b  d
+    record     a  b  c  d  e
+    run_step   0  1  2  0  1
+    starts     a  b  d
 """
 
 import dataclasses
@@ -17,53 +17,70 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._backend.cpu import pin
-from jaxreplay._backend.indexing import put, take
+from jaxreplay._backend.barriers import materialize
+from jaxreplay._backend.indexing import gather_fill, scatter_drop
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._common.pytrees import register_dataclass
-from jaxreplay._index.env_rings import EnvRings, Listing, Reach, along, carry, running_sum
+from jaxreplay._index.env_rings import (
+    EnvRings,
+    Listing,
+    WindowSpec,
+    broadcast_like,
+    forward_fill,
+    running_sum,
+)
 
 # The rows of `extent` after `head` and `sizes`.
 _PHASE = 2  # How many records have left each ring, modulo the period.
-_NEXT_CLOCK = 3  # The clock that the next record will get.
-_STARTS_TAIL = 4  # The place in `starts` after the newest window.
+_NEXT_RUN_STEP = 3  # The `run_step` that the next record will get.
+_STARTS_TAIL = 4  # The ring index in `starts` after the newest window.
 _NUM_WINDOWS = 5
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class RecordRings(EnvRings):
-    # int32[capacity], tiled: the earlier records of each one's run, up to a window's length.
-    clock: Array
-    starts: Array  # int32[capacity], tiled: the slots at which whole windows start.
+    # int32[capacity], tiled: how many records of its run precede each, up to a window's length.
+    run_step: Array
+    starts: Array  # int32[capacity], tiled: the slots at which complete windows start.
 
     @classmethod
-    def empty(cls, capacity: int, envs: int, reach: Reach) -> "RecordRings":
-        extent = jnp.zeros((_NUM_WINDOWS + 1, envs), jnp.int32)
+    def empty(cls, capacity: int, num_envs: int, window: WindowSpec) -> "RecordRings":
+        extent = jnp.zeros((_NUM_WINDOWS + 1, num_envs), jnp.int32)
         tiling = Tiling.of(capacity)
-        return cls(extent, reach, capacity, tiling.zeros(jnp.int32), tiling.zeros(jnp.int32))
+        return cls(extent, window, capacity, tiling.zeros(jnp.int32), tiling.zeros(jnp.int32))
 
     @classmethod
-    def of(cls, cut: Array, head: Array, size: Array, phase: Array, reach: Reach) -> "RecordRings":
+    def of(
+        cls, cut: Array, head: Array, sizes: Array, phase: Array, window: WindowSpec
+    ) -> "RecordRings":
         """Returns the rings whose streams were cut after the records marked in bool[capacity]."""
-        zeros = jnp.zeros_like(size)
+        zeros = jnp.zeros_like(sizes)
+        rings = cls.empty(len(cut), len(sizes), window)
         rings = dataclasses.replace(
-            cls.empty(len(cut), len(size), reach),
-            extent=jnp.stack([head, size, phase, zeros, zeros, zeros]),
+            rings, extent=jnp.stack([head, sizes, phase, zeros, zeros, zeros])
         )
-        turn = rings.turns(rings.length)
-        slot = rings.at(turn)
-        run_start = carry(take(cut, slot), zeros, turn + 1)
-        clock = jnp.minimum(turn - run_start[:-1], rings._window)
-        next_clock = jnp.minimum(size - run_start[-1], rings._window)
-        rings = dataclasses.replace(rings, clock=rings._tiling.put(rings.clock, slot, clock))
+        tiling = rings._tiling
 
-        is_start = (slot < rings.capacity) & rings.drawable(slot)
-        number = running_sum(is_start)
-        starts = rings._tiling.put(rings.starts, rings.slot(number[:-1], is_start), slot)
-        windows = number[-1]
-        extent = jnp.stack([head, size, phase, next_clock, windows % rings.length, windows])
+        # Count each record from the start of its run.
+        offset = rings.first_offsets(rings.length)
+        slot = rings.slot_at(offset)
+        run_start = forward_fill(gather_fill(cut, slot), zeros, offset + 1)
+        run_step = jnp.minimum(offset - run_start[:-1], rings._window_length)
+        next_run_step = jnp.minimum(sizes - run_start[-1], rings._window_length)
+        rings = dataclasses.replace(
+            rings, run_step=tiling.scatter_drop(rings.run_step, slot, run_step)
+        )
+
+        # List the records that start a complete window.
+        is_start = (slot < rings.no_slot) & rings.is_drawable(slot)
+        starts_before = running_sum(is_start)
+        entry = rings.slot_of(starts_before[:-1], is_start)
+        starts = tiling.scatter_drop(rings.starts, entry, slot)
+        num_windows = starts_before[-1]
+        starts_tail = num_windows % rings.length
+        extent = jnp.stack([head, sizes, phase, next_run_step, starts_tail, num_windows])
         return dataclasses.replace(rings, extent=extent, starts=starts)
 
     @property
@@ -74,84 +91,99 @@ class RecordRings(EnvRings):
     def listing(self) -> Listing:
         return Listing(self.extent[..., _STARTS_TAIL, :], self.extent[..., _NUM_WINDOWS, :])
 
-    def listed(self, entry: Array) -> Array:
-        return self._tiling.peek(self.starts, entry)
+    def listed_slot(self, entry: Array) -> Array:
+        return self._tiling.gather_clip(self.starts, entry)
+
+    def is_drawable(self, slot: Array) -> Array:
+        first = self.offset_of(slot)
+        last = first + self._window_length - 1
+        is_stored = last < broadcast_like(self.sizes, last)
+        is_one_run = self._run_step_at(last) >= self._window_length - 1
+        return is_stored & is_one_run & self._is_window_start(first)
+
+    def offsets_to_revise(self, time: int) -> Array:
+        first_incomplete = self.sizes - (self._window_length - 1)
+        return first_incomplete[None] + self.first_offsets(min(time, self._window_length - 1))
 
     def cuts(self) -> Array:
         """Returns bool[capacity]: whether the stream was cut after each slot's record."""
-        turn = self.turns(self.length)
-        is_newest = turn == along(self.sizes - 1, turn)
-        next_clock = along(self.extent[_NEXT_CLOCK], turn)
-        following_clock = jnp.where(is_newest, next_clock, self._clock_at(turn + 1))
-        return put(jnp.zeros(self.capacity, bool), self.at(turn), following_clock == 0, unique=True)
-
-    def drawable(self, slot: Array) -> Array:
-        first = self.turn_of(slot)
-        last = first + self._window - 1
-        is_whole = (last < along(self.sizes, last)) & (self._clock_at(last) >= self._window - 1)
-        return is_whole & self._is_window_start(first)
-
-    def unsettled(self, time: int) -> Array:
-        first_waiting = self.sizes - (self._window - 1)
-        return first_waiting[None] + self.turns(min(time, self._window - 1))
+        offset = self.first_offsets(self.length)
+        is_newest = offset == broadcast_like(self.sizes - 1, offset)
+        after_newest = broadcast_like(self.extent[_NEXT_RUN_STEP], offset)
+        next_run_step = jnp.where(is_newest, after_newest, self._run_step_at(offset + 1))
+        no_cuts = jnp.zeros(self.capacity, bool)
+        return scatter_drop(no_cuts, self.slot_at(offset), next_run_step == 0, unique=True)
 
     def cut(self, mask: Array) -> "RecordRings":
         """Returns the rings with the streams of the environments in bool[envs] cut."""
-        next_clock = jnp.where(mask, 0, self.extent[_NEXT_CLOCK])
-        return dataclasses.replace(self, extent=self.extent.at[_NEXT_CLOCK].set(next_clock))
+        next_run_step = jnp.where(mask, 0, self.extent[_NEXT_RUN_STEP])
+        return dataclasses.replace(self, extent=self.extent.at[_NEXT_RUN_STEP].set(next_run_step))
 
-    def append(self, offered: Array, good: Array) -> tuple["RecordRings", Array]:
-        """Appends the `good` ones of the `offered` records, and returns the rings and their slots.
+    def append(self, offered: Array, accepted: Array) -> tuple["RecordRings", Array]:
+        """Appends the `accepted` records, and returns the rings and the records' slots.
 
-        Both flags are bool[time, envs]. A record that is offered and not good cuts its stream.
+        Both flags are bool[time, envs]. A record that is offered and not accepted cuts its stream.
         """
         length = self.length
-        rank = running_sum(good)
-        added = rank[-1]
-        size = jnp.minimum(self.sizes + added, length)
-        gone = self.sizes + added - size
-        head = (self.head + gone) % length
-        phase = (self.phase + gone) % self.reach.period
+        lookahead = self._window_length - 1  # The records of a window after its first.
 
-        run_start = carry(offered & ~good, -self.extent[_NEXT_CLOCK], rank[:-1])
-        clock = jnp.minimum(rank - run_start, self._window)
+        # The oldest records make room.
+        accepted_before = running_sum(accepted)
+        num_added = accepted_before[-1]
+        sizes = jnp.minimum(self.sizes + num_added, length)
+        num_gone = self.sizes + num_added - sizes
+        head = (self.head + num_gone) % length
+        phase = (self.phase + num_gone) % self.window.period
 
-        # Each new record may complete the window that starts at this turn of the old ring.
-        first = (self.sizes - (self._window - 1))[None] + rank[:-1]
-        is_whole = good & (clock[:-1] >= self._window - 1)
-        completes = is_whole & (first >= gone[None]) & self._is_window_start(first)
-        number = running_sum(completes)
-        oldest = self.turns(len(good))
-        leaving = (oldest < jnp.minimum(gone, self.sizes)[None]) & self.drawable(self.at(oldest))
-        tail, windows = self.listing
-        tail = (tail + number[-1]) % length
-        windows = windows + number[-1] - count(leaving, axis=0)
+        # Count the new records, and the one that will come next, from the start of their runs.
+        is_cut = offered & ~accepted
+        old_run_start = -self.extent[_NEXT_RUN_STEP]
+        rank = accepted_before[:-1]
+        run_start = forward_fill(is_cut, old_run_start, rank)
+        run_step = jnp.minimum(accepted_before - run_start, self._window_length)
 
-        # The slots follow from the pinned values, so that the clocks are read before the write.
-        extent = pin(jnp.stack([head, size, phase, clock[-1], tail, windows]))
-        rings = dataclasses.replace(self, extent=extent)
-        place = (rings.head + rings.sizes - added)[None] + rank[:-1]
-        slot = rings.slot(place, good & (added[None] - rank[:-1] <= length))
-        entry = rings.slot((rings.listing.stop - number[-1])[None] + number[:-1], completes)
-        start_slot = rings.slot(place - (self._window - 1))
+        # Each new record may complete the window that starts at this offset of the old ring.
+        start = (self.sizes - lookahead)[None] + rank
+        is_one_run = accepted & (run_step[:-1] >= lookahead)
+        completes = is_one_run & (start >= num_gone[None]) & self._is_window_start(start)
+        completed_before = running_sum(completes)
+        num_completed = completed_before[-1]
+
+        # A window leaves the listing with its first record.
+        oldest = self.first_offsets(len(accepted))
+        is_gone = oldest < jnp.minimum(num_gone, self.sizes)[None]
+        leaves_listing = is_gone & self.is_drawable(self.slot_at(oldest))
+        listing = self.listing
+        starts_tail = (listing.stop + num_completed) % length
+        num_windows = listing.size + num_completed - count(leaves_listing, axis=0)
+
+        # The slots follow from the new extent, so that `run_step` is read before it is written.
+        extent = jnp.stack([head, sizes, phase, run_step[-1], starts_tail, num_windows])
+        rings = dataclasses.replace(self, extent=materialize(extent))
+        ring_index = (rings.head + rings.sizes - num_added)[None] + rank
+        stays = accepted & (num_added[None] - rank <= length)
+        slot = rings.slot_of(ring_index, stays)
+        first_new_entry = rings.listing.stop - num_completed
+        entry = rings.slot_of(first_new_entry[None] + completed_before[:-1], completes)
+        start_slot = rings.slot_of(ring_index - lookahead)
         rings = dataclasses.replace(
             rings,
-            clock=self._tiling.put(self.clock, slot, clock[:-1], unique=True),
-            starts=self._tiling.put(self.starts, entry, start_slot, unique=True),
+            run_step=self._tiling.scatter_drop(self.run_step, slot, run_step[:-1], unique=True),
+            starts=self._tiling.scatter_drop(self.starts, entry, start_slot, unique=True),
         )
         return rings, slot
 
     @property
-    def _window(self) -> int:
-        """The number of records in a window."""
-        return (self.reach.after or 0) + 1
+    def _window_length(self) -> int:
+        return (self.window.after or 0) + 1
 
     @property
     def _tiling(self) -> Tiling:
         return Tiling.of(self.capacity)
 
-    def _clock_at(self, turn: Array) -> Array:
-        return self._tiling.take(self.clock, self.at(turn))
+    def _run_step_at(self, offset: Array) -> Array:
+        return self._tiling.gather_fill(self.run_step, self.slot_at(offset))
 
-    def _is_window_start(self, turn: Array) -> Array:
-        return (turn + along(self.phase, turn)) % self.reach.period == 0
+    def _is_window_start(self, offset: Array) -> Array:
+        """Returns whether the period lets a window start at each offset."""
+        return (offset + broadcast_like(self.phase, offset)) % self.window.period == 0

@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay._backend.indexing import put_largest, take
+from jaxreplay._backend.indexing import NO_INDEX, gather_fill, scatter_largest
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import is_negative
 from jaxreplay._base import checks
 from jaxreplay._common.pytrees import STATIC, pytree_dataclass
-from jaxreplay._index.tree import FAN, Draw, Nodes, SumTree
+from jaxreplay._index.draw import Draw
+from jaxreplay._index.sampling_trees import SumTree
+from jaxreplay._index.tree import FAN, Nodes
 
 
 @pytree_dataclass
@@ -21,8 +23,8 @@ from jaxreplay._index.tree import FAN, Draw, Nodes, SumTree
 class SegmentTree:
     """`capacity` weights, with their total, prefix search and weighted draws in O(log capacity).
 
-    Like a buffer, this is a description with pure methods, and its state is passed to them. Sums
-    are recomputed, never adjusted, so they do not drift.
+    Like a buffer, this holds only settings, and its pure methods take a state. Sums are
+    recomputed, never adjusted, so they do not drift.
 
     >>> tree = jxr.SegmentTree(3)
     >>> state = tree.set(tree.init(), [0, 2], [1.0, 3.0])
@@ -37,7 +39,7 @@ class SegmentTree:
         object.__setattr__(self, "capacity", capacity)
 
     def init(self) -> Nodes:
-        """A state in which every weight is 0."""
+        """Returns a state in which every weight is 0."""
         return SumTree(self.capacity).empty()
 
     def set(
@@ -54,78 +56,88 @@ class SegmentTree:
         where = checks.mask(mask, index.shape)
         weight = checks.priorities(weights, "weights", index.shape, where=where, signed=False)
         if not isinstance(where, Array):
-            used = np.broadcast_to(where, index.shape)
-            if not isinstance(index, Array) and np.any(
-                bad := used & ((index < 0) | (index >= self.capacity))
-            ):
-                raise ValueError(
-                    f"indices holds {index[bad][0]}, but must be from 0 to {self.capacity - 1}."
-                )
-            if not isinstance(weight, Array) and np.any(used & ~self._tree(state).holds(weight)):
-                raise ValueError(
-                    f"weights holds {weight.max()!s}, so a sum of {self.capacity} could overflow."
-                )
+            self._check_host_values(state, index, weight, np.broadcast_to(where, index.shape))
         return self._set(state, index, weight, where)
 
     def get(self, state: Nodes, indices: ArrayLike) -> Array:
-        """The weights, as float32 in the shape of `indices`; 0 for an index out of range."""
+        """Returns float32 weights in the shape of `indices`, and 0 for an index out of range."""
         return self._get(state, self._indices(indices))
 
     def total(self, state: Nodes) -> Array:
-        """The sum of all weights, as a float32 scalar."""
-        self._tree(state)
+        """Returns the sum of all weights, as a float32 scalar."""
+        self._checked_tree(state)
         return state.root
 
     def search(self, state: Nodes, prefixes: ArrayLike) -> Array:
-        """For each prefix, the first index at which the running sum of the weights passes it.
+        """Returns for each prefix the first index at which the weights' running sum passes it.
 
-        Returns int32 in the shape of `prefixes`. The index always has weight: a prefix of `total`
-        or more finds the last such index, and a negative one the first. The result is `capacity`
+        The result is int32 in the shape of `prefixes`. The index always has weight: a prefix of
+        `total` or more finds the last such index, and a negative one the first. It is `capacity`
         if all weights are 0 or the prefix is NaN.
         """
         return self._search(state, checks.typed(prefixes, np.dtype(np.float32), "prefixes"))
 
     def sample(self, state: Nodes, key: Array, n: int) -> Draw:
-        """`n` independent draws in proportion to weight.
+        """Makes `n` independent draws in proportion to weight.
 
         Returns `(indices, valid, probability)`: int32[n], bool[n] and float32[n]. If all weights
         are 0, every row is invalid, with index `capacity` and probability 0.
         """
         return self._sample(state, checks.random_key(key, "sample"), checks.whole_number("n", n))
 
+    def _check_host_values(
+        self, state: Nodes, index: checks.Values, weight: checks.Values, where: np.ndarray
+    ) -> None:
+        """Raises for an index or a weight that `set` cannot take, unless it is a JAX value."""
+        if not isinstance(index, Array):
+            is_bad = where & ((index < 0) | (index >= self.capacity))
+            if is_bad.any():
+                raise ValueError(
+                    f"indices holds {index[is_bad][0]}, but must be from 0 to {self.capacity - 1}."
+                )
+        if not isinstance(weight, Array):
+            is_bad = where & ~self._checked_tree(state).can_hold(weight)
+            if is_bad.any():
+                raise ValueError(
+                    f"weights holds {weight.max()!s}, so a sum of {self.capacity} could overflow."
+                )
+
     @compiled()
     def _set(self, state: Nodes, index: ArrayLike, weight: ArrayLike, mask: ArrayLike) -> Nodes:
-        tree = self._tree(state)
+        tree = self._checked_tree(state)
         index, weight, mask = (x.ravel() for x in jnp.broadcast_arrays(index, weight, mask))
         weight = weight.astype(jnp.float32)
         index, fits = checks.cast(index, jnp.int32)
-        good = (index < self.capacity) & tree.holds(weight) & ~is_negative(weight)
-        index = jnp.where(mask & fits & good, index, -1)
-        at = tree.tilings[0].element(index)
-        leaves = put_largest(state.levels[0], at, weight)
+        is_valid = (index < self.capacity) & tree.can_hold(weight) & ~is_negative(weight)
+        index = jnp.where(mask & fits & is_valid, index, NO_INDEX)
+        # The leaves are written and read back first, so that repeats of an index agree.
+        elements = tree.tilings[0].element_index(index)
+        leaves = scatter_largest(state.levels[0], elements, weight)
         state = Nodes.of((leaves, *state.levels[1:]), state.root)
-        return tree.write(state, index, take(leaves, at))
+        return tree.write(state, index, gather_fill(leaves, elements))
 
     @compiled()
     def _get(self, state: Nodes, index: ArrayLike) -> Array:
+        tiling = self._checked_tree(state).tilings[0]
         index, fits = checks.cast(jnp.asarray(index), jnp.int32)
-        return self._tree(state).tilings[0].take(state.levels[0], jnp.where(fits, index, -1))
+        return tiling.gather_fill(state.levels[0], jnp.where(fits, index, NO_INDEX))
 
     @compiled()
     def _search(self, state: Nodes, prefixes: ArrayLike) -> Array:
-        tree = self._tree(state)
+        tree = self._checked_tree(state)
         targets = jnp.maximum(jnp.asarray(prefixes, jnp.float32), 0)
         found = tree.search(state, targets.ravel()).reshape(targets.shape)
         return jnp.where((state.root > 0) & ~jnp.isnan(targets), found, self.capacity)
 
     @compiled("n")
     def _sample(self, state: Nodes, key: Array, n: int) -> Draw:
-        return self._tree(state).draw(state, key, n)
+        return self._checked_tree(state).draw(state, key, n)
 
     def _indices(self, indices: ArrayLike) -> checks.Values:
         return checks.typed(indices, np.dtype(np.int32), "indices")
 
-    def _tree(self, state: Nodes) -> SumTree:
+    def _checked_tree(self, state: Nodes) -> SumTree:
+        """Returns the tree, after checking that the state is one of it."""
         tree = SumTree(self.capacity)
         shapes = [*(tiling.array_shape for tiling in tree.tilings[:-1]), (FAN + 1,)]
         if not isinstance(state, Nodes) or [a.shape for a in jax.tree.leaves(state)] != shapes:

@@ -1,9 +1,24 @@
 """Where each environment's steps and observations lie, episode by episode.
 
-An environment has `length` slots, used twice: as a ring of steps, and as a ring of observations.
-Each step records the place of its observation, and its next observation follows that.
-So steps have no gaps between episodes, while observations have one more at each episode's end.
-A step leaves when its observation is overwritten.
+An environment's `length` slots are used twice: as a ring of steps, and as a ring of observations.
+Each step records the ring index of its observation, and its next observation follows that one. So
+steps have no gaps between episodes, while observations have one more at each episode's end.
+
+Here one environment has 6 slots. Steps a and b went from A to B to C, and ended an episode. Step d
+began the next, and went from D to E:
+
+    ring index     0  1  2  3  4  5
+    observation    A  B  C  D  E
+    step           a  b  d
+    obs_index      0  1  3
+    episode_step   0  1  0
+
+The next step writes only its next observation, at 5. The one after it overwrites A, and a step
+leaves when its observation is overwritten. So a leaves, although the ring of steps has room.
+
+From oldest to newest, a ring's steps are: those that are *missing their history*, those that can
+be drawn, and those that are *incomplete*, since they lack later steps. With a history of 2 frames
+and 2-step returns, d is incomplete now, and b will be missing its history once a has left.
 """
 
 import dataclasses
@@ -14,23 +29,32 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._backend.cpu import pin
-from jaxreplay._backend.indexing import peek
+from jaxreplay._backend.barriers import materialize
+from jaxreplay._backend.indexing import NO_INDEX, gather_clip
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._common.pytrees import register_dataclass
-from jaxreplay._index.env_rings import EnvRings, Listing, Reach, along, carry, running_sum
+from jaxreplay._index.env_rings import (
+    EnvRings,
+    Listing,
+    WindowSpec,
+    broadcast_like,
+    forward_fill,
+    running_sum,
+)
 
-_PROBES = 8  # Steps of each ring that are quicker to read than to search.
-_FEW = 512  # Steps that are quicker to revise, changed or not, than to list.
+_PROBES = 8  # So many steps of each ring are quicker to read than to search.
+_FEW_STEPS = 512  # So many steps are quicker to revise, changed or not, than to list.
 
 
 class StepInfo(NamedTuple):
     """What is known of some steps beside their data."""
 
-    row: Array  # int32; the place of its observation in the ring
-    clock: Array  # int32; earlier steps in its run. Past the ring's length, only mod the period
-    first: Array  # bool; whether it starts an episode
+    obs_index: Array  # int32; the ring index of the step's observation.
+    # int32; how many steps of its run precede it. Past the ring's length, it is right only modulo
+    # the period.
+    episode_step: Array
+    first: Array  # bool; whether it starts an episode.
     terminated: Array  # bool
     truncated: Array  # bool
 
@@ -39,8 +63,11 @@ class StepInfo(NamedTuple):
         return self.terminated | self.truncated
 
     def pack(self) -> Array:
-        first, terminated, truncated = (flag.astype(jnp.int32) for flag in self[2:])
-        return jnp.stack([self.row, self.clock, first + 2 * terminated + 4 * truncated], axis=-1)
+        """Returns int32[..., 3], whose last column has a bit for each flag."""
+        flags = self.first, self.terminated, self.truncated
+        first, terminated, truncated = (flag.astype(jnp.int32) for flag in flags)
+        bits = first + 2 * terminated + 4 * truncated
+        return jnp.stack([self.obs_index, self.episode_step, bits], axis=-1)
 
     @classmethod
     def unpack(cls, packed: Array) -> "StepInfo":
@@ -48,208 +75,274 @@ class StepInfo(NamedTuple):
         return cls(packed[..., 0], packed[..., 1], *flags)
 
 
-class Span(NamedTuple):
-    """Of each ring, `steps` consecutive steps. The next would be at turn `stop`."""
+class Ends(NamedTuple):
+    """The info that an append needs from both ends of each ring."""
 
-    stop: Array
-    steps: Array
+    newest: StepInfo  # [envs]
+    oldest: StepInfo  # [2 * time, envs]; of the steps that it may displace.
 
 
-class Arrival(NamedTuple):
-    """Where the steps of an append go. Each slot is int32[time, envs], or no slot."""
+class NewSteps(NamedTuple):
+    """What an append must know of its steps. Each field is bool[time, envs]."""
 
-    step: Array
-    obs: Array
-    next_obs: Array
-    cuts: Array  # int32[]
-    gone: Array  # int32[envs]; how many old steps left
-    kept: Array  # int32[envs]; how many stayed
-    waited: Array  # int32[envs]; how many of the newest old ones were waiting
+    offered: Array  # Whether the mask lets the step through.
+    accepted: Array  # Whether it is also valid.
+    continues: Array  # Whether its observation is the next one of the step offered before it.
+    terminated: Array
+    truncated: Array
+
+
+class Appended(NamedTuple):
+    """Where the steps of an append go, and what became of the old ones."""
+
+    step_slot: Array  # int32[time, envs], or `no_slot`
+    obs_slot: Array  # The same. Only the first step of an episode writes its own observation.
+    next_obs_slot: Array  # The same.
+    num_cuts: Array  # int32[]; how many open episodes were cut.
+    num_gone: Array  # int32[envs]; how many old steps left.
+    num_kept: Array  # int32[envs]; how many stayed.
+    num_were_incomplete: Array  # int32[envs]; how many of the newest old steps were incomplete.
+
+
+class Revisions(NamedTuple):
+    """The old steps that an append has completed, or has left without their history."""
+
+    total: Array  # int32[]; how many there are in all rings.
+    # Maps their numbers from 0 to their slots, and to whether each can now be drawn.
+    look_up: Callable[[Array], tuple[Array, Array]]
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class StepRings(EnvRings):
-    info: Array  # int32[capacity, 3], packed and tiled
+    info: Array  # int32[capacity, 3], packed and tiled.
 
     @classmethod
-    def empty(cls, capacity: int, envs: int, reach: Reach) -> "StepRings":
-        head, size = jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.int32)
-        return cls.of(StepInfo.unpack(jnp.zeros((capacity, 3), jnp.int32)), head, size, reach)
+    def empty(cls, capacity: int, num_envs: int, window: WindowSpec) -> "StepRings":
+        head = jnp.zeros(num_envs, jnp.int32)
+        sizes = jnp.zeros(num_envs, jnp.int32)
+        return cls.of(StepInfo.unpack(jnp.zeros((capacity, 3), jnp.int32)), head, sizes, window)
 
     @classmethod
-    def of(cls, info: StepInfo, head: Array, size: Array, reach: Reach) -> "StepRings":
-        capacity = len(info.row)
-        packed = Tiling.of(capacity, (3,)).tile(info.pack())
-        return cls(jnp.stack([head, size]), reach, capacity, packed)
-
-    @property
-    def tiling(self) -> Tiling:
-        return Tiling.of(self.capacity, (3,))
+    def of(cls, info: StepInfo, head: Array, sizes: Array, window: WindowSpec) -> "StepRings":
+        """Returns the rings with this info in all their slots."""
+        capacity = len(info.obs_index)
+        packed = _info_tiling(capacity).tile(info.pack())
+        return cls(jnp.stack([head, sizes]), window, capacity, packed)
 
     def read(self, slot: Array | None = None) -> StepInfo:
-        """The info of some slots, or of all."""
-        if slot is None:
-            return StepInfo.unpack(self.tiling.untile(self.info))
-        return StepInfo.unpack(self.tiling.take(self.info, slot))
+        """Returns the info of some slots, or of all."""
+        tiling = _info_tiling(self.capacity)
+        packed = tiling.untile(self.info) if slot is None else tiling.gather_fill(self.info, slot)
+        return StepInfo.unpack(packed)
 
-    @property
-    def newest(self) -> StepInfo:
-        return self.read(self.at(self.sizes - 1))
+    def read_newest(self) -> StepInfo:
+        """Returns the info of each ring's newest step."""
+        return self.read(self.slot_at(self.sizes - 1))
 
-    def edges(self, time: int) -> tuple[StepInfo, StepInfo]:
-        """The info that an append needs: of the newest step, and of those that it may displace."""
-        turn = jnp.concatenate([self.sizes[None] - 1, self.turns(2 * time)])
-        packed = pin(self.tiling.take(self.info, self.at(turn)))
-        return StepInfo.unpack(packed[0]), StepInfo.unpack(packed[1:])
+    # Which steps can be drawn.
 
-    @property
-    def waiting(self) -> Array:
-        """How many of the newest steps wait for later ones."""
-        return self._waiting(lambda: self.newest)
+    def num_incomplete(self, newest: StepInfo | None = None) -> Array:
+        """Returns how many of each ring's newest steps lack later ones that they need."""
+        after = self.window.after
+        if_never_ended = self.sizes if after is None else jnp.minimum(self.sizes, after)
+        if self.window.across or after == 0:
+            return if_never_ended
+        if newest is None:
+            newest = self.read_newest()
+        has_ended = newest.ended
+        in_open_episode = jnp.minimum(newest.episode_step + 1, if_never_ended)
+        return jnp.where(has_ended, 0, in_open_episode)
 
-    @property
-    def orphans(self) -> Array:
-        """How many of the oldest steps have lost the earlier ones that they need."""
-        found, unsure = jnp.zeros_like(self.sizes), min(self.reach.before, self.length)
-        while unsure:  # They come first, so a search finds them.
-            gap = unsure // _PROBES + 1 if unsure > _PROBES else 1
-            turn = found[None] + (self.turns(unsure // gap) + 1) * gap - 1
-            lost = (self.read(self.at(turn)).clock > turn) & (turn < self.reach.before)
-            found, unsure = found + gap * count(lost, axis=0), gap - 1
-        return found
+    def num_missing_history(self) -> Array:
+        """Returns how many of each ring's oldest steps have lost earlier ones that they need."""
+        # They come first, so a search finds them. Each round probes the range that is left.
+        num_found = jnp.zeros_like(self.sizes)
+        num_unsure = min(self.window.before, self.length)
+        while num_unsure:
+            stride = num_unsure // _PROBES + 1 if num_unsure > _PROBES else 1
+            offset = num_found[None] + (self.first_offsets(num_unsure // stride) + 1) * stride - 1
+            start_is_gone = self.read(self.slot_at(offset)).episode_step > offset
+            is_missing_history = start_is_gone & (offset < self.window.before)
+            num_found += stride * count(is_missing_history, axis=0)
+            num_unsure = stride - 1
+        return num_found
 
-    @property
-    def span(self) -> Span:
-        """The steps that can be drawn. At a period above 1, only some of these can."""
-        stop = self.sizes - self.waiting
-        return Span(stop, jnp.maximum(stop - self.orphans, 0))
+    def drawable_range(self) -> tuple[Array, Array]:
+        """Returns the offset after each ring's last drawable step, and how many are drawable.
+
+        At a period above 1, only some of the steps in this range can be drawn.
+        """
+        num_complete = self.sizes - self.num_incomplete()
+        return num_complete, jnp.maximum(num_complete - self.num_missing_history(), 0)
 
     @property
     def listing(self) -> Listing:
-        stop, steps = self.span
-        return Listing(self.head + stop, steps)
+        stop, size = self.drawable_range()
+        return Listing(self.head + stop, size)
 
-    def listed(self, entry: Array) -> Array:
-        return entry
+    def listed_slot(self, entry: Array) -> Array:
+        return entry  # The drawable steps are consecutive, so they are their own listing.
 
-    def unsettled(self, time: int) -> Array:
-        if self.has_long_windows(time):
-            return self.turns(2 * time)
-        oldest = self.turns(2 * time + self.reach.before)
-        newest = self.sizes[None] - 1 - self.turns(self.reach.after or 0)
-        return jnp.concatenate([oldest, jnp.where(newest < len(oldest), -1, newest)])
+    def is_drawable(self, slot: Array) -> Array:
+        offset = self.offset_of(slot)
+        is_complete = offset < broadcast_like(self.sizes - self.num_incomplete(), offset)
+        has_history = offset >= broadcast_like(self.num_missing_history(), offset)
+        return self._if_window_start(is_complete & has_history, slot)
 
-    def has_long_windows(self, time: int) -> bool:
-        """If so, `unsettled` leaves out the steps that `changes` lists."""
-        if self.reach.after is None:
-            return True
-        window = self.reach.before + self.reach.after
-        return window > _PROBES * time and window * self.num_envs > _FEW
+    def _if_window_start(self, flags: Array, slot: Array) -> Array:
+        """Returns flags that stay set only where the period lets a window start at the slot."""
+        if self.window.period == 1:
+            return flags
+        return flags & (self.read(slot).episode_step % self.window.period == 0)
 
-    def changes(self, arrival: Arrival) -> tuple[Array, Callable[[Array], tuple[Array, Array]]]:
-        """How many old steps the last append orphaned or ripened, in all rings.
+    # Appending.
 
-        Also a function from their numbers to their slots, and whether those can be drawn. Each step
-        ripens once and is orphaned once, so over time these are no more than twice the rows added.
+    def read_ends(self, time: int) -> Ends:
+        """Returns what an append of `time` steps must know. Each step may displace two."""
+        offset = jnp.concatenate([self.sizes[None] - 1, self.first_offsets(2 * time)])
+        packed = _info_tiling(self.capacity).gather_fill(self.info, self.slot_at(offset))
+        packed = materialize(packed)
+        return Ends(newest=StepInfo.unpack(packed[0]), oldest=StepInfo.unpack(packed[1:]))
+
+    def append(self, ends: Ends, steps: NewSteps) -> tuple["StepRings", Appended]:
+        """Appends the accepted steps, and returns the rings and where everything goes.
+
+        An open episode is cut if the next step that is offered is refused, or does not continue it.
         """
-        orphans, ready = self.orphans, self.sizes - self.waiting
-        # If the oldest run had lost its start before, its first steps were orphans already.
-        known = self.read(self.at(jnp.zeros_like(orphans))).clock > arrival.gone
-        lost = jnp.where(known, jnp.maximum(self.reach.before - arrival.gone, 0), 0)
-        start = jnp.concatenate([lost, jnp.maximum(arrival.kept - arrival.waited, orphans)])
-        stop = jnp.minimum(jnp.stack([orphans, ready]), arrival.kept[None]).ravel()
-        ends = jnp.cumsum(jnp.maximum(stop - start, 0), dtype=jnp.int32)
+        length = self.length
+        accepted = steps.accepted
+        joins_episode, cuts_episode, is_cut = self._link_steps(ends.newest, steps)
 
-        def listed(number: Array) -> tuple[Array, Array]:
-            part = jnp.searchsorted(ends, number, side="right").astype(jnp.int32)
-            env, turn = part % self.num_envs, number + peek(stop - ends, part)
-            slot = env * self.length + (peek(self.head, env) + turn) % self.length
-            slot = jnp.where(number < ends[-1], slot, self.capacity)
-            return slot, self._if_on_beat(part >= self.num_envs, slot)
+        # Lay the observations end to end. A step that starts an episode writes two, any other one.
+        obs_tail = jnp.where(self.sizes > 0, ends.newest.obs_index + 2, 0)
+        obs_written = running_sum(jnp.where(accepted, 2 - joins_episode, 0))
+        num_obs = obs_written[-1]
+        obs_index = obs_tail[None] + obs_written[1:] - 2
+        num_later_obs = num_obs[None] - obs_written[1:]
 
-        return ends[-1], listed
+        # The ring keeps the last `length` observations, and a step stays if its own is among them.
+        stays = accepted & (num_later_obs + 2 <= length)
+        oldest_slot = self.slot_at(self.first_offsets(2 * len(accepted)))
+        obs_from_tail = (obs_tail[None] - ends.oldest.obs_index - 1) % length + 1
+        is_gone = (oldest_slot < self.no_slot) & (obs_from_tail + num_obs[None] > length)
 
-    def drawable(self, slot: Array) -> Array:
-        turn = self.turn_of(slot)
-        ready = turn < along(self.sizes - self.waiting, turn)
-        return self._if_on_beat(ready & (turn >= along(self.orphans, turn)), slot)
+        # Move the ends of the ring of steps.
+        accepted_before = running_sum(accepted)
+        num_staying = count(stays, axis=0)
+        sizes = self.sizes + num_staying - count(is_gone, axis=0)
+        num_accepted = accepted_before[-1]
+        head = (self.head + self.sizes + num_accepted - sizes) % length
+        extent = materialize(jnp.stack([head, sizes]))  # A GPU would recompute it for each use.
+        head, sizes = extent
+        # The slots follow from the new extent, so that the info is read before it is written.
+        rank = accepted_before[:-1]
+        slot = self.slot_of((head + sizes - num_accepted)[None] + rank, stays)
 
-    def append(
-        self,
-        edges: tuple[StepInfo, StepInfo],
-        offered: Array,
-        good: Array,
-        same: Array,
-        terminated: Array,
-        truncated: Array,
-    ) -> tuple["StepRings", Arrival]:
-        """Appends the `good` ones of the `offered` steps. Each flag is bool[time, envs].
-
-        `same` is whether a step's observation is the next one of the step offered before it. If it
-        is not, or the step is not good, an open episode is cut.
-        """
-        (newest, doomed), length = edges, self.length
-        was_open = (self.sizes > 0) & ~newest.ended
-        is_open = good & ~terminated & ~truncated
-        follows = carry(offered, was_open, is_open)[:-1]
-        joins = good & follows & same
-        breaks = offered & follows & ~joins
-        cut = carry(offered[::-1], jnp.zeros_like(was_open), breaks[::-1])[::-1]
-
-        # Observations are counted from the newest one back, and the ring keeps `length` of them.
-        end = jnp.where(self.sizes > 0, newest.row + 2, 0)
-        written = running_sum(jnp.where(good, 2 - joins, 0))
-        total, row = written[-1], end[None] + written[1:] - 2
-        later = total[None] - written[1:]
-        stays = good & (later + 2 <= length)
-        oldest = self.at(self.turns(2 * len(good)))
-        depth = (end[None] - doomed.row - 1) % length + 1
-        gone = (oldest < self.capacity) & (depth + total[None] > length)
-
-        rank = running_sum(good)
-        size = self.sizes + count(stays, axis=0) - count(gone, axis=0)
-        head = (self.head + self.sizes + rank[-1] - size) % length
-        # Pinned, or a GPU would compute these anew for each later use.
-        head, size = extent = pin(jnp.stack([head, size]))
-        # From the new head, so that the write depends on the read of the oldest info.
-        slot = self.slot((head + size - rank[-1])[None] + rank[:-1], stays)
-
-        first = good & ~joins
-        run_start = jnp.where(self.sizes > 0, -1 - newest.clock, 0)
-        run_start = carry(first & (not self.reach.across), run_start, rank[:-1])[1:]
-        clock = self._bounded(rank[:-1] - run_start)
-        info = StepInfo(row % length, clock, first, terminated, truncated | cut[1:])
-        amended = self.slot(self.head + self.sizes - 1, cut[0] & (size > rank[-1]))
-        packed = self.tiling.put(
+        # Write the new steps' info, and mark the newest old step as truncated if it was cut.
+        is_first = accepted & ~joins_episode
+        episode_step = self._count_episode_steps(ends.newest, is_first, rank)
+        truncated = steps.truncated | is_cut[1:]
+        info = StepInfo(obs_index % length, episode_step, is_first, steps.terminated, truncated)
+        newest_stays = sizes > num_accepted
+        cut_slot = self.slot_of(self.head + self.sizes - 1, is_cut[0] & newest_stays)
+        cut_info = ends.newest._replace(truncated=is_cut[0])
+        packed = _info_tiling(self.capacity).scatter_drop(
             self.info,
-            jnp.concatenate([amended[None], slot]),
-            jnp.concatenate([newest._replace(truncated=cut[0]).pack()[None], info.pack()]),
+            jnp.concatenate([cut_slot[None], slot]),
+            jnp.concatenate([cut_info.pack()[None], info.pack()]),
             unique=True,
         )
-        arrival = Arrival(
-            step=slot,
-            obs=self.slot(row, stays & first),
-            next_obs=self.slot(row + 1, good & (later < length)),
-            cuts=count(breaks),
-            gone=count(gone, axis=0),
-            kept=size - count(stays, axis=0),
-            waited=self._waiting(lambda: newest),
+
+        appended = Appended(
+            step_slot=slot,
+            obs_slot=self.slot_of(obs_index, stays & is_first),
+            next_obs_slot=self.slot_of(obs_index + 1, accepted & (num_later_obs < length)),
+            num_cuts=count(cuts_episode),
+            num_gone=count(is_gone, axis=0),
+            num_kept=sizes - num_staying,
+            num_were_incomplete=self.num_incomplete(ends.newest),
         )
-        return dataclasses.replace(self, info=packed, extent=extent), arrival
+        return dataclasses.replace(self, info=packed, extent=extent), appended
 
-    def _waiting(self, newest: Callable[[], StepInfo]) -> Array:
-        most = self.sizes if self.reach.after is None else jnp.minimum(self.sizes, self.reach.after)
-        if self.reach.across or self.reach.after == 0:
-            return most
-        return jnp.where((last := newest()).ended, 0, jnp.minimum(last.clock + 1, most))
+    def _link_steps(self, newest: StepInfo, steps: NewSteps) -> tuple[Array, Array, Array]:
+        """Returns which steps join an open episode, which cut one, and which are the last before.
 
-    def _if_on_beat(self, ready: Array, slot: Array) -> Array:
-        period = self.reach.period
-        return ready if period == 1 else ready & (self.read(slot).clock % period == 0)
+        The third result is bool[1 + time, envs]. It starts with the newest old step.
+        """
+        was_open = (self.sizes > 0) & ~newest.ended
+        leaves_open = steps.accepted & ~steps.terminated & ~steps.truncated
+        meets_open_episode = forward_fill(steps.offered, was_open, leaves_open)[:-1]
+        joins_episode = steps.accepted & meets_open_episode & steps.continues
+        cuts_episode = steps.offered & meets_open_episode & ~joins_episode
+        # Going back in time, each step learns whether the next one that is offered cuts it off.
+        is_cut = forward_fill(steps.offered[::-1], jnp.zeros_like(was_open), cuts_episode[::-1])
+        return joins_episode, cuts_episode, is_cut[::-1]
 
-    def _bounded(self, clock: Array) -> Array:
-        """Keeps the clock of an endless run from overflowing."""
-        period = self.reach.period
-        top = self.length + -self.length % period
-        return jnp.where(clock < top, clock, top + clock % period)
+    def _count_episode_steps(self, newest: StepInfo, is_first: Array, rank: Array) -> Array:
+        """Returns each new step's `episode_step`. `rank` numbers the accepted steps from 0."""
+        old_run_start = jnp.where(self.sizes > 0, -1 - newest.episode_step, 0)
+        starts_run = is_first & (not self.window.across)
+        run_start = forward_fill(starts_run, old_run_start, rank)[1:]
+        episode_step = rank - run_start
+        # In an endless run it would overflow, so past the ring's length it only cycles.
+        period = self.window.period
+        cycle_start = self.length + -self.length % period
+        return jnp.where(
+            episode_step < cycle_start, episode_step, cycle_start + episode_step % period
+        )
+
+    # Which old steps an append has changed.
+
+    def has_long_windows(self, time: int) -> bool:
+        """Returns whether it is less work to list the `revisions` than to revise all candidates."""
+        if self.window.after is None:
+            return True
+        window_steps = self.window.before + self.window.after
+        return window_steps > _PROBES * time and window_steps * self.num_envs > _FEW_STEPS
+
+    def offsets_to_revise(self, time: int) -> Array:
+        if self.has_long_windows(time):
+            return self.first_offsets(2 * time)  # These may leave, and `revisions` has the rest.
+        oldest = self.first_offsets(2 * time + self.window.before)
+        newest = self.sizes[None] - 1 - self.first_offsets(self.window.after or 0)
+        is_among_oldest = newest < len(oldest)
+        return jnp.concatenate([oldest, jnp.where(is_among_oldest, NO_INDEX, newest)])
+
+    def revisions(self, appended: Appended) -> Revisions:
+        """Lists the old steps that the last append has completed, or left without their history.
+
+        Each step is completed once and loses its history once. So over time, these are no more than
+        twice the rows that were added.
+        """
+        num_missing_history = self.num_missing_history()
+        num_complete = self.sizes - self.num_incomplete()
+
+        # If the oldest run had lost its start before, its first steps lacked their history already.
+        oldest = self.read(self.slot_at(jnp.zeros_like(num_missing_history)))
+        start_was_gone = oldest.episode_step > appended.num_gone
+        num_still_missing = jnp.maximum(self.window.before - appended.num_gone, 0)
+        first_to_lose = jnp.where(start_was_gone, num_still_missing, 0)
+        first_was_incomplete = appended.num_kept - appended.num_were_incomplete
+        first_to_complete = jnp.maximum(first_was_incomplete, num_missing_history)
+
+        # These are ranges of offsets: one in each ring that loses, and then one that is completed.
+        start = jnp.concatenate([first_to_lose, first_to_complete])
+        stop = jnp.stack([num_missing_history, num_complete])
+        stop = jnp.minimum(stop, appended.num_kept[None]).ravel()
+        range_ends = jnp.cumsum(jnp.maximum(stop - start, 0), dtype=jnp.int32)
+
+        def look_up(number: Array) -> tuple[Array, Array]:
+            range_number = jnp.searchsorted(range_ends, number, side="right").astype(jnp.int32)
+            env = range_number % self.num_envs
+            offset = number + gather_clip(stop - range_ends, range_number)
+            slot = env * self.length + (gather_clip(self.head, env) + offset) % self.length
+            slot = jnp.where(number < range_ends[-1], slot, self.no_slot)
+            is_completed = range_number >= self.num_envs
+            return slot, self._if_window_start(is_completed, slot)
+
+        return Revisions(range_ends[-1], look_up)
+
+
+def _info_tiling(capacity: int) -> Tiling:
+    return Tiling.of(capacity, (3,))

@@ -1,7 +1,7 @@
-"""The slot table: the only code that keeps ids, liveness, priorities, counts and trees.
+"""The slot table: the only code that keeps ids, priorities, versions, uses, counters and trees.
 
-It does not know what the items are, nor which slot is filled next. Slot number `capacity` stands
-for no slot: a write to it is dropped, and a read of it gives zeros.
+It does not know what the items are, nor which slot is filled next. A write to `no_slot` is dropped,
+and a read of it gives zeros.
 """
 
 import dataclasses
@@ -14,133 +14,73 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreplay._backend.cpu import pin, settle
-from jaxreplay._backend.indexing import iota, put_largest
+from jaxreplay._backend.barriers import materialize, materialize_on_cpu, true_after
+from jaxreplay._backend.indexing import iota, scatter_largest
 from jaxreplay._backend.jit import compiled
-from jaxreplay._backend.kernels import array_spec, run_kernel
+from jaxreplay._backend.kernels import run_kernel
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.rows import scatter_rows
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._base import stats
-from jaxreplay._base.batch import Batch, Ids
-from jaxreplay._base.stats import Count
-from jaxreplay._common.pytrees import STATIC, PyTree, register_dataclass
-from jaxreplay._index.least import MOST_USES
-from jaxreplay._index.tree import Draw, Nodes, Tree, after
-
-_PRIORITY = 2  # The column of a packed entry.
-
-
-class Entries(NamedTuple):
-    """What the table knows of some slots. A free slot's entry is all zeros."""
-
-    serial: Count  # [n]; counts from 1, in order of arrival
-    priority: Array  # float32[n]
-    version: Array  # int32[n]
-    hidden: Array  # bool[n]; stored, but not to be drawn now
-    uses: Array | None = None  # int32[n], if they are kept. Freeing a slot leaves them
-
-    @property
-    def stored(self) -> Array:
-        return (self.serial.high | self.serial.low) != 0
-
-    @property
-    def live(self) -> Array:
-        return self.stored & ~self.hidden
-
-    def has(self, ids: Ids) -> Array:
-        """Returns whether each of these entries is that of the id's item."""
-        return self.stored & (self.serial == ids.serial)
-
-    def pack(self) -> Array:
-        """int32[n, 4]. Side by side, a slot's values cost one cache miss instead of four."""
-        high = self.serial.high | (self.hidden.astype(jnp.uint32) << 31)
-        columns = (high, self.serial.low, sortable(self.priority), self.version)
-        return jnp.stack([column.astype(jnp.int32) for column in columns], axis=-1)
-
-    @classmethod
-    def unpack(cls, packed: Array, uses: Array | None) -> "Entries":
-        high, low, code, version = (packed[..., column] for column in range(4))
-        serial = Count((high & 0x7FFFFFFF).astype(jnp.uint32), low.astype(jnp.uint32))
-        return cls(serial, _unsort(code), version, high < 0, uses)
-
-    @classmethod
-    def specs(cls, shape: tuple[int, ...]) -> "Entries":
-        """Returns the shapes and dtypes of entries without uses, as a kernel gives them."""
-        serial = Count(array_spec(shape, jnp.uint32), array_spec(shape, jnp.uint32))
-        return cls(
-            serial,
-            array_spec(shape, jnp.float32),
-            array_spec(shape, jnp.int32),
-            array_spec(shape, bool),
-        )
-
-
-def sortable(priority: Array) -> Array:
-    """float32 as int32, in the same order and with nothing lost."""
-    return _keep_order(lax.bitcast_convert_type(priority, jnp.int32))
-
-
-def rank_of(priority: Array) -> Array:
-    """float32 as uint32 in the same order, with -0.0 equal to 0.0.
-
-    Priorities are compared so, since a CPU and a TPU take a subnormal float for 0.
-    """
-    code = sortable(priority)
-    return jnp.where(code == -1, 0, code).astype(jnp.uint32) ^ jnp.uint32(2**31)
-
-
-def _unsort(code: Array) -> Array:
-    return lax.bitcast_convert_type(_keep_order(code), jnp.float32)
-
-
-def _keep_order(bits: Array) -> Array:
-    # Negative floats count away from zero, and integers towards it. This is its own inverse.
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+from jaxreplay._base.batch import Ids
+from jaxreplay._base.count import Count
+from jaxreplay._common.pytrees import STATIC, register_dataclass
+from jaxreplay._index.entries import MAX_USES, PRIORITY_COLUMN, Entries, from_sortable, to_sortable
+from jaxreplay._index.tree import Nodes, Tree
 
 
 class TreeSpec(NamedTuple):
     """A tree over the slots that a part needs, and how the entries of slots become its leaves."""
 
     tree: Tree
-    leaves: Callable[[Entries, Array], Array]
-    by_uses: bool = False  # Whether the leaves follow those.
+    leaves: Callable[[Entries, Array], Array]  # It is given the entries and their slots.
+    by_uses: bool = False  # Whether the leaves depend on uses, so that `take` must update them.
 
     def build(self, table: "SlotTable") -> Nodes:
-        """The tree from the entries alone, at O(capacity)."""
+        """Returns the tree, built from the table's entries alone, at O(capacity)."""
         return self.tree.build(self.leaves(table.read(), iota(table.capacity)))
 
 
-Specs = dict[str, TreeSpec]  # By the name of the part.
+# Both are by the name of the part whose tree it is.
+TreeSpecs = dict[str, TreeSpec]
+Leaves = dict[str, Array]  # The leaves of some slots.
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class SlotTable:
-    """Every change to the entries goes through here, with the specs, so that the trees follow."""
+    """Every method that changes entries takes the `TreeSpecs`, and keeps the trees in step."""
 
-    entries: Array  # int32[capacity, 4], packed and tiled
-    trees: dict[str, Nodes]  # derived from the entries
-    largest: Array  # float32[]; the default priority
-    counts: Count  # one for each field of Stats
+    entries: Array  # int32[capacity, 4], packed and tiled.
+    trees: dict[str, Nodes]  # They are derived from the entries.
+    max_priority: Array  # float32[]; the largest that was ever given, which is the default.
+    counts: Count  # The vector of counters of `stats.py`.
     capacity: int = dataclasses.field(metadata=STATIC)
-    uses: Array | None = None  # int32[capacity], tiled
+    uses: Array | None = None  # int32[capacity], tiled.
 
     @classmethod
-    def empty(cls, capacity: int, specs: Specs, *, uses: bool = False) -> "SlotTable":
-        entries = Tiling.of(capacity, (4,)).zeros(jnp.int32)
+    def empty(cls, capacity: int, specs: TreeSpecs, *, counts_uses: bool = False) -> "SlotTable":
+        entries = _entry_tiling(capacity).zeros(jnp.int32)
         trees = {name: spec.tree.empty() for name, spec in specs.items()}
-        used = Tiling.of(capacity).zeros(jnp.int32) if uses else None
-        return cls(entries, trees, jnp.ones((), jnp.float32), stats.zero_counts(), capacity, used)
+        uses = Tiling.of(capacity).zeros(jnp.int32) if counts_uses else None
+        max_priority = jnp.ones((), jnp.float32)
+        return cls(entries, trees, max_priority, stats.zero_counts(), capacity, uses)
+
+    # Reading.
 
     @property
-    def added(self) -> Count:
-        return stats.as_stats(self.counts).added
+    def no_slot(self) -> int:
+        return self.capacity
+
+    def counter(self, name: str) -> Count:
+        """Returns one of the counters. "added" is also the serial number of the newest item."""
+        return self.counts[stats.counter_index(name)]
 
     def read(self, slot: Array | None = None) -> Entries:
-        """The entries of some slots, or of all."""
+        """Returns the entries of some slots, or of all."""
         if slot is None:
-            return Entries.unpack(self._tiling.untile(self.entries), self._uses(slot))
+            packed = _entry_tiling(self.capacity).untile(self.entries)
+            return Entries.unpack(packed, self._read_uses(None))
         [entries] = run_kernel(
             "read_entries",
             functools.partial(_read_entries, self.capacity),
@@ -148,173 +88,194 @@ class SlotTable:
             inputs=[self.entries, slot.astype(jnp.int32)],
             results=[Entries.specs(slot.shape)],
         )
-        return entries._replace(uses=self._uses(slot))
+        return entries._replace(uses=self._read_uses(slot))
 
     def locate(self, ids: Ids) -> Array:
-        """The slot of each id's item, or no slot if it has left."""
-        return jnp.where(self.read(ids.slot).has(ids), ids.slot, self.capacity)
+        """Returns the slot of each id's item, or `no_slot` if the item has left."""
+        return jnp.where(self.read(ids.slot).matches(ids), ids.slot, self.no_slot)
 
-    def batch(self, draw: Draw, data: PyTree) -> Batch:
-        entries = self.read(draw.indices)
-        ids = Ids(draw.indices, entries.serial)
-        return Batch(data, draw.valid, ids, draw.probability, entries.priority, entries.version)
+    def after_one_more_use(
+        self, specs: TreeSpecs, slot: Array, is_used: Array
+    ) -> tuple[Array, Leaves]:
+        """Returns the uses that some slots would then have, and the leaves that depend on those."""
+        entries = self.read(slot)
+        assert entries.uses is not None
+        uses = jnp.minimum(entries.uses + is_used, MAX_USES)
+        entries = entries._replace(uses=uses)
+        leaves = {name: spec.leaves(entries, slot) for name, spec in specs.items() if spec.by_uses}
+        return uses, leaves
 
-    def tally(self, **amounts: ArrayLike) -> "SlotTable":
-        return dataclasses.replace(self, counts=stats.tally(self.counts, **amounts))
+    # Changes that leave the entries alone.
+
+    def increment(self, **amounts: ArrayLike) -> "SlotTable":
+        """Returns the table with an amount added to each named counter."""
+        return dataclasses.replace(self, counts=stats.increment(self.counts, **amounts))
 
     @compiled(donate="self")
-    def saw(self, priority: Array, where: Array) -> "SlotTable":
-        """Raises the default priority to the largest of these."""
-        return dataclasses.replace(self, largest=_raised(self.largest, priority, where))
+    def update_max_priority(self, priority: Array, where: Array) -> "SlotTable":
+        """Returns the table whose `max_priority` is at least each of the marked priorities."""
+        return dataclasses.replace(self, max_priority=_max_with(self.max_priority, priority, where))
 
     def with_tree(self, name: str, nodes: Nodes) -> "SlotTable":
         return dataclasses.replace(self, trees=self.trees | {name: nodes})
 
-    def write(self, specs: Specs, slot: Array, entries: Entries) -> "SlotTable":
-        """Replaces the entries of distinct slots. By default their items are unused."""
-        table = dataclasses.replace(self, entries=self._put(slot, entries.pack()))
-        return table.follow(specs, slot, entries)
+    def with_uses(self, slot: Array, uses: Array) -> "SlotTable":
+        """Returns the table with new uses in distinct slots. The caller must write their leaves."""
+        assert self.uses is not None
+        all_uses = Tiling.of(self.capacity).scatter_drop(self.uses, slot, uses, unique=True)
+        return dataclasses.replace(self, uses=all_uses)
 
-    def follow(self, specs: Specs, slot: Array, entries: Entries) -> "SlotTable":
-        """Finishes a `write`: sets the uses and the leaves of slots that now have these entries."""
+    def with_leaves(self, specs: TreeSpecs, slot: Array, leaves: Leaves) -> "SlotTable":
+        """Returns the table with new leaves at distinct slots, in the trees that `leaves` names."""
+        written = {
+            name: specs[name].tree.write(self.trees[name], slot, own_leaves, unique=True)
+            for name, own_leaves in leaves.items()
+        }
+        return dataclasses.replace(self, trees=self.trees | written)
+
+    def after_finding(self, slot: Array) -> "SlotTable":
+        """Returns an equal table that depends on `slot`, through a scatter that is all dropped.
+
+        XLA then orders the read that found the slots before later writes, and need not copy
+        `entries`. Two rows are enough, and XLA would make a scatter of one a slice update.
+        """
+        return self._erase(self.no_slot + slot[:2])
+
+    # Changes to the entries.
+
+    def write(self, specs: TreeSpecs, slot: Array, entries: Entries) -> "SlotTable":
+        """Returns the table with new entries in distinct slots. Their uses are 0 by default."""
+        table = self._write_packed(slot, entries.pack())
+        return table.write_uses_and_leaves(specs, slot, entries)
+
+    def write_uses_and_leaves(self, specs: TreeSpecs, slot: Array, entries: Entries) -> "SlotTable":
+        """Does the second half of `write`, once the packed entries are in their slots."""
         if self.uses is None:
-            return self._write_leaves(specs, slot, entries, unique=True)
+            return self._update_trees(specs, slot, entries, unique=True)
         uses = jnp.zeros_like(slot) if entries.uses is None else entries.uses
         table = self.with_uses(slot, uses)
-        return table._write_leaves(specs, slot, entries._replace(uses=uses), unique=True)
+        return table._update_trees(specs, slot, entries._replace(uses=uses), unique=True)
 
-    def used(self, specs: Specs, slot: Array, times: Array) -> tuple[Array, dict[str, Array]]:
-        """The uses that some slots would then have, and their leaves in the trees that follow."""
-        entries = self.read(slot)
-        assert entries.uses is not None
-        entries = entries._replace(uses=(uses := jnp.minimum(entries.uses + times, MOST_USES)))
-        return uses, {
-            name: spec.leaves(entries, slot) for name, spec in specs.items() if spec.by_uses
-        }
-
-    def with_uses(self, slot: Array, uses: Array) -> "SlotTable":
-        """Sets those of distinct slots. `free` then writes their leaves."""
-        assert self.uses is not None
-        tiling = Tiling.of(self.capacity)
-        return dataclasses.replace(self, uses=tiling.put(self.uses, slot, uses, unique=True))
-
-    def free(
-        self, specs: Specs, slot: Array, leaving: Array, cleared: dict[str, Array]
+    def update_priorities(
+        self, specs: TreeSpecs, ids: Ids, priority: Array, mask: Array, is_valid: Array
     ) -> "SlotTable":
-        """Frees distinct slots where `leaving`. The others get back what a draw `cleared`."""
-        freed, trees = jnp.where(leaving, slot, self.capacity), {}
-        for name, (tree, *_) in specs.items():
-            old = cleared.get(name, jnp.zeros((len(slot), *tree.blank.shape), tree.blank.dtype))
-            at = slot if name in cleared else freed
-            trees[name] = tree.write(self.trees[name], at, tree.blanked(old, leaving), unique=True)
+        """Sets the valid priorities of the items that are still stored, and counts the invalid."""
+        packed, max_priority, counts, slot, entries = run_kernel(
+            "set_priorities",
+            functools.partial(_set_priorities, self.capacity),
+            sizes=[self.capacity, stats.counter_index("ignored_updates")],
+            updated=[self.entries, self.max_priority, self.counts],
+            inputs=[ids, lax.stop_gradient(priority), mask, is_valid],
+            results=[ids.slot, Entries.specs(ids.slot.shape)],
+        )
+        table = dataclasses.replace(self, entries=packed, max_priority=max_priority, counts=counts)
+        entries = entries._replace(uses=self._read_uses(slot))
+        return table._update_trees(specs, slot, entries, unique=False)
+
+    def free(self, specs: TreeSpecs, slot: Array, leaving: Array, staying: Leaves) -> "SlotTable":
+        """Returns the table with those of some distinct slots freed that are `leaving`.
+
+        In the trees that `staying` names, the other slots get these leaves in the same write.
+        """
+        freed = jnp.where(leaving, slot, self.no_slot)
+        trees = {}
+        for name, spec in specs.items():
+            tree = spec.tree
+            if name in staying:
+                target = slot
+                leaves = staying[name]
+            else:
+                target = freed
+                leaves = jnp.zeros((len(slot), *tree.identity.shape), tree.identity.dtype)
+            leaves = tree.cleared(leaves, leaving)
+            trees[name] = tree.write(self.trees[name], target, leaves, unique=True)
         return dataclasses.replace(self._erase(freed), trees=trees)
 
-    def restore(self, specs: Specs, slot: Array, cleared: dict[str, Array]) -> "SlotTable":
-        """Returns the table with the leaves that a distinct draw `cleared` put back."""
-        restored = {
-            name: specs[name].tree.write(self.trees[name], slot, leaves, unique=True)
-            for name, leaves in cleared.items()
-        }
-        return dataclasses.replace(self, trees=self.trees | restored)
-
-    def after(self, slot: Array) -> "SlotTable":
-        """The same table, by a write of nothing that waits for these slots to be found.
-
-        Later writes then wait for that read too. Otherwise XLA would copy the entries for it.
-        """
-        return self._erase(self.capacity + slot[:2])
-
-    def sweep(self, specs: Specs, leaving: Array) -> "SlotTable":
-        """Frees the slots marked in bool[capacity], at O(capacity)."""
-        packed = jnp.where(leaving[:, None], 0, self._tiling.untile(self.entries))
+    def free_marked(self, specs: TreeSpecs, leaving: Array) -> "SlotTable":
+        """Returns the table with the slots freed that bool[capacity] marks, at O(capacity)."""
+        tiling = _entry_tiling(self.capacity)
+        packed = jnp.where(leaving[:, None], 0, tiling.untile(self.entries))
         trees = {name: spec.tree.without(self.trees[name], leaving) for name, spec in specs.items()}
-        return dataclasses.replace(self, entries=self._tiling.tile(packed), trees=trees)
+        return dataclasses.replace(self, entries=tiling.tile(packed), trees=trees)
 
-    def rebuild(self, specs: Specs, entries: Entries) -> "SlotTable":
-        """Replaces all entries, and builds the trees from them, at O(capacity)."""
+    def rebuild(self, specs: TreeSpecs, entries: Entries) -> "SlotTable":
+        """Returns the table with all entries replaced and its trees built anew, at O(capacity)."""
         uses = None if entries.uses is None else Tiling.of(self.capacity).tile(entries.uses)
-        table = dataclasses.replace(self, entries=self._tiling.tile(entries.pack()), uses=uses)
+        packed = _entry_tiling(self.capacity).tile(entries.pack())
+        table = dataclasses.replace(self, entries=packed, uses=uses)
         trees = {name: spec.build(table) for name, spec in specs.items()}
         return dataclasses.replace(table, trees=trees)
 
-    def update(
-        self, specs: Specs, ids: Ids, priority: Array, mask: Array, good: Array
-    ) -> "SlotTable":
-        """Sets the `good` priorities of the items that are still stored, and counts the others."""
-        packed, largest, counts, slot, entries = run_kernel(
-            "set_priorities",
-            functools.partial(_set_priorities, self.capacity),
-            sizes=[self.capacity, *stats.places("ignored_updates")],
-            updated=[self.entries, self.largest, self.counts],
-            inputs=[ids, lax.stop_gradient(priority), mask, good],
-            results=[ids.slot, Entries.specs(ids.slot.shape)],
-        )
-        table = dataclasses.replace(self, entries=packed, largest=largest, counts=counts)
-        return table._write_leaves(
-            specs, slot, entries._replace(uses=self._uses(slot)), unique=False
-        )
-
-    @property
-    def _tiling(self) -> Tiling:
-        return Tiling.of(self.capacity, (4,))
-
     def _erase(self, slot: Array) -> "SlotTable":
-        zeros = jnp.zeros((len(slot), 4), jnp.int32)
-        return dataclasses.replace(self, entries=self._put(slot, zeros))
+        return self._write_packed(slot, jnp.zeros((len(slot), 4), jnp.int32))
 
-    def _put(self, slot: Array, packed: Array) -> Array:
+    def _write_packed(self, slot: Array, packed: Array) -> "SlotTable":
         for nodes in self.trees.values():  # Their last writes may have read the entries.
-            slot = jnp.where(after(nodes.root), slot, self.capacity)
-        return scatter_rows(self._tiling, self.entries, slot, packed, stop=self.capacity)
+            slot = jnp.where(true_after(nodes.root), slot, self.no_slot)
+        tiling = _entry_tiling(self.capacity)
+        entries = scatter_rows(tiling, self.entries, slot, packed, stop=self.capacity)
+        return dataclasses.replace(self, entries=entries)
 
-    def _uses(self, slot: Array | None) -> Array | None:
+    def _read_uses(self, slot: Array | None) -> Array | None:
         if self.uses is None:
             return None
         tiling = Tiling.of(self.capacity)
-        return tiling.untile(self.uses) if slot is None else pin(tiling.take(self.uses, slot))
+        if slot is None:
+            return tiling.untile(self.uses)
+        return materialize(tiling.gather_fill(self.uses, slot))
 
-    def _write_leaves(
-        self, specs: Specs, slot: Array, entries: Entries, *, unique: bool
+    def _update_trees(
+        self, specs: TreeSpecs, slot: Array, entries: Entries, *, unique: bool
     ) -> "SlotTable":
-        trees = {
-            name: spec.tree.write(self.trees[name], slot, spec.leaves(entries, slot), unique=unique)
-            for name, spec in specs.items()
-        }
+        trees = {}
+        for name, spec in specs.items():
+            leaves = spec.leaves(entries, slot)
+            trees[name] = spec.tree.write(self.trees[name], slot, leaves, unique=unique)
         return dataclasses.replace(self, trees=trees)
 
 
-# What the kernels of `native/table.cc` do, in JAX.
+def _entry_tiling(capacity: int) -> Tiling:
+    return Tiling.of(capacity, (4,))
+
+
+def _max_with(max_priority: Array, priority: Array, where: Array) -> Array:
+    # These are compared as integers. XLA hands a maximum of floats to a library, and so cuts a
+    # CPU loop in pieces.
+    largest = jnp.max(to_sortable(priority), where=where, initial=0)
+    return jnp.maximum(max_priority, from_sortable(largest))
+
+
+# The references of the kernels in `native/table.cc`.
 
 
 def _read_entries(capacity: int, packed: Array, slot: Array) -> list[Entries]:
-    # Fetched in a loop that does nothing else, where a CPU overlaps the cache misses.
-    rows = settle(Tiling.of(capacity, (4,)).peek(packed, slot))
-    real = (slot >= 0) & (slot < capacity)
-    return [Entries.unpack(jnp.where(real[..., None], rows, 0), None)]
+    # They are fetched in a loop that does nothing else, where a CPU overlaps the cache misses.
+    rows = materialize_on_cpu(_entry_tiling(capacity).gather_clip(packed, slot))
+    is_in_range = (slot >= 0) & (slot < capacity)
+    return [Entries.unpack(jnp.where(is_in_range[..., None], rows, 0))]
 
 
 def _set_priorities(
     capacity: int,
     packed: Array,
-    largest: Array,
+    max_priority: Array,
     counts: Count,
     ids: Ids,
     priority: Array,
     mask: Array,
-    good: Array,
+    is_valid: Array,
 ) -> tuple[Array, Array, Count, Array, Entries]:
-    tiling = Tiling.of(capacity, (4,))
+    tiling = _entry_tiling(capacity)
     [old] = _read_entries(capacity, packed, ids.slot)
-    meant = mask & old.has(ids)
-    # Both ways of being no slot are in one array, so that the tests above run once.
-    slot = pin(jnp.where(meant & good, ids.slot, capacity + meant.astype(jnp.int32)))
-    packed = put_largest(packed, tiling.element(slot, _PRIORITY), sortable(priority))
-    largest = _raised(largest, priority, slot < capacity)
-    counts = stats.tally(counts, ignored_updates=count(slot > capacity))
-    # Read back, so that rows with the same id agree on their leaf.
-    return packed, largest, counts, slot, Entries.unpack(tiling.take(packed, slot), None)
-
-
-def _raised(largest: Array, priority: Array, where: Array) -> Array:
-    # As integers: XLA hands a maximum of floats to a library, and so cuts a CPU loop in pieces.
-    return jnp.maximum(largest, _unsort(jnp.max(sortable(priority), where=where, initial=0)))
+    is_stored = mask & old.matches(ids)
+    # A skipped row gets `capacity`, and an invalid one `capacity + 1`. One array then tells all
+    # three cases apart, so that the tests above run once.
+    is_updated = is_stored & is_valid
+    slot = materialize(jnp.where(is_updated, ids.slot, capacity + is_stored.astype(jnp.int32)))
+    elements = tiling.element_index(slot, PRIORITY_COLUMN)
+    packed = scatter_largest(packed, elements, to_sortable(priority))
+    max_priority = _max_with(max_priority, priority, slot < capacity)
+    counts = stats.increment(counts, ignored_updates=count(slot > capacity))
+    # The entries are read back, so that rows with the same id agree on their leaf.
+    entries = Entries.unpack(tiling.gather_fill(packed, slot))
+    return packed, max_priority, counts, slot, entries

@@ -1,80 +1,94 @@
 """Finds the slots of the steps and observations around one drawn step."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._backend.indexing import peek
+from jaxreplay._backend.indexing import gather_clip
 from jaxreplay._base.records import Step
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._index.step_rings import StepInfo, StepRings
 from jaxreplay._storage.storage import Storage
 
 
 class Reads(NamedTuple):
-    """What a view reads for one row: first as slots, and then with the rows in their place."""
+    """What a view reads. `step` and `obs` hold slots, until `from_storage` puts the rows there."""
 
-    step: Any  # of steps, without their observations and flags
-    obs: tuple[Any, ...]  # of observations
-    info: StepInfo  # of the same steps
-    notes: Any = None  # whatever else the view learned from the index
+    step: PyTree  # Steps, without their observations and flags.
+    obs: tuple[PyTree, ...]  # Any number of sets of observations.
+    info: StepInfo  # The info of the steps.
+    notes: PyTree = None  # Whatever else the view has learned from the index.
 
     def from_storage(self, steps: Storage, obs: Storage) -> "Reads":
         return self._replace(step=steps.read(self.step), obs=tuple(map(obs.read, self.obs)))
 
-    def steps(self) -> Step:
-        """Whole steps, once the rows that `Cursor.steps` asks for are read."""
-        ends = {"terminated": self.info.terminated, "truncated": self.info.truncated}
-        return self.step._replace(obs=self.obs[0], next_obs=self.obs[1], **ends)
+    def as_steps(self) -> Step:
+        """Returns steps with all their fields, once the rows of `Cursor.steps` have been read."""
+        return self.step._replace(
+            obs=self.obs[0],
+            next_obs=self.obs[1],
+            terminated=self.info.terminated,
+            truncated=self.info.truncated,
+        )
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """Offsets count from the drawn step, in its environment's ring, and may have any shape.
+    """A drawn step. A *shift* counts steps from it in its environment, and may have any shape.
 
-    Where `where` is false, and everywhere if the row is not `valid`, there is no slot.
+    Methods give `no_slot` where `where` is false, and everywhere if the row is not `valid`.
     """
 
     rings: StepRings
     slot: Array  # int32[]
     valid: Array  # bool[]
 
-    def info(self, offset: Array | int = 0, where: Array | bool = True) -> StepInfo:
-        return self.rings.read(self._slot(self.slot + offset, where))
+    def info(self, shift: Array | int = 0, where: Array | bool = True) -> StepInfo:
+        """Returns the info of the steps at these shifts."""
+        return self.rings.read(self._in_own_ring(self.slot + shift, where))
 
-    def steps(self, offset: Array | int = 0, where: Array | bool = True) -> Reads:
-        info = self.info(offset, where)
-        obs = self._slot(info.row, where), self._slot(info.row + 1, where)
-        return Reads(self._slot(self.slot + offset, where), obs, info)
+    def steps(self, shift: Array | int = 0, where: Array | bool = True) -> Reads:
+        """Returns the slots of the steps at these shifts, and of both their observations."""
+        info = self.info(shift, where)
+        obs = self._in_own_ring(info.obs_index, where)
+        next_obs = self._in_own_ring(info.obs_index + 1, where)
+        return Reads(self._in_own_ring(self.slot + shift, where), (obs, next_obs), info)
 
-    def obs(self, offset: Array | int, where: Array | bool = True) -> Array:
-        """The slots of observations of the drawn step's episode."""
-        return self._slot(self.info().row + offset, where)
+    def obs_slots(self, shift: Array | int, where: Array | bool = True) -> Array:
+        """Returns the slots of the observations at these shifts, within the step's episode."""
+        return self._in_own_ring(self.info().obs_index + shift, where)
 
-    def steps_before(self) -> Array:
-        """How many earlier steps of the episode are stored."""
-        return jnp.minimum(self.info().clock, self._turn)
+    def num_steps_before(self) -> Array:
+        """Returns how many earlier steps of the episode are stored."""
+        return jnp.minimum(self.info().episode_step, self._offset)
 
-    def steps_left(self) -> Array:
-        """How many later steps of the episode are stored, by bisection."""
-        rings, row = self.rings, self.info().row
-        stored = peek(rings.sizes, self.slot // rings.length) - 1 - self._turn
+    def num_steps_after(self) -> Array:
+        """Returns how many later steps of the episode are stored. It finds them by bisection."""
+        rings = self.rings
+        obs_index = self.info().obs_index
+        env = self.slot // rings.length
+        num_later_in_ring = gather_clip(rings.sizes, env) - 1 - self._offset
+        num_bits = (rings.length - 1).bit_length()
 
-        def extend(i: Array, known: Array) -> Array:
-            # An episode's end puts one more observation between two steps.
-            far = known + (1 << (bits - 1 - i))
-            same = (self.info(far).row - row) % rings.length == far
-            return jnp.where(same & (far <= stored), far, known)
+        def try_next_bit(i: Array, num_known: Array) -> Array:
+            shift = num_known + (1 << (num_bits - 1 - i))
+            # An episode's end would have put one more observation between the two steps.
+            is_same_episode = (self.info(shift).obs_index - obs_index) % rings.length == shift
+            return jnp.where(is_same_episode & (shift <= num_later_in_ring), shift, num_known)
 
-        bits = (rings.length - 1).bit_length()
-        return lax.fori_loop(jnp.int32(0), jnp.int32(bits), extend, jnp.zeros_like(row))
+        first_bit, stop_bit = jnp.int32(0), jnp.int32(num_bits)
+        return lax.fori_loop(first_bit, stop_bit, try_next_bit, jnp.zeros_like(obs_index))
 
     @property
-    def _turn(self) -> Array:
+    def _offset(self) -> Array:
+        """How many steps of the ring are older."""
         rings = self.rings
-        return (self.slot - peek(rings.head, self.slot // rings.length)) % rings.length
+        env = self.slot // rings.length
+        return (self.slot - gather_clip(rings.head, env)) % rings.length
 
-    def _slot(self, place: Array, where: Array | bool) -> Array:
-        slot = self.slot - self.slot % self.rings.length + place % self.rings.length
-        return jnp.where(self.valid & where, slot, self.rings.capacity)
+    def _in_own_ring(self, ring_index: Array, where: Array | bool) -> Array:
+        first_slot = self.slot - self.slot % self.rings.length
+        slot = first_slot + ring_index % self.rings.length
+        return jnp.where(self.valid & where, slot, self.rings.no_slot)

@@ -9,43 +9,41 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._backend.cpu import chase
-from jaxreplay._backend.indexing import iota, is_last, peek
-from jaxreplay._backend.numbers import count, ranks
+from jaxreplay._backend.cpu import pointer_jump
+from jaxreplay._backend.indexing import NO_INDEX, gather_clip, iota, is_last_occurrence
+from jaxreplay._backend.numbers import count, count_before
 from jaxreplay._base import random
-from jaxreplay._base.stats import Count, as_stats
+from jaxreplay._base.count import Count
 from jaxreplay._common.pytrees import pytree_dataclass
-from jaxreplay._index.least import LeastTree
+from jaxreplay._index.entries import Entries, priority_key
+from jaxreplay._index.min_tree import INDEX_WORD, MinTree
 from jaxreplay._index.ring import Ring
-from jaxreplay._index.table import Entries, SlotTable, TreeSpec, rank_of
-from jaxreplay._parts.part import Part, Traits, name_of
+from jaxreplay._index.table import SlotTable, TreeSpec
+from jaxreplay._parts.part import Part, Traits
 
 
 class Placement(NamedTuple):
-    ring: Ring  # after the rows are in
-    slot: Array  # int32[n]; where each row goes, if it is accepted
+    """Where the rows of a batch go."""
+
+    ring: Ring  # The ring with the rows in it.
+    slot: Array  # int32[n]; where each row goes, if it is accepted.
     accepted: Array  # bool[n]
-    stays: Array  # bool[n]; accepted, and not displaced by a later row of the batch
+    stays: Array  # bool[n]; whether a row is accepted, and no later row of the batch displaces it.
 
 
-# Places the rows marked in bool[n] as if they came one at a time, in free slots first.
+# It places the rows that bool[n] marks, as if they came one at a time, and in free slots first.
 Placer = Callable[[Array], Placement]
+
+_CHOOSES_AMONG_ALL = Traits(
+    by_age=False, why_unshardable="it chooses among all items, and a shard sees only its own"
+)
 
 
 @dataclass(frozen=True)
 class Overflow(Part, abc.ABC):
     @abc.abstractmethod
-    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array) -> Placer:
-        """How a batch would be placed. It may be asked about several choices of rows."""
-
-
-def placer(overflow: Overflow, table: SlotTable, ring: Ring, priority: Array, key: Array) -> Placer:
-    return overflow._placer(table, ring, priority, key)
-
-
-_AMONG_ALL = Traits(
-    by_age=False, unshardable="it chooses among all items, and a shard sees only its own"
-)
+    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array | None) -> Placer:
+        """Returns what places a batch. Under `unique`, it is tried on several choices of rows."""
 
 
 @pytree_dataclass
@@ -55,8 +53,8 @@ class DropOldest(Overflow):
 
     _traits = Traits(by_age=True)
 
-    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array) -> Placer:
-        return functools.partial(wrap_around, ring)
+    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array | None) -> Placer:
+        return functools.partial(replace_oldest, ring)
 
 
 @pytree_dataclass
@@ -64,8 +62,8 @@ class DropOldest(Overflow):
 class Reject(Overflow):
     """A full buffer refuses new rows."""
 
-    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array) -> Placer:
-        return functools.partial(fill, ring)
+    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array | None) -> Placer:
+        return functools.partial(fill_free_slots, ring)
 
 
 @pytree_dataclass
@@ -76,19 +74,22 @@ class DropLowest(Overflow):
     If several items tie for the lowest, the oldest is replaced.
     """
 
-    _traits = _AMONG_ALL._replace(scored=True, indexed=True)
+    _traits = _CHOOSES_AMONG_ALL._replace(scored=True, keeps_tree=True)
 
-    def _spec(self, capacity: int) -> TreeSpec:
+    def _tree_spec(self, capacity: int) -> TreeSpec:
+        tree = MinTree(capacity)
+
         def leaves(entries: Entries, slot: Array) -> Array:
             serial = entries.serial
-            columns = [rank_of(entries.priority), serial.high, serial.low, slot.astype(jnp.uint32)]
-            return jnp.where(entries.live[:, None], jnp.stack(columns, axis=-1), tree.blank[None])
+            words = priority_key(entries.priority), serial.high, serial.low, slot.astype(jnp.uint32)
+            is_drawable = entries.drawable[:, None]
+            return jnp.where(is_drawable, jnp.stack(words, axis=-1), tree.identity[None])
 
-        return TreeSpec(tree := LeastTree(capacity), leaves)
+        return TreeSpec(tree, leaves)
 
-    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array) -> Placer:
-        lowest = LeastTree(ring.capacity).least(table.trees[name_of(self)], len(priority))
-        return functools.partial(_outrank, ring, lowest, rank_of(priority))
+    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array | None) -> Placer:
+        lowest = MinTree(ring.capacity).least(table.trees[self._name], len(priority))
+        return functools.partial(_replace_lowest, ring, lowest, priority_key(priority))
 
 
 @pytree_dataclass
@@ -99,61 +100,77 @@ class Reservoir(Overflow):
     Every row seen is then equally likely to be stored (Algorithm R in Vitter 1985).
     """
 
-    _traits = _AMONG_ALL._replace(random=True)
+    _traits = _CHOOSES_AMONG_ALL._replace(random=True)
 
-    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array) -> Placer:
-        stats = as_stats(table.counts)
-        return functools.partial(_reservoir, ring, stats.added + stats.refused_full, key)
-
-
-def fill(ring: Ring, wanted: Array) -> Placement:
-    """Places rows in free slots while there are any."""
-    turn = ranks(wanted)
-    fits = wanted & (turn < ring.capacity - ring.size)
-    return Placement(ring.grow(count(fits)), ring.next(turn), fits, fits)
+    def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array | None) -> Placer:
+        assert key is not None
+        num_seen = table.counter("added") + table.counter("refused_full")
+        return functools.partial(_reservoir, ring, num_seen, key)
 
 
-def wrap_around(ring: Ring, wanted: Array) -> Placement:
+def fill_free_slots(ring: Ring, wanted: Array) -> Placement:
+    """Places rows in free slots while there are any, and refuses the rest."""
+    rank = count_before(wanted)
+    fits = wanted & (rank < ring.capacity - ring.size)
+    return Placement(ring.grow(count(fits)), ring.next_slots(rank), accepted=fits, stays=fits)
+
+
+def replace_oldest(ring: Ring, wanted: Array) -> Placement:
     """Places rows in free slots, and then in those of the oldest items."""
-    rank, n = ranks(wanted), count(wanted)
-    slot = ring.next(rank)
-    return Placement(ring.grow(n), slot, wanted, wanted & (n - rank <= ring.capacity))
+    rank = count_before(wanted)
+    num_wanted = count(wanted)
+    slot = ring.next_slots(rank)
+    grown = ring.grow(num_wanted)
+    is_among_last = num_wanted - rank <= ring.capacity
+    return Placement(grown, slot, accepted=wanted, stays=wanted & is_among_last)
 
 
-def _outrank(ring: Ring, lowest: Array, rank: Array, wanted: Array) -> Placement:
-    """Places n rows, given the leaves of the n lowest items: no other can be displaced.
+def _replace_lowest(ring: Ring, lowest: Array, row_key: Array, wanted: Array) -> Placement:
+    """Places n rows, given the leaves of the n lowest items, since no other can be displaced.
 
-    A row gets in if fewer than `capacity` items and earlier rows rank as high. The lowest item
-    is always the one displaced, and later arrivals are higher, so items leave in ascending order.
+    A row gets in if fewer than `capacity` items and earlier rows are as high. It is always the
+    lowest item that is displaced, and later arrivals are higher, so items leave in ascending order.
     """
-    n, free, lowest_slot = len(wanted), ring.capacity - ring.size, lowest[:, 3].astype(jnp.int32)
-    earlier = jnp.tri(n, k=-1, dtype=bool)
-    below = count(lowest[None, :, 0] < rank[:, None], axis=1)
-    ahead = count(earlier & wanted[None] & (rank[None] >= rank[:, None]), axis=1)
-    accepted = wanted & (ahead < free + below)
-    ring, slot, fits, _ = fill(ring, accepted)
+    n = len(wanted)
+    num_free = ring.capacity - ring.size
+    item_slot = lowest[:, INDEX_WORD].astype(jnp.int32)
+    item_key = lowest[:, 0]
+    is_earlier = jnp.tri(n, k=-1, dtype=bool)
+
+    num_lower_items = count(item_key[None] < row_key[:, None], axis=1)
+    is_earlier_row = is_earlier & wanted[None]
+    num_rows_as_high = count(is_earlier_row & (row_key[None] >= row_key[:, None]), axis=1)
+    accepted = wanted & (num_rows_as_high < num_free + num_lower_items)
+    ring, free_slot, has_free_slot, _ = fill_free_slots(ring, accepted)
     if n == 1:
-        return Placement(ring, jnp.where(fits, slot, lowest_slot), accepted, accepted)
+        return Placement(ring, jnp.where(has_free_slot, free_slot, item_slot), accepted, accepted)
 
-    # Items and then rows, so that ties go to the oldest.
-    contenders = jnp.concatenate([lowest[:, 0], jnp.where(accepted, rank, ~jnp.uint32(0))])
-    loser = peek(jnp.argsort(contenders).astype(jnp.int32), ranks(accepted) - free)
+    # The candidates to leave are the items and then the rows, so that ties go to the oldest.
+    candidate_key = jnp.concatenate([item_key, jnp.where(accepted, row_key, ~jnp.uint32(0))])
+    lowest_first = jnp.argsort(candidate_key).astype(jnp.int32)
+    displaced = gather_clip(lowest_first, count_before(accepted) - num_free)
+
     # A row that displaces an earlier row takes the slot which that one took.
-    heirs = jnp.concatenate([iota(n), jnp.where(accepted & ~fits, loser, n + iota(n))])
-    slot = peek(jnp.concatenate([lowest_slot, slot]), chase(heirs, n)[n:])
-    displaced = (earlier.T & accepted[None] & (slot[None] == slot[:, None])).any(axis=1)
-    return Placement(ring, slot, accepted, accepted & ~displaced)
+    row_takes_slot_of = jnp.where(accepted & ~has_free_slot, displaced, n + iota(n))
+    takes_slot_of = jnp.concatenate([iota(n), row_takes_slot_of])
+    candidate_slot = jnp.concatenate([item_slot, free_slot])
+    slot = gather_clip(candidate_slot, pointer_jump(takes_slot_of, n)[n:])
+    is_displaced = (is_earlier.T & accepted[None] & (slot[None] == slot[:, None])).any(axis=1)
+    return Placement(ring, slot, accepted, stays=accepted & ~is_displaced)
 
 
-def _reservoir(ring: Ring, seen: Count, key: Array, wanted: Array) -> Placement:
+def _reservoir(ring: Ring, num_seen: Count, key: Array, wanted: Array) -> Placement:
     """Places rows by Algorithm R. The choice for a row depends on the key and its number alone.
 
     So it does not matter how the rows are batched, and one key may serve every add.
     """
-    ring, slot, fits, _ = fill(ring, wanted)
-    number = seen + (ranks(wanted) + 1)
+    ring, free_slot, has_free_slot, _ = fill_free_slots(ring, wanted)
+    number = num_seen + (count_before(wanted) + 1)
     coarse, fine, slot_high, slot_low = random.numbered_words(key, 4, number)
-    luck = (coarse + random.fractions(fine)) * 2.0**-32
-    accepted = fits | (wanted & (luck * number.astype(jnp.float32) <= ring.capacity))
-    slot = jnp.where(fits, slot, random.scaled(slot_high, slot_low, ring.size))
-    return Placement(ring, slot, accepted, accepted & is_last(jnp.where(accepted, slot, -1)))
+    fraction = (coarse + random.fractions(fine)) * 2.0**-32  # Two words keep tiny ones exact.
+    replaces_item = wanted & (fraction * number.astype(jnp.float32) <= ring.capacity)
+    accepted = has_free_slot | replaces_item
+    random_slot = random.integers_from_words(slot_high, slot_low, ring.size)
+    slot = jnp.where(has_free_slot, free_slot, random_slot)
+    stays = accepted & is_last_occurrence(jnp.where(accepted, slot, NO_INDEX))
+    return Placement(ring, slot, accepted, stays)

@@ -3,133 +3,30 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreplay._backend.indexing import iota, peek, put
-from jaxreplay._backend.jit import largest_of_all
-from jaxreplay._backend.numbers import count, flush, is_negative, ranks
-from jaxreplay._backend.versions import fori_loop
+from jaxreplay._backend.indexing import gather_clip, iota
+from jaxreplay._backend.numbers import count, is_negative, zero_subnormals
 from jaxreplay._base import checks, random
 from jaxreplay._common.pytrees import STATIC, is_traced, pytree_dataclass
-from jaxreplay._index.least import LevelTree
+from jaxreplay._index.draw import Draw
+from jaxreplay._index.entries import Entries, priority_key
 from jaxreplay._index.ring import Ring
-from jaxreplay._index.table import Entries, SlotTable, TreeSpec, rank_of
-from jaxreplay._index.tree import FLOAT_MAX, Draw, Nodes, SoftmaxTree, SumTree, WeightTree
-from jaxreplay._parts.part import Part, Traits, name_of
+from jaxreplay._index.sampling_trees import FLOAT_MAX, FewestUsesTree, SoftmaxTree, SumTree
+from jaxreplay._index.table import SlotTable, TreeSpec
+from jaxreplay._index.tree import Nodes
+from jaxreplay._index.weight_tree import WeightTree
+from jaxreplay._parts.part import Traits
+from jaxreplay._parts.sampler_base import DistinctDraw, Pool, Sampler
 
-
-class Order(Protocol):
-    """Lists the slots that can be drawn: those at places 0 to `size - 1`."""
-
-    @property
-    def capacity(self) -> int: ...
-
-    @property
-    def size(self) -> Array: ...
-
-    def at(self, place: Array) -> Array: ...
-
-    def end(self, table: SlotTable, n: int, *, newest: bool) -> Array | None:
-        """The `n` oldest or newest, and then no slot; or None if it would have to sort them all."""
-
-
-Cleared = tuple[Nodes, Array] | None  # A tree with its drawn leaves cleared, and those leaves.
-
-
-class Pool(NamedTuple):
-    """A sampler, and what it draws from."""
-
-    sampler: "Sampler"
-    table: SlotTable
-    order: Order
-    nodes: Nodes | None  # the sampler's tree, if the table keeps it
-
-    def can_draw(self) -> Array:
-        return self.sampler._can_draw(self)
-
-    def total(self) -> Array:
-        return self.sampler._total(self)
-
-    def draw(self, key: Array, n: int) -> Draw:
-        return self.sampler._draw(self, key, n)
-
-    def draw_distinct(self, key: Array, n: int) -> tuple[Draw, SlotTable, dict[str, Array]]:
-        """Returns the draw, the table with the drawn leaves cleared, and those leaves."""
-        draw, cleared = self.sampler._draw_distinct(self, key, n)
-        if cleared is None:
-            return draw, self.table, {}
-        (nodes, leaves), name = cleared, name_of(self.sampler)
-        return draw, self.table.with_tree(name, nodes), {name: leaves}
-
-    def remove(self, ring: Ring, slot: Array) -> Ring:
-        return self.sampler._remove(ring, slot)
-
-    def remove_some(self, ring: Ring, slot: Array, leaving: Array) -> Ring:
-        return self.sampler._remove_some(ring, slot, leaving)
-
-
-def accepts(sampler: "Sampler", priority: Array, capacity: int) -> Array:
-    return sampler._accepts(priority, capacity)
-
-
-def check_table(sampler: "Sampler", table: SlotTable) -> None:
-    sampler._check(table)
-
-
-def weighs_every_item(sampler: "Sampler") -> bool:
-    return sampler._weighs_every_item()
-
-
-_SURELY_NORMAL = 1e-30  # Well above the float32 values that count as 0.
-_BY_WEIGHT = Traits(random=True, unshardable="it weighs each item against all the others")
-_IN_ORDER = Traits(unshardable="shards share no strict order")
-
-
-@dataclass(frozen=True)
-class Sampler(Part, abc.ABC):
-    def _accepts(self, priority: Array, capacity: int) -> Array:
-        """Which priorities a buffer with this sampler may hold."""
-        return jnp.isfinite(priority)
-
-    def _check(self, table: SlotTable) -> None:
-        """Raises if it can tell, on the host, that a draw from this table would be wrong."""
-        return
-
-    def _weighs_every_item(self) -> bool:
-        """Returns whether an item can be drawn whatever its priority. It cannot be traced."""
-        return True
-
-    def _can_draw(self, pool: Pool) -> Array:
-        return pool.order.size > 0
-
-    def _total(self, pool: Pool) -> Array:
-        raise ValueError(f"{self} has no total weight.")
-
-    def _draw(self, pool: Pool, key: Array, n: int) -> Draw:
-        """`n` slots, with replacement if the sampler is random."""
-        return self._draw_distinct(pool, key, n)[0]
-
-    @abc.abstractmethod
-    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, Cleared]:
-        """Up to `n` distinct slots, valid rows first."""
-
-    def _remove(self, ring: Ring, slot: Array) -> Ring:
-        """Frees the slots of such a draw."""
-        return ring.remove(slot)
-
-    def _remove_some(self, ring: Ring, slot: Array, leaving: Array) -> Ring:
-        row = jnp.where(leaving, ranks(leaving), -1)
-        slot = put(jnp.full_like(slot, ring.capacity), row, slot, unique=True)
-        if not ring.by_age:
-            return ring.remove(slot)
-        # That is a scan, so skip it if no item is removed. A loop avoids a branch's copy.
-        rounds = largest_of_all(leaving.astype(jnp.int32))
-        return fori_loop(rounds, lambda _, ring: ring.remove(slot), ring)
+_SURELY_NORMAL = 1e-30  # This is well above the float32 values that count as 0.
+_BY_WEIGHT = Traits(random=True, why_unshardable="it weighs each item against all the others")
+_IN_ORDER = Traits(why_unshardable="shards share no strict order")
 
 
 @pytree_dataclass
@@ -139,65 +36,74 @@ class Uniform(Sampler):
 
     _traits = Traits(random=True, uniform=True)
 
-    def _total(self, pool: Pool) -> Array:
+    def _draw(self, pool: Pool, key: Array | None, n: int) -> Draw:
+        assert key is not None
+        order = pool.order
+        slot = order.slot_at(random.integers(key, n, order.size))
+        return Draw.where(order.size > 0, slot, 1 / order.size, order.no_slot)
+
+    def _draw_distinct(self, pool: Pool, key: Array | None, n: int) -> DistinctDraw:
+        assert key is not None
+        order = pool.order
+        slot = order.slot_at(random.distinct_integers(key, n, order.size))
+        draw = Draw.where(iota(n) < order.size, slot, 1 / order.size, order.no_slot)
+        return DistinctDraw(draw, pool.table, cleared={})
+
+    def _total_weight(self, pool: Pool) -> Array:
         return pool.order.size.astype(jnp.float32)
-
-    def _draw(self, pool: Pool, key: Array, n: int) -> Draw:
-        order = pool.order
-        slot = order.at(random.integers(key, n, order.size))
-        return Draw.where(order.size > 0, slot, 1 / order.size, order.capacity)
-
-    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, None]:
-        order = pool.order
-        slot = order.at(random.distinct_integers(key, n, order.size))
-        return Draw.where(iota(n) < order.size, slot, 1 / order.size, order.capacity), None
 
 
 @dataclass(frozen=True)
 class TreeSampler(Sampler):
-    """Draws by weight."""
+    """Draws by weight, from a tree. A subclass says which tree, and what its leaves are."""
 
     def _tree(self, capacity: int) -> WeightTree:
         return SumTree(capacity)
 
     def _leaves(self, entries: Entries, capacity: int) -> Array:
-        return entries.live.astype(jnp.float32)
+        """Returns the leaves of the slots that have these entries."""
+        return entries.drawable.astype(jnp.float32)
 
-    def _spec(self, capacity: int) -> TreeSpec:
-        tree, by_uses = self._tree(capacity), self._traits.counts_uses
-        return TreeSpec(tree, lambda entries, _: self._leaves(entries, capacity), by_uses)
+    def _tree_spec(self, capacity: int) -> TreeSpec:
+        def leaves(entries: Entries, slot: Array) -> Array:
+            return self._leaves(entries, capacity)
+
+        return TreeSpec(self._tree(capacity), leaves, by_uses=self._traits.counts_uses)
 
     def _build(self, table: SlotTable) -> Nodes:
-        """The tree, from scratch."""
-        return self._spec(table.capacity).build(table)
+        """Returns the tree, built anew at O(capacity)."""
+        return self._tree_spec(table.capacity).build(table)
 
-    def _total(self, pool: Pool) -> Array:
-        return self._open(pool)[1].root
+    def _nodes(self, pool: Pool) -> Nodes:
+        """Returns the tree that the table keeps, or else one that is built for this call."""
+        return self._build(pool.table) if pool.nodes is None else pool.nodes
 
-    def _open(self, pool: Pool) -> tuple[WeightTree, Nodes]:
-        nodes = self._build(pool.table) if pool.nodes is None else pool.nodes
-        return self._tree(pool.table.capacity), nodes
+    def _draw(self, pool: Pool, key: Array | None, n: int) -> Draw:
+        assert key is not None
+        return self._tree(pool.table.capacity).draw(self._nodes(pool), key, n)
+
+    def _draw_distinct(self, pool: Pool, key: Array | None, n: int) -> DistinctDraw:
+        assert key is not None
+        tree = self._tree(pool.table.capacity)
+        nodes, draw, drawn_leaves = tree.draw_distinct(self._nodes(pool), key, n)
+        if pool.nodes is None:
+            return DistinctDraw(draw, pool.table, cleared={})
+        table = pool.table.with_tree(self._name, nodes)
+        return DistinctDraw(draw, table, cleared={self._name: drawn_leaves})
 
     def _can_draw(self, pool: Pool) -> Array:
-        tree, nodes = self._open(pool)
-        return tree.can_draw(nodes)
+        return self._tree(pool.table.capacity).can_draw(self._nodes(pool))
 
-    def _draw(self, pool: Pool, key: Array, n: int) -> Draw:
-        tree, nodes = self._open(pool)
-        return tree.draw(nodes, key, n)
-
-    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, Cleared]:
-        tree, nodes = self._open(pool)
-        nodes, draw, leaves = tree.draw_distinct(nodes, key, n)
-        return draw, None if pool.nodes is None else (nodes, leaves)
+    def _total_weight(self, pool: Pool) -> Array:
+        return self._nodes(pool).root
 
 
 @pytree_dataclass
 @dataclass(frozen=True)
-class Evenly(TreeSampler):
-    """Stands in for `Uniform` where listing the slots that can be drawn would take a scan."""
+class UniformByTree(TreeSampler):
+    """Stands in for `Uniform` where numbering the drawable slots would cost O(capacity)."""
 
-    _traits = Traits(random=True, uniform=True, indexed=True)
+    _traits = Traits(random=True, uniform=True, keeps_tree=True)
 
 
 @pytree_dataclass
@@ -212,28 +118,28 @@ class Prioritized(TreeSampler):
     alpha: float | Array = 0.6
     epsilon: float | Array = 1e-6
 
-    _traits = Traits(random=True, signed=False, indexed=True, saves_leaves=True)
+    _traits = Traits(random=True, signed=False, keeps_tree=True, saves_leaves=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "alpha", checks.hyperparameter("alpha", self.alpha))
         object.__setattr__(self, "epsilon", checks.hyperparameter("epsilon", self.epsilon))
 
     def _weight(self, priority: Array) -> Array:
-        return flush(priority + jnp.float32(self.epsilon)) ** jnp.float32(self.alpha)
+        return zero_subnormals(priority + jnp.float32(self.epsilon)) ** jnp.float32(self.alpha)
 
     def _weighs_every_item(self) -> bool:
         epsilon = min(float(self.epsilon), 1)
         return min(epsilon, epsilon ** float(self.alpha)) > _SURELY_NORMAL
 
     def _accepts(self, priority: Array, capacity: int) -> Array:
-        # The limit on weights, as one on priorities: one power instead of one per row.
-        limit = SumTree(capacity).limit ** (1 / jnp.abs(jnp.float32(self.alpha)))
+        # The limit on weights is turned into one on their bases, which takes one power for all.
+        max_base = SumTree(capacity).max_weight ** (1 / jnp.abs(jnp.float32(self.alpha)))
         base = priority + jnp.float32(self.epsilon)
-        return ~is_negative(priority) & (base <= jnp.minimum(limit, FLOAT_MAX))
+        return ~is_negative(priority) & (base <= jnp.minimum(max_base, FLOAT_MAX))
 
     def _leaves(self, entries: Entries, capacity: int) -> Array:
-        drawable = entries.live & self._accepts(entries.priority, capacity)
-        return jnp.where(drawable, self._weight(entries.priority), 0)
+        has_weight = entries.drawable & self._accepts(entries.priority, capacity)
+        return jnp.where(has_weight, self._weight(entries.priority), 0)
 
 
 @pytree_dataclass
@@ -248,18 +154,20 @@ class Softmax(TreeSampler):
 
     temperature: float | Array
 
-    _traits = _BY_WEIGHT._replace(scored=True, indexed=True)
+    _traits = _BY_WEIGHT._replace(scored=True, keeps_tree=True)
 
     def __post_init__(self) -> None:
         temperature = checks.hyperparameter("temperature", self.temperature, positive=True)
         object.__setattr__(self, "temperature", temperature)
 
     def _check(self, table: SlotTable) -> None:
-        nodes = table.trees[name_of(self)]
+        nodes = table.trees[self._name]
         if is_traced((nodes, self)):
             return
-        masses = np.asarray(nodes.crown)[..., -1, 1]
-        for mass, temperature in zip(masses.flat, np.asarray(nodes.temperature).flat, strict=True):
+        # A wrapper has a tree for each of its members.
+        root_masses = np.asarray(nodes.crown)[..., -1, 1].flat
+        temperatures = np.asarray(nodes.temperature).flat
+        for mass, temperature in zip(root_masses, temperatures, strict=True):
             if mass > 0 and temperature != np.float32(self.temperature):
                 raise ValueError(
                     f"state was filled at temperature {temperature!s}, not {self.temperature}. "
@@ -271,10 +179,10 @@ class Softmax(TreeSampler):
 
     def _leaves(self, entries: Entries, capacity: int) -> Array:
         leaves = jnp.stack([entries.priority, jnp.ones_like(entries.priority)], axis=-1)
-        return jnp.where(entries.live[:, None], leaves, self._tree(capacity).blank[None])
+        return jnp.where(entries.drawable[:, None], leaves, self._tree(capacity).identity[None])
 
-    def _total(self, pool: Pool) -> Array:
-        return Sampler._total(self, pool)
+    def _total_weight(self, pool: Pool) -> Array:
+        return Sampler._total_weight(self, pool)  # It raises, since the sum could overflow.
 
 
 @pytree_dataclass
@@ -292,18 +200,19 @@ class LeastUsed(TreeSampler):
     [1.0, 0.25]
     """
 
-    _traits = _BY_WEIGHT._replace(indexed=True, counts_uses=True)
+    _traits = _BY_WEIGHT._replace(keeps_tree=True, counts_uses=True)
 
-    def _tree(self, capacity: int) -> LevelTree:
-        return LevelTree(capacity)
+    def _tree(self, capacity: int) -> FewestUsesTree:
+        return FewestUsesTree(capacity)
 
     def _leaves(self, entries: Entries, capacity: int) -> Array:
         assert entries.uses is not None
         leaves = jnp.stack([entries.uses, jnp.ones_like(entries.uses)], axis=-1)
-        return jnp.where(entries.live[:, None], leaves, self._tree(capacity).blank[None])
+        return jnp.where(entries.drawable[:, None], leaves, self._tree(capacity).identity[None])
 
-    def _total(self, pool: Pool) -> Array:
-        return self._open(pool)[1].root[1].astype(jnp.float32)
+    def _total_weight(self, pool: Pool) -> Array:
+        num_least_used = self._nodes(pool).root[1]
+        return num_least_used.astype(jnp.float32)
 
 
 @pytree_dataclass
@@ -331,20 +240,21 @@ class Weighted(TreeSampler):
 
     def _weights(self, table: SlotTable) -> Array:
         entries = table.read()
-        age = jnp.where(entries.live, (table.added - entries.serial).astype(jnp.int32), 0)
-        weights = jnp.asarray(self.fn(entries.priority, age, entries.version, entries.live))
+        age = (table.counter("added") - entries.serial).astype(jnp.int32)
+        age = jnp.where(entries.drawable, age, 0)
+        weights = jnp.asarray(self.fn(entries.priority, age, entries.version, entries.drawable))
         if weights.shape != age.shape:
             raise ValueError(
                 f"Weighted's fn returned shape {weights.shape}, but must return one weight for "
                 f"each slot: {age.shape}."
             )
         weights = weights.astype(jnp.float32)
-        return jnp.where(entries.live & jnp.isfinite(weights) & (weights > 0), weights, 0)
+        return jnp.where(entries.drawable & jnp.isfinite(weights) & (weights > 0), weights, 0)
 
     def _build(self, table: SlotTable) -> Nodes:
         return SumTree(table.capacity).build_scaled(self._weights(table))
 
-    def _total(self, pool: Pool) -> Array:
+    def _total_weight(self, pool: Pool) -> Array:
         return self._weights(pool.table).sum()
 
 
@@ -353,36 +263,41 @@ class Ordered(Sampler):
     """Returns distinct items in a fixed order, by sorting all slots."""
 
     @abc.abstractmethod
-    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]: ...
+    def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
+        """Returns the keys by which the slots come in ascending order."""
 
-    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, None]:
+    def _draw_distinct(self, pool: Pool, key: Array | None, n: int) -> DistinctDraw:
         entries = pool.table.read()
-        keys = (~entries.live, *self._sort_keys(entries))
-        slot = lax.sort((*keys, iota(pool.table.capacity)), num_keys=len(keys))[-1]
+        keys = (~entries.drawable, *self._sort_keys(entries))
+        *_, sorted_slots = lax.sort((*keys, iota(pool.table.capacity)), num_keys=len(keys))
         valid = iota(n) < pool.order.size
-        return Draw.where(valid, peek(slot, iota(n)), 1, pool.order.capacity), None
+        draw = Draw.where(valid, gather_clip(sorted_slots, iota(n)), 1, pool.order.no_slot)
+        return DistinctDraw(draw, pool.table, cleared={})
 
 
 @dataclass(frozen=True)
 class ByAge(Ordered):
+    """Draws from one end of the order, and sorts only if that is not in order of age."""
+
     _traits = _IN_ORDER._replace(by_age=True)
     _newest: ClassVar[bool]
 
     def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
-        high, low = entries.serial.high, entries.serial.low
-        return (~high, ~low) if self._newest else (high, low)
+        serial = entries.serial
+        return (~serial.high, ~serial.low) if self._newest else (serial.high, serial.low)
 
-    def _draw_distinct(self, pool: Pool, key: Array, n: int) -> tuple[Draw, None]:
-        slot, none = pool.order.end(pool.table, n, newest=self._newest), pool.order.capacity
+    def _draw_distinct(self, pool: Pool, key: Array | None, n: int) -> DistinctDraw:
+        slot = pool.order.end_slots(pool.table, n, newest=self._newest)
         if slot is None:
             return super()._draw_distinct(pool, key, n)
-        return Draw.where(slot < none, slot, 1, none), None
+        no_slot = pool.order.no_slot
+        return DistinctDraw(Draw.where(slot < no_slot, slot, 1, no_slot), pool.table, cleared={})
 
-    def _remove(self, ring: Ring, slot: Array) -> Ring:
+    def _remove_all(self, ring: Ring, slot: Array) -> Ring:
         if not ring.by_age:
             return ring.remove(slot)
-        n = count(slot < ring.capacity)
-        return ring.remove_ends(last=n) if self._newest else ring.remove_ends(first=n)
+        n = count(slot < ring.no_slot)
+        return ring.remove_ends(newest=n) if self._newest else ring.remove_ends(oldest=n)
 
     def _remove_some(self, ring: Ring, slot: Array, leaving: Array) -> Ring:
         if not ring.by_age:
@@ -393,7 +308,7 @@ class ByAge(Ordered):
 @pytree_dataclass
 @dataclass(frozen=True)
 class Oldest(ByAge):
-    """First in, first out."""
+    """Returns the oldest items first, as a queue does."""
 
     _newest = False
 
@@ -401,7 +316,7 @@ class Oldest(ByAge):
 @pytree_dataclass
 @dataclass(frozen=True)
 class Newest(ByAge):
-    """Last in, first out."""
+    """Returns the newest items first, as a stack does."""
 
     _newest = True
 
@@ -409,20 +324,20 @@ class Newest(ByAge):
 @pytree_dataclass
 @dataclass(frozen=True)
 class Highest(Ordered):
-    """The highest priority first. Ties go to the oldest."""
+    """Returns the items of highest priority first. Ties go to the oldest."""
 
     _traits = _IN_ORDER._replace(scored=True)
 
     def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
-        return ~rank_of(entries.priority), entries.serial.high, entries.serial.low
+        return ~priority_key(entries.priority), entries.serial.high, entries.serial.low
 
 
 @pytree_dataclass
 @dataclass(frozen=True)
 class Lowest(Ordered):
-    """The lowest priority first. Ties go to the oldest."""
+    """Returns the items of lowest priority first. Ties go to the oldest."""
 
     _traits = _IN_ORDER._replace(scored=True)
 
     def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
-        return rank_of(entries.priority), entries.serial.high, entries.serial.low
+        return priority_key(entries.priority), entries.serial.high, entries.serial.low

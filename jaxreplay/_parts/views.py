@@ -1,6 +1,5 @@
-"""Views define which steps of a trajectory can be sampled, and what a batch holds."""
+"""The views: each says which steps of a trajectory can be sampled, and what a batch holds."""
 
-import abc
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
@@ -10,84 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay._backend.indexing import iota, peek
-from jaxreplay._backend.jit import compiled
+from jaxreplay._backend.indexing import gather_clip, iota
 from jaxreplay._base import checks, random
+from jaxreplay._base.items import checked_items
 from jaxreplay._base.records import Step, Transition, Window
 from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
-from jaxreplay._index.env_rings import Reach
-from jaxreplay._index.step_rings import StepRings
-from jaxreplay._index.tree import Draw
+from jaxreplay._index.env_rings import WindowSpec
 from jaxreplay._parts.cursor import Cursor, Reads
-from jaxreplay._parts.part import Part, Traits
-
-
-@dataclass(frozen=True)
-class View(Part, abc.ABC):
-    """Builds a row in two phases: it plans which slots to read, and then shapes what was read."""
-
-    @property
-    @abc.abstractmethod
-    def _reach(self) -> Reach: ...
-
-    @abc.abstractmethod
-    def _plan(self, at: Cursor, key: Array | None) -> Reads:
-        """The slots to read."""
-
-    @abc.abstractmethod
-    def _show(self, rows: Reads) -> PyTree:
-        """The data, from what was read."""
-
-
-def reach_of(view: View) -> Reach:
-    return view._reach
-
-
-def check_fits(view: View, own: View) -> None:
-    """Raises unless `view` can show every step that can be sampled under `own`."""
-    checks.part("view", view, View, "jxr.NStep(3)")
-    new, old = view._reach, own._reach
-    if (new.period, new.across) != (old.period, old.across):
-        problem = "differs in period or across_episodes from"
-    elif new.before > old.before:
-        problem = "needs more earlier steps than"
-    elif old.after is not None and (new.after is None or new.after > old.after):
-        problem = "needs more later steps than"
-    else:
-        return
-    raise ValueError(f"view={view} {problem} the buffer's own, {own}.")
-
-
-def plan(view: View, rings: StepRings, draw: Draw, key: Array | None) -> Reads:
-    """The slots to read for a draw, given the key that made it."""
-    keys = None
-    if key is not None and view._traits.random:
-        # Folded far from the numbers that the sampler took from this key.
-        keys = jax.random.split(jax.random.fold_in(key, 2**31), len(draw.valid))
-    row = jax.vmap(lambda slot, valid, key: view._plan(Cursor(rings, slot, valid), key))
-    return row(draw.indices, draw.valid, keys)
-
-
-def show(view: View, rows: Reads) -> PyTree:
-    """A field that is shown as it was read is not copied, which matters for items on the host."""
-    given, shown = jax.tree.leaves(rows), _show(view, rows)
-    return jax.tree.map(
-        lambda field: given[field.number] if isinstance(field, _AsRead) else field,
-        shown,
-        is_leaf=lambda field: isinstance(field, _AsRead),
-    )
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _AsRead:
-    number: int
-
-
-@compiled()
-def _show(view: View, rows: Reads) -> PyTree:
-    given = {id(field): _AsRead(number) for number, field in enumerate(jax.tree.leaves(rows))}
-    return jax.tree.map(lambda field: given.get(id(field), field), jax.vmap(view._show)(rows))
+from jaxreplay._parts.part import Traits
+from jaxreplay._parts.view_base import View
 
 
 @pytree_dataclass
@@ -135,32 +65,47 @@ class NStep(View):
             vars(self).update(horizon=horizon)
 
     @property
-    def _reach(self) -> Reach:
-        return Reach(before=self.history - 1, after=self.n - 1)
+    def _window(self) -> WindowSpec:
+        return WindowSpec(before=self.history - 1, after=self.n - 1)
 
-    def _plan(self, at: Cursor, key: Array | None) -> Reads:
-        offset = iota(self.n)
-        last = jnp.where(at.info(offset).ended, offset, self.n - 1).min() if self.n > 1 else 0
+    def _plan_row(self, cursor: Cursor, key: Array | None) -> Reads:
+        shift = iota(self.n)
+        last = self._last_step(cursor, shift)
+
+        # `obs` is the observation of the drawn step, and `next_obs` is the one after the last step.
+        newest_frame = iota(2) * (last + 1)
+        lag = iota(self.history) - (self.history - 1)
+        frame = newest_frame[:, None] + lag[None]
+        first_frame = -cursor.info().episode_step
+        clipped_frame = jnp.maximum(frame, first_frame)
+        is_read = True if self.padding == "repeat" else frame >= first_frame
+        frame_slots = cursor.obs_slots(clipped_frame, is_read)
+        obs, next_obs = frame_slots if self.history > 1 else frame_slots[:, 0]
+
+        reads = cursor.steps(shift, shift <= last)
+        return reads._replace(obs=(obs, next_obs), notes=(cursor.valid, last))
+
+    def _last_step(self, cursor: Cursor, shift: Array) -> Array | int:
+        """Returns the shift of the last step whose reward is summed."""
+        last: Array | int = 0
+        if self.n > 1:
+            last = jnp.where(cursor.info(shift).ended, shift, self.n - 1).min()
         if self.horizon is not None:
             last = jnp.minimum(last, jnp.clip(self.horizon, 1, self.n).astype(jnp.int32) - 1)
-        ends, back = iota(2) * (last + 1), iota(self.history) - (self.history - 1)
-        frames, start = ends[:, None] + back[None], -at.info().clock
-        both = at.obs(jnp.maximum(frames, start), self.padding == "repeat" or frames >= start)
-        obs, next_obs = both if self.history > 1 else both[:, 0]
-        reads = at.steps(offset, offset <= last)
-        return reads._replace(obs=(obs, next_obs), notes=(at.valid, last))
+        return last
 
-    def _show(self, rows: Reads) -> Transition:
-        steps, (obs, next_obs), info, (valid, last) = rows
-        weights = jnp.cumprod(jnp.append(1, jnp.full(self.n, self.gamma, jnp.float32)))
-        return Transition(
-            obs=obs,
-            action=_pick(steps.action, 0),
-            reward=jax.tree.map(lambda rewards: _weighted_sum(weights[:-1], rewards), steps.reward),
-            discount=jnp.where(valid & ~info.terminated.any(), peek(weights, last + 1), 0),
-            next_obs=next_obs,
-            extras=_pick(steps.extras, 0),
+    def _build_row(self, rows: Reads) -> Transition:
+        steps = rows.step
+        obs, next_obs = rows.obs
+        valid, last = rows.notes
+        gamma_powers = jnp.cumprod(jnp.append(1, jnp.full(self.n, self.gamma, jnp.float32)))
+        action = _first_step(steps.action)
+        reward = jax.tree.map(
+            lambda rewards: _weighted_sum(gamma_powers[:-1], rewards), steps.reward
         )
+        bootstraps = valid & ~rows.info.terminated.any()
+        discount = jnp.where(bootstraps, gather_clip(gamma_powers, last + 1), 0)
+        return Transition(obs, action, reward, discount, next_obs, _first_step(steps.extras))
 
 
 @pytree_dataclass
@@ -202,20 +147,23 @@ class Sequences(View):
         )
 
     @property
-    def _reach(self) -> Reach:
-        return Reach(self.burn_in, self.length - 1, self.period, bool(self.across_episodes))
+    def _window(self) -> WindowSpec:
+        return WindowSpec(self.burn_in, self.length - 1, self.period, bool(self.across_episodes))
 
-    def _plan(self, at: Cursor, key: Array | None) -> Reads:
-        offset = iota(self.burn_in + self.length) - self.burn_in
-        real = at.valid & (offset >= -at.info().clock)
+    def _plan_row(self, cursor: Cursor, key: Array | None) -> Reads:
+        shift = iota(self.burn_in + self.length) - self.burn_in
+        is_real = cursor.valid & (shift >= -cursor.info().episode_step)
         if not self.across_episodes:
-            ended = at.info(offset, offset >= 0).ended
-            real &= offset <= jnp.where(ended, offset, self.length).min()
-        return at.steps(offset, real)._replace(notes=(real, real & (offset < 0)))
+            ended = cursor.info(shift, shift >= 0).ended
+            episode_end = jnp.where(ended, shift, self.length).min()
+            is_real &= shift <= episode_end
+        reads = cursor.steps(shift, is_real)
+        is_burn_in = is_real & (shift < 0)
+        return reads._replace(notes=(is_real, is_burn_in))
 
-    def _show(self, rows: Reads) -> Window:
-        mask, burn_in = rows.notes
-        return Window(*rows.steps(), mask=mask, burn_in=burn_in, first=rows.info.first)
+    def _build_row(self, rows: Reads) -> Window:
+        is_real, is_burn_in = rows.notes
+        return Window(*rows.as_steps(), mask=is_real, burn_in=is_burn_in, first=rows.info.first)
 
 
 def _with_desired_goal(obs: PyTree, goal: PyTree) -> PyTree:
@@ -268,7 +216,8 @@ class Hindsight(View):
         checks.choice("strategy", self.strategy, "future", "final", "episode", "geometric")
         for name in ("goal_fn", "reward_fn", "relabel_fn", "terminated_fn"):
             fn = getattr(self, name)
-            if not callable(fn) and (fn is not None or name != "terminated_fn"):
+            is_omitted = name == "terminated_fn" and fn is None
+            if not (callable(fn) or is_omitted):
                 raise ValueError(f"{name} must be a function, but is {fn!r}.")
         vars(self).update(
             share=checks.hyperparameter("share", self.share, most=1),
@@ -276,53 +225,68 @@ class Hindsight(View):
         )
 
     @property
-    def _reach(self) -> Reach:
-        return Reach(after=None if self.strategy == "final" else 0)
+    def _window(self) -> WindowSpec:
+        return WindowSpec(after=None if self.strategy == "final" else 0)
 
-    def _plan(self, at: Cursor, key: Array | None) -> Reads:
-        reads = at.steps()
+    def _plan_row(self, cursor: Cursor, key: Array | None) -> Reads:
+        reads = cursor.steps()
         if key is None:
-            return reads._replace(notes=(at.valid, None))
-        coin, die = jax.random.split(key)
-        later = at.steps_left()
-        if self.strategy == "geometric":
-            later = random.geometric(die, self.gamma, later + 1)
-        elif self.strategy != "final":
-            earlier = at.steps_before() if self.strategy == "episode" else 0
-            later = random.integers(die, 1, earlier + later + 1)[0] - earlier
-        chosen = at.valid & (jax.random.uniform(coin) < self.share)
-        return reads._replace(obs=(*reads.obs, at.obs(later + 1)), notes=(at.valid, chosen))
+            return reads._replace(notes=(cursor.valid, None))
+        relabel_key, goal_key = jax.random.split(key)
+        goal_step = self._choose_goal_step(cursor, goal_key)
+        is_relabelled = cursor.valid & (jax.random.uniform(relabel_key) < self.share)
+        goal_slot = cursor.obs_slots(goal_step + 1)  # The goal is that step's next observation.
+        return reads._replace(obs=(*reads.obs, goal_slot), notes=(cursor.valid, is_relabelled))
 
-    def _show(self, rows: Reads) -> Transition:
-        step, (valid, chosen) = rows.steps(), rows.notes
+    def _choose_goal_step(self, cursor: Cursor, key: Array) -> Array:
+        """Returns the shift of the step that reached the new goal."""
+        num_later = cursor.num_steps_after()
+        if self.strategy == "final":
+            return num_later
+        if self.strategy == "geometric":
+            return random.geometric(key, self.gamma, num_later + 1)
+        num_earlier = cursor.num_steps_before() if self.strategy == "episode" else 0
+        return random.integers(key, 1, num_earlier + num_later + 1)[0] - num_earlier
+
+    def _build_row(self, rows: Reads) -> Transition:
+        valid, is_relabelled = rows.notes
+        step = rows.as_steps()
         step = step._replace(reward=jax.tree.map(_as_float, step.reward))
-        if chosen is not None:
-            relabelled = self._relabel(step, self.goal_fn(rows.obs[2]))
-            step = jax.tree.map(lambda new, old: jnp.where(chosen, new, old), relabelled, step)
+        if is_relabelled is not None:
+            _, _, goal_obs = rows.obs
+            relabelled = self._relabel(step, self.goal_fn(goal_obs))
+            step = jax.tree.map(
+                lambda new, old: jnp.where(is_relabelled, new, old), relabelled, step
+            )
         discount = jnp.where(valid & ~step.terminated, jnp.float32(self.gamma), 0)
         return Transition(step.obs, step.action, step.reward, discount, step.next_obs, step.extras)
 
     def _relabel(self, step: Step, goal: PyTree) -> Step:
-        obs, next_obs = (
-            _like(step.obs, self.relabel_fn(each, goal), "relabel_fn(obs, goal)")
-            for each in (step.obs, step.next_obs)
-        )
-        step = step._replace(obs=obs, next_obs=next_obs)
-        ends = step.terminated if self.terminated_fn is None else self.terminated_fn(step, goal)
+        """Returns the step as it would have been with this goal."""
+
+        def with_goal(obs: PyTree) -> PyTree:
+            return _checked_result(self.relabel_fn(obs, goal), step.obs, "relabel_fn(obs, goal)")
+
+        step = step._replace(obs=with_goal(step.obs), next_obs=with_goal(step.next_obs))
+        terminated = step.terminated
+        if self.terminated_fn is not None:
+            terminated = self.terminated_fn(step, goal)
         return step._replace(
-            reward=_like(step.reward, self.reward_fn(step, goal), "reward_fn(step, goal)"),
-            terminated=_like(step.terminated, ends, "terminated_fn(step, goal)"),
+            reward=_checked_result(
+                self.reward_fn(step, goal), step.reward, "reward_fn(step, goal)"
+            ),
+            terminated=_checked_result(terminated, step.terminated, "terminated_fn(step, goal)"),
         )
 
 
-def _like(stored: PyTree, result: PyTree, name: str) -> PyTree:
-    """Checks what a user's function returns in place of a stored value."""
-    result, _ = checks.item_rows(result, stored, name, leads=[()])
+def _checked_result(result: PyTree, stored: PyTree, name: str) -> PyTree:
+    """Returns what a user's function gave, if it can take the place of a stored value."""
+    result, _ = checked_items(result, stored, name, batch_shapes=[()])
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), result, stored)
 
 
-def _pick(tree: PyTree, index: int) -> PyTree:
-    return jax.tree.map(lambda field: field[index], tree)
+def _first_step(steps: PyTree) -> PyTree:
+    return jax.tree.map(lambda field: field[0], steps)
 
 
 def _as_float(reward: Array) -> Array:
@@ -330,5 +294,5 @@ def _as_float(reward: Array) -> Array:
 
 
 def _weighted_sum(weights: Array, rewards: Array) -> Array:
-    # Not a matrix product, which accelerators round to fewer bits.
+    # This is no matrix product, since accelerators round those to fewer bits.
     return (jnp.expand_dims(weights, range(1, rewards.ndim)) * _as_float(rewards)).sum(axis=0)

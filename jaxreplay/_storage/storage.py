@@ -1,36 +1,46 @@
 """What a kind of storage must do: read and write the rows at given slots."""
 
 import abc
+import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxreplay._backend.indexing import iota
+from jaxreplay._base.checks import Shape, Values
 from jaxreplay._common.pytrees import PyTree, is_traced
 
-_BLOCK = 2**28  # Bytes of items that a compiled pass over all of them holds at a time.
-STREAM = 2**24  # The same, for a pass on the host.
+T = TypeVar("T")
 
-Fields = dict[int, Any]  # Rows of some leaves of the items, by their numbers.
-ReadBlock = Callable[[slice, tuple[int, ...]], list[Any]]  # As `Storage.read_block`.
+# A pass over all items holds about this many bytes of them at a time.
+_COMPILED_BLOCK_BYTES = 2**28
+HOST_BLOCK_BYTES = 2**24
+
+FieldRows = Any  # [n, ...] of one field: a JAX array, or on the host a NumPy one.
+FieldNumbers = tuple[int, ...]  # Fields are numbered in the order of an item's leaves.
+Fields = dict[int, FieldRows]  # Rows of some fields, by their numbers.
+ReadBlock = Callable[
+    [slice, FieldNumbers], list[FieldRows]
+]  # It is called as `Storage.read_block` is.
 
 
 class Storage(abc.ABC):
     """`capacity` rows. It knows nothing of which hold items: that is the index's job.
 
-    Slot number `capacity` stands for no slot. It reads as zeros, and a write to it is dropped.
+    `no_slot`, the number `capacity`, reads as zeros, and a write to it is dropped.
     """
 
     traceable: ClassVar[bool] = False  # Whether it is a pytree that compiled code can use.
-    readable: ClassVar[bool] = True
+    readable: ClassVar[bool] = True  # Whether it holds the items, and is not a stand-in.
 
     @property
     @abc.abstractmethod
-    def like(self) -> PyTree:
+    def item_spec(self) -> PyTree:
         """The shape and dtype of each field of an item."""
 
     @property
@@ -38,12 +48,58 @@ class Storage(abc.ABC):
     def capacity(self) -> int: ...
 
     @abc.abstractmethod
-    def read_fields(self, slot: Any, numbers: tuple[int, ...]) -> list[Any]:
-        """Some leaves, at slots of any shape. A number above `capacity` may read any row."""
+    def read_fields(self, slot: Values, numbers: FieldNumbers) -> list[FieldRows]:
+        """Returns some fields at slots of any shape. A number above `no_slot` may read any row."""
 
     @abc.abstractmethod
-    def write_fields(self, slot: Any, fields: Fields) -> "Storage":
-        """Writes to distinct slots. Unless it is traceable, it does so in place."""
+    def write_fields(self, slot: Values, fields: Fields) -> "Storage":
+        """Returns the storage with fields written to distinct slots. The host does so in place."""
+
+    @property
+    def no_slot(self) -> int:
+        return self.capacity
+
+    @property
+    def all_fields(self) -> FieldNumbers:
+        return tuple(range(len(jax.tree.leaves(self.item_spec))))
+
+    def read(self, slot: Values) -> PyTree:
+        """Returns the items at slots of any shape."""
+        fields = self.read_fields(slot, self.all_fields)
+        return jax.tree.unflatten(jax.tree.structure(self.item_spec), fields)
+
+    def write(self, slot: Values, items: PyTree) -> "Storage":
+        """Returns the storage with [n, ...] items written to n distinct slots."""
+        return self.write_fields(slot, dict(enumerate(jax.tree.leaves(items))))
+
+    def map_rows(self, fn: Callable[..., Array], numbers: FieldNumbers, growth: int = 1) -> Array:
+        """Returns [capacity]: `fn(*fields)` of all rows, which it is given a block at a time.
+
+        `growth` is how many times a block's bytes `fn` holds while it works.
+        """
+        total_bytes = self.capacity * growth * self._row_bytes(numbers)
+        block_bytes = _COMPILED_BLOCK_BYTES if self.traceable else HOST_BLOCK_BYTES
+        num_blocks = 1 + total_bytes // block_bytes
+        block_size = -(-self.capacity // num_blocks)
+
+        def map_block(number: Array | int) -> Array:
+            slot = number * block_size + iota(block_size)
+            result = fn(*self.read_fields(slot, numbers))
+            return jnp.broadcast_to(result, block_size)
+
+        if num_blocks == 1:
+            return map_block(0)
+        block_numbers = iota(num_blocks)
+        # Outside compiled code, JAX would compile a loop anew on every call, and keep it.
+        scan = self.scan if is_traced(block_numbers) else Storage.scan
+        _, results = scan(lambda _, number: (None, map_block(number)), None, block_numbers)
+        return results.ravel()[: self.capacity]
+
+    def _row_bytes(self, numbers: FieldNumbers) -> int:
+        specs = jax.tree.leaves(self.item_spec)
+        return sum(specs[number].size * specs[number].dtype.itemsize for number in numbers)
+
+    # Failures, which only a storage on the host can have.
 
     def check(self) -> None:
         """Raises if rows have been lost, so that a read would fail."""
@@ -51,60 +107,34 @@ class Storage(abc.ABC):
 
     @property
     def has_unwritten_rows(self) -> bool:
-        """Whether an earlier write has not reached its place, so that `flush` must try again."""
+        """Whether an earlier write has failed, so that `retry_writes` must try it again."""
         return False
 
-    def flush(self) -> None:
-        """Raises if an earlier write has still not reached its place."""
+    def retry_writes(self) -> None:
+        """Repeats the writes that have failed, and raises if one fails again."""
         return
-
-    @property
-    def numbers(self) -> tuple[int, ...]:
-        return tuple(range(len(jax.tree.leaves(self.like))))
-
-    def read(self, slot: Any) -> PyTree:
-        fields = self.read_fields(slot, self.numbers)
-        return jax.tree.unflatten(jax.tree.structure(self.like), fields)
-
-    def write(self, slot: Any, items: PyTree) -> "Storage":
-        return self.write_fields(slot, dict(enumerate(jax.tree.leaves(items))))
-
-    def for_all(self, fn: Callable[..., Any], numbers: tuple[int, ...], widen: int = 1) -> Any:
-        """[capacity]: `fn(*fields)` over blocks of rows, where it holds `widen` times as much."""
-        nbytes = self.capacity * widen * self._row_bytes(numbers)
-        blocks = 1 + nbytes // (_BLOCK if self.traceable else STREAM)
-        size = -(-self.capacity // blocks)
-
-        def block(number: Any) -> Any:
-            result = fn(*self.read_fields(number * size + iota(size), numbers))
-            return jnp.broadcast_to(result, size)
-
-        if blocks == 1:
-            return block(0)
-        block_numbers = iota(blocks)
-        # Outside compiled code, JAX would compile a loop anew on every call, and keep it.
-        scan = self.scan if is_traced(block_numbers) else Storage.scan
-        _, results = scan(lambda _, i: (None, block(i)), None, block_numbers)
-        return results.ravel()[: self.capacity]
 
     # Passes from Python over all rows. These also work on the storage of a stack of states.
 
     @property
-    def stack(self) -> tuple[int, ...]:
+    def stack_shape(self) -> Shape:
         """The axes with which the fields of a block lead."""
         return ()
 
     def blocks(self) -> Iterator[slice]:
-        row = self._row_bytes(self.numbers) * int(np.prod(self.stack))
-        size = max(STREAM // max(row, 1), 1)
-        return (slice(i, min(i + size, self.capacity)) for i in range(0, self.capacity, size))
+        """Yields ranges of slots that cover the storage, each small enough to hold in memory."""
+        row_bytes = self._row_bytes(self.all_fields) * math.prod(self.stack_shape)
+        block_size = max(HOST_BLOCK_BYTES // max(row_bytes, 1), 1)
+        for start in range(0, self.capacity, block_size):
+            yield slice(start, min(start + block_size, self.capacity))
 
-    def read_block(self, rows: slice, numbers: tuple[int, ...]) -> list[Any]:
-        return self.read_fields(np.r_[rows].astype(np.int32), numbers)
+    def read_block(self, block: slice, numbers: FieldNumbers) -> list[FieldRows]:
+        """Returns some fields of a range of slots."""
+        return self.read_fields(np.arange(block.start, block.stop, dtype=np.int32), numbers)
 
     def write_block(self, slot: np.ndarray, fields: Fields) -> "Storage":
-        """In place, so this one must not be used again."""
-        self.write_fields(slot, fields).flush()
+        """Returns the storage with fields written in place, so this one must not be used again."""
+        self.write_fields(slot, fields).retry_writes()
         return self
 
     def overwritten(self, read_block: ReadBlock, used: np.ndarray) -> "Storage":
@@ -114,17 +144,21 @@ class Storage(abc.ABC):
         """
         store = self
         used_by_any: Any = used.reshape(-1, used.shape[-1]).any(axis=0)
-        for rows in self.blocks():
-            if used_by_any[rows].any():
-                slot = np.where(used_by_any[rows], np.r_[rows], self.capacity)
-                store = store.write_block(slot, dict(enumerate(read_block(rows, self.numbers))))
+        for block in self.blocks():
+            if used_by_any[block].any():
+                slot = np.where(
+                    used_by_any[block], np.arange(block.start, block.stop), self.no_slot
+                )
+                fields = read_block(block, self.all_fields)
+                store = store.write_block(slot, dict(enumerate(fields)))
         return store
 
-    # Loops whose bodies read or write rows. A traceable storage has compiled ones in their place.
+    # Loops whose bodies read or write rows. They run in Python here, and a traceable storage
+    # replaces them with JAX's.
 
     @staticmethod
-    def while_loop(more: Callable[..., Any], step: Callable[..., Any], carry: Any, /) -> Any:
-        while more(carry):
+    def while_loop(is_unfinished: Callable[[T], Any], step: Callable[[T], T], carry: T, /) -> T:
+        while is_unfinished(carry):
             carry = step(carry)
         return carry
 
@@ -133,16 +167,22 @@ class Storage(abc.ABC):
         results = []
         for i in range(len(jax.tree.leaves(rows)[0])):
             carry, result = step(carry, jax.tree.map(operator.itemgetter(i), rows))
-            results.append(jax.block_until_ready(result))  # Or the blocks would pile up.
+            results.append(jax.block_until_ready(result))  # Otherwise the blocks would pile up.
         return carry, jax.tree.map(lambda *each: jnp.stack(each), *results)
 
-    def _row_bytes(self, numbers: tuple[int, ...]) -> int:
-        fields = jax.tree.leaves(self.like)
-        return sum(fields[i].size * fields[i].dtype.itemsize for i in numbers)
+
+StorageFactory = Callable[[PyTree, int], Storage]  # It maps an item spec and a capacity to one.
 
 
-Maker = Callable[[PyTree, int], Storage]  # An empty storage, from `like` and `capacity`.
+class StorageConfig(abc.ABC):
+    """Says where a `Stateful` keeps its items. Its index stays on the device."""
+
+    _can_be_copied: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def _open(self) -> StorageFactory:
+        """Returns what makes the empty storages of one buffer."""
 
 
-def is_storage(node: Any) -> bool:
+def is_storage(node: object) -> bool:
     return isinstance(node, Storage)

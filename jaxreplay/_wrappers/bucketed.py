@@ -9,21 +9,32 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
+from jaxreplay._base.items import item_spec_of
 from jaxreplay._base.stats import Stats
-from jaxreplay._buffers import changes, shaped
+from jaxreplay._buffers import changes
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.changes import Changeable, Predicate, checked, engine_of
-from jaxreplay._buffers.replay import nbytes, offer, pop, take
+from jaxreplay._buffers.eviction import Predicate
+from jaxreplay._buffers.replay import (
+    SupportsUpdate,
+    check_and_find,
+    check_and_offer,
+    check_and_pop,
+    check_and_take,
+    checked_engine,
+    state_nbytes,
+)
+from jaxreplay._buffers.rows import Rows
+from jaxreplay._buffers.shaped import sample_shaped
 from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
-from jaxreplay._parts.samplers import Sampler
+from jaxreplay._parts.sampler_base import Sampler
 from jaxreplay._storage.device import DeviceStorage
-from jaxreplay._wrappers.buckets import BucketedState, Buckets
+from jaxreplay._wrappers.bucketed_engine import BucketedEngine, BucketedState
 
 
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True)
-class Bucketed(Changeable):
+class Bucketed(SupportsUpdate):
     """`num_buckets` buffers like `buffer`, each with its own capacity, order and uniqueness.
 
     The methods are those of `Buffer`, with `bucket=` where they apply to one bucket. An id includes
@@ -42,8 +53,8 @@ class Bucketed(Changeable):
 
     def __post_init__(self) -> None:
         checks.part("buffer", self.buffer, Buffer, "jxr.shuffle(1000)")
-        most = checks.MAX_CAPACITY // self.buffer.capacity
-        num_buckets = checks.whole_number("num_buckets", self.num_buckets, most=most)
+        max_buckets = checks.MAX_CAPACITY // self.buffer.capacity
+        num_buckets = checks.whole_number("num_buckets", self.num_buckets, most=max_buckets)
         object.__setattr__(self, "num_buckets", num_buckets)
 
     @property
@@ -53,11 +64,11 @@ class Bucketed(Changeable):
 
     def init(self, example: PyTree) -> BucketedState:
         """Returns a state in which every bucket is empty."""
-        return self._engine.init(checks.item_spec(example), DeviceStorage.empty)
+        return self._engine.init(item_spec_of(example), DeviceStorage.empty)
 
     def nbytes(self, example: PyTree) -> int:
         """Returns the size of `init(example)` in bytes."""
-        return nbytes(self, example)
+        return state_nbytes(self._engine, example)
 
     def add(
         self,
@@ -74,9 +85,9 @@ class Bucketed(Changeable):
 
         A row whose bucket is out of range is counted in `refused_invalid`.
         """
-        return offer(
-            self, state, items, key, bucket=bucket, mask=mask, priority=priority, version=version
-        )[0]
+        rows = Rows(items, mask, priority, version, route=bucket)
+        state, _ = check_and_offer(self._engine, state, rows, key)
+        return state
 
     def offer(
         self,
@@ -90,9 +101,8 @@ class Bucketed(Changeable):
         key: Array | None = None,
     ) -> tuple[BucketedState, Receipt]:
         """Like `add`, but returns `(state, receipt)`."""
-        return offer(
-            self, state, items, key, bucket=bucket, mask=mask, priority=priority, version=version
-        )
+        rows = Rows(items, mask, priority, version, route=bucket)
+        return check_and_offer(self._engine, state, rows, key)
 
     def sample(
         self,
@@ -105,9 +115,9 @@ class Bucketed(Changeable):
         by: Sampler | None = None,
     ) -> Batch:
         """Returns a `Batch` of `n` rows from one bucket. `n` may be a tuple."""
-        engine = checked(self, state).at(bucket=bucket)
-        key = engine.draw_key(state, key, by)
-        return shaped.sample(engine, state, key, by, shape=checks.batch_shape(n), replace=replace)
+        engine = checked_engine(self, state).select(bucket=bucket)
+        key = engine.check_draw(state, key, by)
+        return sample_shaped(engine, state, key, by, shape=checks.sample_shape(n), replace=replace)
 
     def pop(
         self,
@@ -119,8 +129,9 @@ class Bucketed(Changeable):
         partial: bool = True,
         by: Sampler | None = None,
     ) -> tuple[BucketedState, Batch]:
-        """`Buffer.pop` on one bucket. Returns `(state, batch)`, with `n` rows."""
-        return pop(checked(self, state).at(bucket=bucket), state, key, n, by, partial)
+        """Calls `Buffer.pop` on one bucket. Returns `(state, batch)`, with `n` rows."""
+        engine = checked_engine(self, state).select(bucket=bucket)
+        return check_and_pop(engine, state, key, n, by, partial)
 
     def take(
         self,
@@ -132,8 +143,9 @@ class Bucketed(Changeable):
         by: Sampler | None = None,
         partial: bool = True,
     ) -> tuple[BucketedState, Batch]:
-        """`Buffer.take` on one bucket. Returns `(state, batch)`, with `n` rows."""
-        return take(checked(self, state).at(bucket=bucket), state, key, n, by, partial)
+        """Calls `Buffer.take` on one bucket. Returns `(state, batch)`, with `n` rows."""
+        engine = checked_engine(self, state).select(bucket=bucket)
+        return check_and_take(engine, state, key, n, by, partial)
 
     def pop_ready(
         self, state: BucketedState, key: Array | None, n: int
@@ -143,54 +155,55 @@ class Bucketed(Changeable):
         Returns `(state, bucket, batch)`. If no bucket can, `bucket` is -1, all `n` rows are invalid
         and nothing is removed.
         """
-        engine, n = checked(self, state), checks.whole_number("n", n)
-        return engine.pop_ready(state, engine.draw_key(state, key, None), n=n)
+        engine = checked_engine(self, state)
+        n = checks.whole_number("n", n)
+        return engine.pop_ready(state, engine.check_draw(state, key, None), n=n)
 
     def evict(
         self, state: BucketedState, which: Ids | Predicate, *, mask: ArrayLike | None = None
     ) -> BucketedState:
-        """`Buffer.evict` on all buckets. Returns the new state."""
-        engine = checked(self, state)
+        """Calls `Buffer.evict` on all buckets. Returns the new state."""
+        engine = checked_engine(self, state)
         return engine.change(state, changes.evict(engine, state, which, mask))
 
     def set_version(self, state: BucketedState, version: ArrayLike) -> BucketedState:
-        """`Buffer.set_version` on all buckets. Returns the new state."""
-        return checked(self, state).change(state, changes.set_version(version))
+        """Calls `Buffer.set_version` on all buckets. Returns the new state."""
+        return checked_engine(self, state).change(state, changes.set_version(version))
 
     def get(self, state: BucketedState, ids: Ids) -> Batch:
         """Returns a `Batch` with one row per id, from any buckets."""
-        return checked(self, state).get(state, checks.ids(ids))
+        return checked_engine(self, state).get(state, checks.ids(ids))
 
     def find(
         self, state: BucketedState, items: PyTree = None, *, bucket: ArrayLike, keys: PyTree = None
     ) -> Batch:
-        """`Buffer.find` on one bucket. Returns a `Batch` with one row per query."""
-        one = checked(self, state).at(bucket=bucket)
-        return one.find(state, *changes.queries(one, state, items, keys)[0])
+        """Calls `Buffer.find` on one bucket. Returns a `Batch` with one row per query."""
+        engine = checked_engine(self, state).select(bucket=bucket)
+        return check_and_find(engine, state, items, keys)
 
     def contents(self, state: BucketedState, *, bucket: ArrayLike) -> Batch:
         """Returns a `Batch` of `capacity` rows: a bucket's items, oldest first, then padding."""
-        return checked(self, state).at(bucket=bucket).contents(state)
+        return checked_engine(self, state).select(bucket=bucket).contents(state)
 
     def size(self, state: BucketedState, bucket: ArrayLike | None = None) -> Array:
         """Returns int32[]: the number of items in all buckets, or in one."""
-        return checked(self, state).narrowed(bucket).size(state)
+        return checked_engine(self, state).select_or_all(bucket).size(state)
 
     def can_sample(
         self, state: BucketedState, n: ArrayLike = 1, *, bucket: ArrayLike | None = None
     ) -> Array:
         """Returns bool[]: `Buffer.can_sample` for the given bucket, or for any."""
         n = checks.per_row(n, np.int32, "n")
-        return checked(self, state).narrowed(bucket).can_sample(state, n)
+        return checked_engine(self, state).select_or_all(bucket).can_sample(state, n)
 
     def total_weight(self, state: BucketedState, *, bucket: ArrayLike) -> Array:
         """Returns float32[]: the sum of one bucket's weights."""
-        return checked(self, state).at(bucket=bucket).total_weight(state)
+        return checked_engine(self, state).select(bucket=bucket).total_weight(state)
 
     def stats(self, state: BucketedState, bucket: ArrayLike | None = None) -> Stats:
         """Returns the `Stats` of all buckets together, or of one."""
-        return checked(self, state).narrowed(bucket).stats(state)
+        return checked_engine(self, state).select_or_all(bucket).stats(state)
 
     @property
-    def _engine(self) -> Buckets:
-        return Buckets(engine_of(self.buffer), self.num_buckets)
+    def _engine(self) -> BucketedEngine:
+        return BucketedEngine(self.buffer._core, self.num_buckets)

@@ -10,17 +10,20 @@ from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
 from jaxreplay._base.stats import GroupedStats
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.changes import checked, engine_of
-from jaxreplay._buffers.replay import Removing, offer
+from jaxreplay._buffers.replay import (
+    SupportsPop,
+    check_and_offer,
+    checked_engine,
+)
+from jaxreplay._buffers.rows import Rows
 from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
-from jaxreplay._wrappers import groups
-from jaxreplay._wrappers.groups import GroupedState, Groups
+from jaxreplay._wrappers.grouped_engine import GroupedEngine, GroupedState, drop_groups
 
 
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True)
-class Grouped(Removing[GroupedState]):
+class Grouped(SupportsPop[GroupedState]):
     """Collects rows into groups, such as a prompt's rollouts. Each group is one item of `buffer`.
 
     So a group is sampled, evicted and goes stale as a whole. A batch's fields are [n, group_size,
@@ -44,10 +47,10 @@ class Grouped(Removing[GroupedState]):
 
     def __post_init__(self) -> None:
         checks.part("buffer", self.buffer, Buffer, "jxr.fifo(1000)")
-        most = checks.MAX_CAPACITY // 2
-        size = checks.whole_number("group_size", self.group_size, most=most)
-        max_open = checks.whole_number("max_open", self.max_open, most=most // size)
-        vars(self).update(group_size=size, max_open=max_open)
+        max_open_rows = checks.MAX_CAPACITY // 2  # Each open group has slots for two.
+        group_size = checks.whole_number("group_size", self.group_size, most=max_open_rows)
+        max_open = checks.whole_number("max_open", self.max_open, most=max_open_rows // group_size)
+        vars(self).update(group_size=group_size, max_open=max_open)
 
     @property
     def capacity(self) -> int:
@@ -72,9 +75,9 @@ class Grouped(Removing[GroupedState]):
         fresh group meet, or a fresh row and a stale group, the stale side is dropped. The other
         arguments are those of `Buffer.add`.
         """
-        return offer(
-            self, state, items, key, group=group, mask=mask, priority=priority, version=version
-        )[0]
+        rows = Rows(items, mask, priority, version, route=group)
+        state, _ = check_and_offer(self._engine, state, rows, key)
+        return state
 
     def offer(  # type: ignore[override]
         self,
@@ -88,9 +91,8 @@ class Grouped(Removing[GroupedState]):
         key: Array | None = None,
     ) -> tuple[GroupedState, Receipt]:
         """Like `add`, but returns `(state, receipt)`. A group's last row has its outcome and id."""
-        return offer(
-            self, state, items, key, group=group, mask=mask, priority=priority, version=version
-        )
+        rows = Rows(items, mask, priority, version, route=group)
+        return check_and_offer(self._engine, state, rows, key)
 
     def drop_groups(self, state: GroupedState, group: ArrayLike) -> GroupedState:
         """Returns the state without the unfinished groups that have the ids in `group`.
@@ -98,12 +100,12 @@ class Grouped(Removing[GroupedState]):
         Call it when a rollout has failed, so that the rows which it leaves behind do not join the
         next group of that id. They count as `dropped_rows`. Other ids are ignored.
         """
-        return checked(self, state).change(state, groups.drop_groups(group))
+        return checked_engine(self, state).change(state, drop_groups(group))
 
     def stats(self, state: GroupedState) -> GroupedStats:
         """Returns `Stats` in groups, plus `open_rows`, `dropped_rows` and `invalid_rows`."""
-        return checked(self, state).stats(state)
+        return checked_engine(self, state).stats(state)
 
     @property
-    def _engine(self) -> Groups:
-        return Groups(engine_of(self.buffer), self.group_size, self.max_open)
+    def _engine(self) -> GroupedEngine:
+        return GroupedEngine(self.buffer._core, self.group_size, self.max_open)

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxreplay._backend import versions
-from jaxreplay._backend.collectives import at_once
-from jaxreplay._backend.indexing import iota, peek
+from jaxreplay._backend.collectives import in_one_collective
+from jaxreplay._backend.indexing import gather_clip, iota
 from jaxreplay._base.batch import Batch, Ids
-from jaxreplay._base.stats import Count
+from jaxreplay._base.count import Count
 from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.state import State
 from jaxreplay._common.pytrees import PyTree, register_dataclass
-from jaxreplay._index.tree import Draw, SumTree
+
+_GENERATION_SHIFT = 24  # An id has the generation in the top 8 bits of its serial number.
 
 
 @register_dataclass
@@ -26,79 +27,79 @@ from jaxreplay._index.tree import Draw, SumTree
 class ShardedState:
     """The state of a `Sharded`. Its fields are private, and each is split over the mesh."""
 
-    shards: Any  # a state, each leaf [num_shards, ...]
-    # uint32[num_shards]; how often the items were resharded. That invalidates older ids.
-    deal: Array
+    shards: State  # Each leaf is [num_shards, ...].
+    # uint32[num_shards]; how often the items were resharded. Each time voids the older ids.
+    generation: Array
 
     def __repr__(self) -> str:
-        if not getattr(self.deal, "is_fully_addressable", True):
+        if not getattr(self.generation, "is_fully_addressable", True):
             return "ShardedState(on several processes)"
         return f"ShardedState({self.shards})"
 
 
 class Shard(NamedTuple):
+    """What one device has of a sharded buffer, within `shard_map`."""
+
     core: Core
-    state: Any
-    deal: Array  # uint32[]
+    state: State
+    generation: Array  # uint32[]
     axis: str
 
     @property
     def number(self) -> Array:
         return lax.axis_index(self.axis)
 
-    def publish(self, ids: Ids) -> Ids:
-        """Returns global ids: slots are numbered across shards, and include `deal`."""
-        named = ids.serial != 0
-        slot = jnp.where(named, ids.slot + self.number * self.core.capacity, 0)
-        high = jnp.where(named, ids.serial.high ^ (self.deal << 24), 0)
+    def global_ids(self, ids: Ids) -> Ids:
+        """Returns the ids that users see, whose slots are numbered across all shards."""
+        is_real = ids.serial != 0
+        slot = jnp.where(is_real, ids.slot + self.number * self.core.capacity, 0)
+        high = jnp.where(is_real, ids.serial.high ^ (self.generation << _GENERATION_SHIFT), 0)
         return Ids(slot, Count(high, ids.serial.low))
 
-    def localize(self, ids: Ids) -> Ids:
-        """Returns local ids. The slots of other shards are out of this one's range."""
-        serial = Count(ids.serial.high ^ (self.deal << 24), ids.serial.low)
+    def local_ids(self, ids: Ids) -> Ids:
+        """Returns ids in this shard's numbering, in which other shards' slots are out of range."""
+        serial = Count(ids.serial.high ^ (self.generation << _GENERATION_SHIFT), ids.serial.low)
         return Ids(ids.slot - self.number * self.core.capacity, serial)
 
-    def deliver(self, batch: Batch) -> Batch:
-        """This shard's part of a batch, each of whose rows is valid in one shard at most."""
-        shards = lax.psum(1, self.axis)  # A Python number.
+    def exchange(self, batch: Batch) -> Batch:
+        """Returns this shard's part of a batch, whose rows are each valid in one shard at most."""
+        num_shards = lax.psum(1, self.axis)  # This is a Python number.
 
-        def exchange(field: Array) -> Array:
-            parts = field.reshape(shards, len(field) // shards, *field.shape[1:])
+        def all_to_all(field: Array) -> Array:
+            parts = field.reshape(num_shards, len(field) // num_shards, *field.shape[1:])
             return lax.all_to_all(parts, self.axis, 0, 0).reshape(field.shape)
 
-        offers = at_once(exchange, dataclasses.replace(batch, ids=self.publish(batch.ids)))
-        # Chosen and not summed, so that every bit arrives. Invalid rows are zeros in all offers.
-        mine = len(offers.valid) // shards
-        sender = jnp.argmax(offers.valid.reshape(shards, mine), axis=0).astype(jnp.int32)
-        return jax.tree.map(lambda field: peek(field, sender * mine + iota(mine)), offers)
+        # Each shard receives every shard's version of its own rows.
+        batch = dataclasses.replace(batch, ids=self.global_ids(batch.ids))
+        received = in_one_collective(all_to_all, batch)
+        # The valid version is chosen and not summed, so that every bit arrives. If none is valid,
+        # all are zeros.
+        num_own = len(received.valid) // num_shards
+        sender = jnp.argmax(received.valid.reshape(num_shards, num_own), axis=0).astype(jnp.int32)
+        row = sender * num_own + iota(num_own)
+        return jax.tree.map(lambda field: gather_clip(field, row), received)
 
-    def collect(self, rows: PyTree) -> PyTree:
-        """The rows of all shards, in their order."""
-        return at_once(lambda field: lax.all_gather(field, self.axis, tiled=True), rows)
-
-
-def weigh_shards(totals: Array, key: Array, n: int) -> Draw:
-    """`n` shards, each drawn in proportion to its total weight."""
-    tree = SumTree(len(totals))
-    return tree.draw(tree.build_scaled(totals), key, n)
+    def all_gather(self, rows: PyTree) -> PyTree:
+        """Returns the rows of all shards, in their order."""
+        return in_one_collective(lambda field: lax.all_gather(field, self.axis, tiled=True), rows)
 
 
-def mapped(
-    fn: Callable[..., Any],
-    mesh: Mesh,
-    specs: tuple[Any, ...],
-    out_specs: Any,
+def map_over_mesh(
+    fn: Callable[..., PyTree],
+    mesh: Any,  # A `Mesh`, or an abstract one.
+    in_specs: tuple[P, ...],
+    out_specs: PyTree,
     *,
     check: bool = True,
-) -> Any:
-    """`shard_map`, for arguments of any sharding, also on a mesh with explicit axes."""
-    explicit = versions.explicit_axes(mesh)
+) -> Callable[..., PyTree]:
+    """Returns `shard_map` of a function, for arguments of any sharding, also on explicit axes."""
+    explicit_axes = versions.explicit_axes(mesh)
+    mapped = versions.shard_map(fn, mesh, in_specs, out_specs, check)
 
-    def place(value: PyTree, spec: Any) -> PyTree:
-        if not explicit:
+    def place(value: PyTree, spec: P) -> PyTree:
+        if not explicit_axes:
             return value
-        spec = P(*(name if name in explicit else None for name in spec))
-        return versions.reshard(value, jax.NamedSharding(mesh, spec))
+        explicit_spec = P(*(name if name in explicit_axes else None for name in spec))
+        return versions.reshard(value, jax.NamedSharding(mesh, explicit_spec))
 
-    run = versions.shard_map(fn, mesh, specs, out_specs, check)
-    return lambda *args: run(*map(place, args, specs))
+    return lambda *args: mapped(*map(place, args, in_specs))

@@ -12,19 +12,21 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Ids
-from jaxreplay._buffers import shaped
-from jaxreplay._buffers.changes import Windowed, checked, engine_of
-from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.buffer import Buffer
+from jaxreplay._buffers.replay import SupportsWindows, checked_engine
+from jaxreplay._buffers.sequence import SequenceBuffer
+from jaxreplay._buffers.shaped import sample_shaped
+from jaxreplay._buffers.trajectory import TrajectoryBuffer
 from jaxreplay._common.pytrees import PyTree, pytree_dataclass
-from jaxreplay._parts.part import traits
-from jaxreplay._parts.views import View
-from jaxreplay._wrappers.sources import MixedBatch, Sources, States
+from jaxreplay._parts.view_base import View
+from jaxreplay._wrappers.mixed_engine import MixedBatch, MixedEngine
+from jaxreplay._wrappers.one_source import States
 
 
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True)
-class Mixed(Windowed):
+class Mixed(SupportsWindows):
     """Samples each batch from several buffers in given shares. Its state is a tuple of theirs.
 
     Each source supplies its share of the rows, rounded up or down at random, and the rows are
@@ -48,35 +50,12 @@ class Mixed(Windowed):
     shares: Any = None
 
     def __post_init__(self) -> None:
-        buffers = tuple(self.buffers) if isinstance(self.buffers, list | tuple) else ()
-        if not buffers or not all(isinstance(engine_of(buffer), Core) for buffer in buffers):
-            raise ValueError(
-                "buffers must be a list of Buffers or TrajectoryBuffers, or SequenceBuffers, but "
-                f"is {self.buffers}."
-            )
-        for i, buffer in enumerate(buffers):
-            if not traits(buffer.sampler).random:
-                raise ValueError(
-                    f"buffers[{i}] draws by {buffer.sampler}, so it would give the same items to "
-                    "every batch. Give it a random sampler."
-                )
-        total = sum(buffer.capacity for buffer in buffers)
-        checks.whole_number("The capacity of all buffers", total, most=2**31 - 1)
-        shares = np.ones(len(buffers)) if self.shares is None else self.shares
-        shares = checks.hyperparameter(
-            "Each share", checks.typed(shares, np.dtype(np.float32), "shares")
-        )
-        if shares.shape != (len(buffers),):
-            raise ValueError(
-                f"shares has shape {shares.shape}, but there are {len(buffers)} buffers."
-            )
-        if not isinstance(shares, jax.core.Tracer) and not shares.any():
-            raise ValueError("shares are all 0, but one must be positive.")
-        vars(self).update(buffers=buffers, shares=shares)
+        buffers = _checked_buffers(self.buffers)
+        vars(self).update(buffers=buffers, shares=_checked_shares(self.shares, len(buffers)))
 
     def add(self, states: States, items: PyTree, *, source: int = 0, **options: Any) -> States:
         """Returns the states with items added to one source, whose `add` gets the `options`."""
-        self._engine.check(states)
+        self._engine.check_state(states)
         source = checks.whole_number("source", source, least=0, most=len(states) - 1)
         state = self.buffers[source].add(states[source], items, **options)
         return (*states[:source], state, *states[source + 1 :])
@@ -90,10 +69,10 @@ class Mixed(Windowed):
         each slice along its last axis. `view` replaces each trajectory buffer's own view for this
         call.
         """
-        engine = checked(self, states).through(view)
-        shape = checks.batch_shape(n)
-        key = engine.draw_key(states, key, None)
-        batch = shaped.sample(engine, tuple(states), key, None, shape=shape, replace=True)
+        engine = checked_engine(self, states).with_view(view)
+        shape = checks.sample_shape(n)
+        checked_key = engine.check_draw(states, key, None)
+        batch = sample_shaped(engine, tuple(states), checked_key, None, shape=shape, replace=True)
         return cast(MixedBatch, batch)
 
     def update_priorities(  # type: ignore[override]
@@ -104,12 +83,43 @@ class Mixed(Windowed):
 
     def size(self, states: States) -> Array:
         """Returns int32[]: the number of items in all sources."""
-        return checked(self, states).size(states)
+        return checked_engine(self, states).size(states)
 
     def can_sample(self, states: States, n: ArrayLike = 1) -> Array:
         """Returns bool[]: whether the sources hold `n` items in all, and one can be sampled."""
-        return checked(self, states).can_sample(states, checks.per_row(n, np.int32, "n"))
+        return checked_engine(self, states).can_sample(states, checks.per_row(n, np.int32, "n"))
 
     @property
-    def _engine(self) -> Sources:
-        return Sources(tuple(map(engine_of, self.buffers)), self.shares)
+    def _engine(self) -> MixedEngine:
+        return MixedEngine(tuple(buffer._core for buffer in self.buffers), self.shares)
+
+
+def _checked_buffers(given: object) -> tuple[Buffer | TrajectoryBuffer | SequenceBuffer, ...]:
+    buffers = tuple(given) if isinstance(given, list | tuple) else ()
+    are_plain = (isinstance(one, Buffer | TrajectoryBuffer | SequenceBuffer) for one in buffers)
+    if not buffers or not all(are_plain):
+        raise ValueError(
+            "buffers must be a list of Buffers or TrajectoryBuffers, or SequenceBuffers, but "
+            f"is {given}."
+        )
+    for i, buffer in enumerate(buffers):
+        if not buffer.sampler._traits.random:
+            raise ValueError(
+                f"buffers[{i}] draws by {buffer.sampler}, so it would give the same items to "
+                "every batch. Give it a random sampler."
+            )
+    total_capacity = sum(buffer.capacity for buffer in buffers)
+    checks.whole_number("The capacity of all buffers", total_capacity, most=checks.MAX_INT32)
+    return buffers
+
+
+def _checked_shares(given: ArrayLike | None, num_buffers: int) -> checks.Values:
+    if given is None:
+        given = np.ones(num_buffers)
+    shares = checks.typed(given, np.dtype(np.float32), "shares")
+    shares = checks.hyperparameter("Each share", shares)
+    if shares.shape != (num_buffers,):
+        raise ValueError(f"shares has shape {shares.shape}, but there are {num_buffers} buffers.")
+    if not isinstance(shares, jax.core.Tracer) and not shares.any():
+        raise ValueError("shares are all 0, but one must be positive.")
+    return shares

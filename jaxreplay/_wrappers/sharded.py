@@ -1,7 +1,7 @@
 """One buffer over many devices."""
 
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jax import Array
 from jax.sharding import Mesh
@@ -10,24 +10,29 @@ from jax.typing import ArrayLike
 from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids
-from jaxreplay._buffers import changes, shaped
+from jaxreplay._buffers import changes
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.changes import Predicate, Windowed, checked, engine_of
-from jaxreplay._buffers.replay import Replay
+from jaxreplay._buffers.eviction import Predicate
+from jaxreplay._buffers.replay import (
+    Replay,
+    SupportsWindows,
+    checked_engine,
+)
 from jaxreplay._buffers.sequence import SequenceBuffer
+from jaxreplay._buffers.shaped import sample_shaped
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
 from jaxreplay._common.pytrees import STATIC, pytree_dataclass
-from jaxreplay._parts.part import Part, traits
-from jaxreplay._parts.samplers import Sampler
-from jaxreplay._parts.views import View
+from jaxreplay._parts.part import Part
+from jaxreplay._parts.sampler_base import Sampler
+from jaxreplay._parts.view_base import View
 from jaxreplay._wrappers.mesh import ShardedState
-from jaxreplay._wrappers.shards import Shards
+from jaxreplay._wrappers.sharded_engine import ShardedEngine
 
 
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True)
-class Sharded(Replay[ShardedState], Windowed):
+class Sharded(Replay[ShardedState], SupportsWindows):
     """One buffer made of a shard like `buffer` on each device along a mesh's `axis`.
 
     `buffer`'s capacity and `num_envs` are per shard. `add` splits its rows evenly over the shards,
@@ -56,14 +61,14 @@ class Sharded(Replay[ShardedState], Windowed):
             raise ValueError(
                 f"axis must name an axis of a mesh, but {self.axis!r} is not one of {self.mesh}."
             )
-        for part in engine_of(self.buffer).parts:
+        for part in self.buffer._core.parts:
             _refuse_unless_shardable(part)
         if isinstance(self.buffer, Buffer) and self.buffer.unique:
             raise ValueError("unique cannot be sharded: a shard sees only its own duplicates.")
-        if engine_of(self.buffer).keeps_uses:
+        if self.buffer._core.counts_uses:
             raise ValueError("max_uses cannot be sharded, as take draws distinct items.")
         total = self.num_shards * self.buffer.capacity
-        checks.whole_number("The capacity of all shards", total, most=2**31 - 1)
+        checks.whole_number("The capacity of all shards", total, most=checks.MAX_INT32)
 
     @property
     def num_shards(self) -> int:
@@ -90,43 +95,44 @@ class Sharded(Replay[ShardedState], Windowed):
         of a shard with nothing to sample are invalid.
         """
         checks.choice("local", local, False, True)
-        engine = checked(self, state).through(view)
-        shape = checks.batch_shape(n)
+        engine = checked_engine(self, state).with_view(view)
+        shape = checks.sample_shape(n)
         if not replace:
             raise ValueError("replace=False cannot be sharded: each row depends on earlier ones.")
-        key = engine.draw_key(state, key, by)
+        key = engine.check_draw(state, key, by)
         if by is not None:
             _refuse_unless_shardable(by)
-        engine.check_split("n" if len(shape) == 1 else "The last axis of n", shape[-1])
-        method = Shards.sample_locally if local else Shards.sample
-        return shaped.sample(engine, state, key, by, shape=shape, replace=True, method=method)
+        engine.check_splits_evenly("n" if len(shape) == 1 else "The last axis of n", shape[-1])
+        method = ShardedEngine.sample_locally if local else ShardedEngine.sample
+        return sample_shaped(engine, state, key, by, shape=shape, replace=True, method=method)
 
-    def pop(self, *args: Any, **options: Any) -> NoReturn:
+    def pop(self, *args: object, **options: object) -> NoReturn:
         """Raises `ValueError`: shards cannot be sampled without replacement."""
         raise ValueError("pop cannot be sharded, as it draws distinct items. Sample, then evict.")
 
-    def take(self, *args: Any, **options: Any) -> NoReturn:
+    def take(self, *args: object, **options: object) -> NoReturn:
         """Raises `ValueError`, as `pop` does."""
         raise ValueError("take cannot be sharded, as it draws distinct items.")
 
     def evict(
         self, state: ShardedState, which: Ids | Predicate, *, mask: ArrayLike | None = None
     ) -> ShardedState:
-        """`Buffer.evict` on all shards. Returns the new state."""
-        engine = checked(self, state)
+        """Calls `Buffer.evict` on all shards. Returns the new state."""
+        engine = checked_engine(self, state)
         return engine.change(state, changes.evict(engine, state, which, mask))
 
     def end_episodes(self, state: ShardedState, mask: ArrayLike | None = None) -> ShardedState:
         """Calls the buffer's `end_episodes`, with a mask of shape [num_shards * num_envs]."""
-        engine = checked(self, state)
+        engine = checked_engine(self, state)
         return engine.change(state, changes.end_episodes(engine, mask))
 
     @property
-    def _engine(self) -> Shards:
-        return Shards(engine_of(self.buffer), self.mesh, self.axis)
+    def _engine(self) -> ShardedEngine:
+        return ShardedEngine(self.buffer._core, self.mesh, self.axis)
 
 
 def _refuse_unless_shardable(part: Part) -> None:
-    if reason := traits(part).unshardable:
-        advice = " Use Uniform or Prioritized." * isinstance(part, Sampler)
+    reason = part._traits.why_unshardable
+    if reason:
+        advice = " Use Uniform or Prioritized." if isinstance(part, Sampler) else ""
         raise ValueError(f"{part} cannot be sharded: {reason}.{advice}")

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._backend.indexing import take
+from jaxreplay._backend.indexing import gather_fill
 from jaxreplay._base import checks
 from jaxreplay._base.records import Step
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.sequence import SequenceBuffer
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
 from jaxreplay._host.stateful import Stateful
@@ -31,7 +30,7 @@ def unwrap(buffer: Any, state: Any, source: int | None) -> tuple[Any, Any]:
         last = len(buffer.buffers) - 1
         if source is None:
             raise ValueError(f"from_buffer reads one buffer of a Mixed. Pass source=0 to {last}.")
-        engine_of(buffer).check(state)
+        buffer._engine.check_state(state)
         source = checks.whole_number("source", source, least=0, most=last)
         state = state[source]
         buffer = buffer.buffers[source]
@@ -43,8 +42,8 @@ def unwrap(buffer: Any, state: Any, source: int | None) -> tuple[Any, Any]:
             f"state, or a Stateful of one alone, but has a {type(buffer).__name__} "
             f"{'alone' if state is None else 'and a state'}."
         )
-    engine_of(buffer).check(state)
-    if not isinstance(state.like, Step):
+    buffer._engine.check_state(state)
+    if not isinstance(state.item_spec, Step):
         raise ValueError("from_buffer needs a buffer whose items are jxr.Step.")
     return buffer, state
 
@@ -117,12 +116,12 @@ def _from_rings(state: Any, obs_apart: bool) -> tuple[Step, np.ndarray]:
 @functools.partial(jax.jit, static_argnames="obs_apart")
 def _read_rings(state: Any, obs_apart: bool) -> tuple[Step, jax.Array]:
     rings = state.index.ring
-    slot = rings.at(rings.turns(rings.length))
+    slot = rings.slots_by_age()
     if not obs_apart:
         steps = state.store.read(slot)
-        is_cut = take(rings.cuts(), slot)
+        is_cut = gather_fill(rings.cuts(), slot)
         is_cut = jnp.expand_dims(is_cut, range(slot.ndim, steps.truncated.ndim))
         return steps._replace(truncated=jnp.logical_or(steps.truncated, is_cut)), slot
     info = rings.read(slot)
-    reads = Reads(slot, (rings.slot(info.row), rings.slot(info.row + 1)), info)
-    return reads.from_storage(state.store, state.obs).steps(), slot
+    reads = Reads(slot, (rings.slot_of(info.obs_index), rings.slot_of(info.obs_index + 1)), info)
+    return reads.from_storage(state.store, state.obs).as_steps(), slot

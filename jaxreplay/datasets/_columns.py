@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxreplay._base.checks import field_names
+from jaxreplay._base.items import field_names
 from jaxreplay._common.pytrees import PyTree
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay._base.checks import field_names
+from jaxreplay._base.items import field_names
 from jaxreplay._base.matching import observations_match
 from jaxreplay._base.records import Step
 from jaxreplay._common.disk import PathLike

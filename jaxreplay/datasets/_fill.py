@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreplay._base import checks
 from jaxreplay._base.records import Step
-from jaxreplay._base.stats import NAMES
+from jaxreplay._base.stats import STAT_NAMES
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.sequence import SequenceBuffer
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
-from jaxreplay._host.stateful import Stateful, adder_of
+from jaxreplay._host.stateful import Stateful
 from jaxreplay._wrappers.mixed import Mixed
 
 # An add takes little more than this, so that the device never holds the data twice.
@@ -29,7 +29,7 @@ class _Target:
     """The buffer of a `Stateful` that is to be filled. In a `Mixed`, it is one source."""
 
     def __init__(self, replay: Stateful, source: int) -> None:
-        adder = adder_of(replay, source)
+        adder = replay._adder(source)
         self.add = adder.add_logged
         self.buffer = replay.buffer
         where = {}
@@ -62,8 +62,12 @@ def fill(
             f"{buffer.capacity:,}. Make it larger, or pass allow_loss=True."
         )
     if priority is not None:
-        priority = engine_of(buffer).priorities(
-            np.asarray(priority), "priority", (count,), np.array(True)
+        priority = checks.priorities(
+            np.asarray(priority),
+            "priority",
+            (count,),
+            where=np.array(True),
+            signed=buffer.sampler._traits.signed,
         )
         priority = np.broadcast_to(np.asarray(priority), count)
 
@@ -143,7 +147,7 @@ def _zeros(rows: int, like: np.ndarray) -> np.ndarray:
 def _require_all(count: int, target: Any, *state: Any) -> None:
     if (held := int(target.size(*state))) != count:
         stats = target.stats(*state)
-        losses = {name: int(getattr(stats, name)) for name in NAMES if name != "added"}
+        losses = {name: int(getattr(stats, name)) for name in STAT_NAMES if name != "added"}
         raise ValueError(
             f"The buffer kept {held:,} of {count:,} steps: "
             f"{', '.join(f'{name} is {n:,}' for name, n in losses.items() if n)}. "

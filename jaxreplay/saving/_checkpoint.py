@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreplay._buffers.engine import Router
+from jaxreplay._buffers.replay import AnyBuffer
 from jaxreplay._common.disk import PathLike, local_path
 from jaxreplay._common.pytrees import PyTree, is_traced
-from jaxreplay._wrappers.mixed import Mixed
-from jaxreplay.saving import _about, _extras, _folder
-from jaxreplay.saving._about import About
+from jaxreplay.saving import _extras, _folder, _metadata
 from jaxreplay.saving._arrays import Streamed, Untiled, local_part
 from jaxreplay.saving._cuts import Read, unfolding
-from jaxreplay.saving._tables import Fill, Table
-from jaxreplay.saving._team import Team
+from jaxreplay.saving._metadata import Metadata
+from jaxreplay.saving._processes import ProcessGroup
+from jaxreplay.saving._tables import Fill, SavedTable, Table
 
 
-def save(path: PathLike, buffer: Any, state: PyTree, *, extras: PyTree = None) -> None:
+def save(path: PathLike, buffer: AnyBuffer, state: PyTree, *, extras: PyTree = None) -> None:
     """Writes a state, or a stack of states from `vmap`, to the folder `path`.
 
     An earlier checkpoint there is replaced atomically, and a folder with other contents is refused.
@@ -28,10 +29,11 @@ def save(path: PathLike, buffer: Any, state: PyTree, *, extras: PyTree = None) -
         extras: A pytree of arrays, numbers and strings to save in the same atomic step, such as
             parameters and a key. `saving.load_extras` reads it.
     """
-    write(path, *pack(buffer, state), extras)
+    metadata, arrays = pack(buffer, state)
+    write(path, metadata, arrays, extras)
 
 
-def load(path: PathLike, buffer: Any, example: PyTree) -> PyTree:
+def load(path: PathLike, buffer: AnyBuffer, example: PyTree) -> PyTree:
     """Returns the state saved at `path`. `buffer` and `example` must match the saved ones.
 
     A `Mixed` takes a tuple with an example for each buffer. A `Sharded` may have another number of
@@ -41,129 +43,149 @@ def load(path: PathLike, buffer: Any, example: PyTree) -> PyTree:
         FileNotFoundError: No save has finished there.
         ValueError: The checkpoint is damaged, newer than this release, or does not match.
     """
-    with opened(path) as source:
-        return source.unpack(buffer, example)
+    with opened(path) as checkpoint:
+        return checkpoint.unpack(buffer, example)
 
 
 def load_extras(path: PathLike, like: PyTree) -> PyTree:
     """Returns the `extras` saved at `path`, structured as `like`, which may omit some."""
     with _folder.opened(local_path(path)) as folder:
-        folder.verify(Team.holding(like), "extra")
+        folder.verify(ProcessGroup.holding(like), "extra")
         return _extras.unpack(folder, like)
 
 
-def to_arrays(buffer: Any, state: PyTree) -> dict[str, Any]:
+def to_arrays(buffer: AnyBuffer, state: PyTree) -> dict[str, Any]:
     """Returns a state in the checkpoint format, as a dict that you can save by other means.
 
     Unlike the state's own fields, it stays readable in later releases. The items use no extra
     device memory: they are copied to the host, or on a CPU may be shared with the state. So do not
     donate the state until the dict is written.
     """
-    return as_arrays(*pack(buffer, state))
+    metadata, arrays = pack(buffer, state)
+    return as_arrays(metadata, arrays)
 
 
-def from_arrays(arrays: Mapping[str, Any], buffer: Any, example: PyTree) -> PyTree:
+def from_arrays(arrays: Mapping[str, Any], buffer: AnyBuffer, example: PyTree) -> PyTree:
     """Returns the state that `to_arrays` was given."""
-    return Source.of(arrays).unpack(buffer, example)
+    return Checkpoint.of_arrays(arrays).unpack(buffer, example)
 
 
-def write(path: PathLike, about: About, arrays: dict[str, Any], extras: PyTree) -> None:
-    notes, more = _extras.pack(extras)
-    arrays = arrays | more
-    _folder.write(local_path(path), about | {"extras": notes} | _about.shapes(arrays), arrays)
+def pack(
+    buffer: AnyBuffer, state: PyTree, *, streamed: bool = False
+) -> tuple[Metadata, dict[str, Any]]:
+    """Returns a state's metadata and arrays, for `write` or `as_arrays`. It copies no items."""
+    if is_traced(state):
+        raise ValueError("A state cannot be saved in traced code. Return it, and save it then.")
+    tables = []
+    arrays: dict[str, Any] = {}
+    for number, (engine, own_state) in enumerate(_engine_of(buffer).split(state, "state")):
+        table, own_arrays = Table(engine).pack(own_state, streamed=streamed)
+        tables.append(table)
+        arrays |= {f"table{number}_{name}": array for name, array in own_arrays.items()}
+    return _metadata.header("checkpoint") | {"tables": tables}, arrays
 
 
-def as_arrays(about: About, arrays: dict[str, Any]) -> dict[str, Any]:
-    return {"about": _about.encode(about | _about.shapes(arrays)).decode()} | {
-        name: array.whole() if isinstance(array, Untiled | Streamed) else array
-        for name, array in arrays.items()
-        if array.size
-    }
+def write(path: PathLike, metadata: Metadata, arrays: dict[str, Any], extras: PyTree) -> None:
+    """Writes what `pack` gave to a folder, with a user's extras."""
+    extra_notes, extra_arrays = _extras.pack(extras)
+    arrays = arrays | extra_arrays
+    metadata = metadata | {"extras": extra_notes} | _metadata.describe_shapes(arrays)
+    _folder.write(local_path(path), metadata, arrays)
+
+
+def as_arrays(metadata: Metadata, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Returns what `pack` gave in the form of `to_arrays`. Empty arrays are left out."""
+    metadata = metadata | _metadata.describe_shapes(arrays)
+    result: dict[str, Any] = {"about": _metadata.encode(metadata).decode()}
+    for name, array in arrays.items():
+        if array.size:
+            result[name] = array.in_memory() if isinstance(array, Untiled | Streamed) else array
+    return result
+
+
+def copy_to_host(buffer: AnyBuffer, state: PyTree, into: PyTree) -> None:
+    """Copies a state's items to those storages of the state `into` that are on the host."""
+    given = buffer._engine.split(state, "state")
+    targets = buffer._engine.split(into, "state")
+    for (engine, own_state), (_, own_target) in zip(given, targets, strict=True):
+        Table(engine).copy_to_host(own_state, own_target)
 
 
 @contextlib.contextmanager
-def opened(path: PathLike) -> Iterator["Source"]:
+def opened(path: PathLike) -> Iterator["Checkpoint"]:
     with _folder.opened(local_path(path)) as folder:
-        yield Source(folder.about, folder.open, folder.path, folder.verify)
+        yield Checkpoint(folder.metadata, folder.open, folder.path, folder.verify)
 
 
-class Source(NamedTuple):
-    """A checkpoint that can be read."""
+class Checkpoint(NamedTuple):
+    """A checkpoint that can be read, from a folder or from a dict of arrays."""
 
-    about: About
+    metadata: Metadata
     read: Read
-    name: Any  # for errors
-    verify: Callable[[Team], None]
+    name: object  # It is for errors.
+    verify: Callable[[ProcessGroup], None]  # It raises if the arrays are damaged.
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Any]) -> "Source":
-        def read(name: str, at: Any) -> np.ndarray:
-            shape, dtype = about["shapes"][name]
-            if 0 not in shape and name not in arrays:
+    def of_arrays(cls, arrays: Mapping[str, Any]) -> "Checkpoint":
+        metadata = json.loads(str(arrays.get("about", "null")))
+        _metadata.check_version(metadata, "checkpoint", "arrays")
+
+        def read(name: str, index: Any) -> np.ndarray:
+            shape, dtype = metadata["shapes"][name]
+            is_empty = 0 in shape
+            if not is_empty and name not in arrays:
                 raise ValueError(f'arrays["{name}"] is missing.')
-            array: Any = np.zeros(shape, dtype) if 0 in shape else arrays[name]
-            part = local_part(array, at)
+            part = local_part(np.zeros(shape, dtype) if is_empty else arrays[name], index)
             if part is None:
                 raise ValueError(
                     f'arrays["{name}"] spans processes, so it must be split as buffer is.'
                 )
             return part
 
-        about = json.loads(str(arrays.get("about", "null")))
-        _about.check_version(about, "checkpoint", "arrays")
-        return cls(about, read, "arrays", lambda _: None)
+        return cls(metadata, read, "arrays", verify=lambda _: None)
 
-    def unpack(self, buffer: Any, example: PyTree) -> PyTree:
-        states = tuple(table.unpack(*given) for table, given in self._matched(buffer, example))
-        return states if isinstance(buffer, Mixed) else states[0]
+    def unpack(self, buffer: AnyBuffer, example: PyTree) -> PyTree:
+        """Returns the saved state, with its items on the device."""
+        tables = self._checked_tables(buffer, example)
+        return buffer._engine.join([table.unpack(saved, own) for table, saved, own in tables])
 
-    def filler(self, buffer: Any, example: PyTree) -> Fill:
-        """Reads all but the items, and returns a function that streams them into a state."""
-        fills = [table.filler(*given) for table, given in self._matched(buffer, example)]
+    def filler(self, buffer: AnyBuffer, example: PyTree) -> Fill:
+        """Reads all but the items, and returns a function that streams those into a state."""
+        tables = self._checked_tables(buffer, example)
+        fills = [table.filler(saved, own) for table, saved, own in tables]
+        engine = buffer._engine
 
-        def fill_sources(states: PyTree) -> PyTree:
-            return tuple(fill(state) for fill, state in zip(fills, states, strict=True))
+        def fill_all(state: PyTree) -> PyTree:
+            states = [own_state for _, own_state in engine.split(state, "state")]
+            return engine.join([fill(own) for fill, own in zip(fills, states, strict=True)])
 
-        return fill_sources if isinstance(buffer, Mixed) else fills[0]
+        return fill_all
 
-    def _matched(self, buffer: Any, example: PyTree) -> list[tuple[Table, Any]]:
-        """Each table with the arguments of its `unpack`, once all is checked and verified."""
+    def _checked_tables(
+        self, buffer: AnyBuffer, example: PyTree
+    ) -> list[tuple[Table, SavedTable, PyTree]]:
+        """Returns each table with its saved form and its example, once all is checked."""
+        sources = _engine_of(buffer).split(example, "example")
+        num_saved = len(self.metadata["tables"])
+        if len(sources) != num_saved:
+            raise ValueError(f"{self.name} holds {num_saved} buffers, not {len(sources)}.")
+        tables = []
+        for number, (engine, own_example) in enumerate(sources):
+            table = Table(engine)
+            saved = self._saved_table(number)
+            table.check(saved, own_example)
+            tables.append((table, saved, own_example))
+        self.verify(table.processes)  # Only a `Sharded` spans processes, and that has one table.
+        return tables
 
-        def within(i: int) -> Read:
-            return unfolding(lambda name, at: self.read(f"table{i}_{name}", at))
+    def _saved_table(self, number: int) -> SavedTable:
+        def read(name: str, index: Any) -> Any:
+            return self.read(f"table{number}_{name}", index)
 
-        tables, told = _tables(buffer, example, "example"), self.about["tables"]
-        if len(tables) != len(told):
-            raise ValueError(f"{self.name} holds {len(told)} buffers, not {len(tables)}.")
-        for (table, one), about in zip(tables, told, strict=True):
-            table.check(about, one, self.name)
-        self.verify(table.team)
-        return [(t, (told[i], one, within(i), self.name)) for i, (t, one) in enumerate(tables)]
-
-
-def _tables(buffer: Any, each: PyTree, name: str) -> list[tuple[Table, PyTree]]:
-    """Each table of a buffer, with its state or example."""
-    if not isinstance(buffer, Mixed):
-        return [(Table(buffer), each)]
-    if not isinstance(each, list | tuple) or len(each) != len(buffer.buffers):
-        raise ValueError(f"For a Mixed, {name} must be a tuple with one for each of its buffers.")
-    return list(zip(map(Table, buffer.buffers), each, strict=True))
-
-
-def copy_to_host(buffer: Any, state: PyTree, into: PyTree) -> None:
-    """Copies a state's items to those storages of the state `into` that are on the host."""
-    pairs = zip(_tables(buffer, state, "state"), _tables(buffer, into, "state"), strict=True)
-    for (table, given), (_, own) in pairs:
-        table.copy_to_host(given, own)
+        return SavedTable(self.metadata["tables"][number], unfolding(read), self.name)
 
 
-def pack(buffer: Any, state: PyTree, *, streamed: bool = False) -> tuple[About, dict[str, Any]]:
-    if is_traced(state):
-        raise ValueError("A state cannot be saved in traced code. Return it, and save it then.")
-    about: About = _about.header("checkpoint") | {"tables": []}
-    arrays: dict[str, Any] = {}
-    for i, (table, one) in enumerate(_tables(buffer, state, "state")):
-        told, own = table.pack(one, streamed)
-        about["tables"].append(told)
-        arrays |= {f"table{i}_{name}": array for name, array in own.items()}
-    return about, arrays
+def _engine_of(buffer: object) -> Router:
+    if not isinstance(buffer, AnyBuffer):
+        raise ValueError(f"buffer must be a buffer such as jxr.fifo(1000), but is {buffer!r}.")
+    return buffer._engine

@@ -32,7 +32,7 @@ def another_writer(journal: Path) -> BlockingIOError:
 
 
 class Claim:
-    """Is held within a `with` block.
+    """One writer's claim on a journal, which is held within a `with` block.
 
     Attributes:
         file: The claim's own file, which is empty.

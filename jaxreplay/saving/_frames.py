@@ -11,20 +11,30 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxreplay._common import disk
 
 File = io.FileIO | io.BufferedReader  # Only its descriptor is used.
-Payload = Callable[[], Iterable[Any]]  # Gives the same pieces for the checksum and to be written.
+Payload = Callable[
+    [], Iterable[disk.Bytes]
+]  # Gives the same pieces for the checksum and to be written.
 
 SIGNATURE = b"jaxreplay-journal 3\n"
 _SIGNATURE_2 = b"jaxreplay-journal 2\n"
 _SIGNATURE_1 = b"jaxreplay-journal\n"  # Its frames were written in one piece.
-# The frame's own offset, so that no item's bytes pass for a header; the payload's length and CRC.
+# A header is a mark, the frame's own offset, and the payload's length and CRC; and then a CRC of
+# those. The offset is there so that no item's bytes can pass for a header.
 _FACTS = struct.Struct("<4sQQI")
 _MARK = b"JXRF"
 HEADER = _FACTS.size + 4
+
+
+class _Measure(NamedTuple):
+    """What a header says of its payload."""
+
+    length: int
+    crc: int
 
 
 class Frame(NamedTuple):
@@ -34,50 +44,61 @@ class Frame(NamedTuple):
     end: int
 
     def pieces(self, file: File, size: int = 2**20) -> Iterator[bytes]:
-        for at in range(self.start, self.end, size):
-            yield os.pread(file.fileno(), min(size, self.end - at), at)
+        for offset in range(self.start, self.end, size):
+            yield os.pread(file.fileno(), min(size, self.end - offset), offset)
 
 
 def read(file: File, path: Path, after: int = 0) -> Iterator[Frame]:
     """Yields the whole frames after an offset. It stops at a torn one, and raises at damage."""
-    size = os.fstat(file.fileno()).st_size
-    start = os.pread(file.fileno(), len(SIGNATURE), 0)
-    old = start.startswith(_SIGNATURE_1)
-    if not (old or _SIGNATURE_2.startswith(start) or SIGNATURE.startswith(start)):
-        newer = start.startswith(SIGNATURE[:-2])
-        problem = (
-            "is of a newer jaxreplay: upgrade to read it" if newer else "is not a jaxreplay journal"
-        )
-        raise ValueError(f"{path} {problem}.")
-    at = max(len(_SIGNATURE_1 if old else SIGNATURE), after)
-    while at < size:
-        if facts := _parse(os.pread(file.fileno(), HEADER, at), at):
-            length, crc = facts
-            frame = Frame(at + HEADER, at + HEADER + length)
-            if frame.end <= size and _measure(frame.pieces(file)) == (length, crc):
-                yield frame
-                at = frame.end
-                continue
-        end = at + HEADER + (facts[0] if facts else 0)
-        if _has_frame_after(file, at) if old and not facts else end < size:
+    file_size = os.fstat(file.fileno()).st_size
+    signature = _read_signature(file, path)
+    offset = max(len(signature), after)
+    while offset < file_size:
+        header = _parse_header(os.pread(file.fileno(), HEADER, offset), offset)
+        length = header.length if header else 0
+        frame = Frame(offset + HEADER, offset + HEADER + length)
+        if header and frame.end <= file_size and _measure(frame.pieces(file)) == header:
+            yield frame
+            offset = frame.end
+            continue
+
+        # This frame is bad. It is a torn write only if nothing was written after it.
+        if header is None and signature == _SIGNATURE_1:
+            is_last = not _has_frame_after(file, offset)
+        else:
+            is_last = frame.end >= file_size
+        if not is_last:
             raise ValueError(
-                f"{path} is damaged at byte {at:,}, in a finished write. Truncating a copy to that "
-                "length keeps what came earlier."
+                f"{path} is damaged at byte {offset:,}, in a finished write. Truncating a copy to "
+                "that length keeps what came earlier."
             )
         return
 
 
+def _read_signature(file: File, path: Path) -> bytes:
+    """Returns the signature with which a journal starts, even if its write was torn."""
+    start = os.pread(file.fileno(), len(SIGNATURE), 0)
+    if start.startswith(_SIGNATURE_1):
+        return _SIGNATURE_1
+    for signature in (SIGNATURE, _SIGNATURE_2):
+        if signature.startswith(start):
+            return signature
+    if start.startswith(b"jaxreplay-journal "):
+        raise ValueError(f"{path} is of a newer jaxreplay: upgrade to read it.")
+    raise ValueError(f"{path} is not a jaxreplay journal.")
+
+
 def append(file: File, end: int, payload: Payload) -> Frame:
     """Writes a frame after the first `end` bytes, and returns once it is on the disk."""
-    cut(file, end)
+    truncate(file, end)
     try:
         if not end:
-            # On the disk first: a torn file must still be recognized as a journal.
+            # This is synced first, since a torn file must still be recognized as a journal.
             end = _write_synced(file, 0, [SIGNATURE])
         start = _write_synced(file, end, [_header(end, payload)])
         return Frame(start, _write_synced(file, start, payload()))
     except OSError:
-        cut(file, end)
+        truncate(file, end)
         raise
 
 
@@ -87,52 +108,55 @@ def write_file(file: File, payloads: Iterable[Payload]) -> None:
     for payload in payloads:
         start = _write(file, end, [_header(end, payload)])
         end = _write(file, start, payload())
-    disk.flush(file.fileno())
+    disk.sync_descriptor(file.fileno())
 
 
-def cut(file: File, end: int) -> None:
+def truncate(file: File, end: int) -> None:
     """Drops a torn write for good, so that its bytes cannot come back behind a later one."""
     if os.fstat(file.fileno()).st_size > end:
         os.ftruncate(file.fileno(), end)
-        disk.flush(file.fileno())
+        disk.sync_descriptor(file.fileno())
 
 
-def _measure(pieces: Iterable[Any]) -> tuple[int, int]:
-    """Their length and CRC."""
-    length = crc = 0
+def _measure(pieces: Iterable[disk.Bytes]) -> _Measure:
+    length = 0
+    crc = 0
     for piece in pieces:
-        length, crc = length + len(piece), zlib.crc32(piece, crc)
-    return length, crc
+        length += len(piece)
+        crc = zlib.crc32(piece, crc)
+    return _Measure(length, crc)
 
 
-def _header(at: int, payload: Payload) -> bytes:
-    facts = _FACTS.pack(_MARK, at, *_measure(payload()))
+def _header(offset: int, payload: Payload) -> bytes:
+    facts = _FACTS.pack(_MARK, offset, *_measure(payload()))
     return facts + struct.pack("<I", zlib.crc32(facts))
 
 
-def _write(file: File, at: int, pieces: Iterable[Any]) -> int:
+def _write(file: File, offset: int, pieces: Iterable[disk.Bytes]) -> int:
     for piece in pieces:
-        at = disk.write_at(file.fileno(), at, piece)
-    return at
+        offset = disk.write_at(file.fileno(), offset, piece)
+    return offset
 
 
-def _write_synced(file: File, at: int, pieces: Iterable[Any]) -> int:
-    end = _write(file, at, pieces)
-    disk.flush(file.fileno())
+def _write_synced(file: File, offset: int, pieces: Iterable[disk.Bytes]) -> int:
+    end = _write(file, offset, pieces)
+    disk.sync_descriptor(file.fileno())
     return end
 
 
-def _parse(header: bytes, at: int) -> tuple[int, int] | None:
-    facts, crc = header[: _FACTS.size], header[_FACTS.size :]
+def _parse_header(header: bytes, offset: int) -> _Measure | None:
+    """Returns what a header says, or None unless it is intact and belongs at this offset."""
+    facts = header[: _FACTS.size]
+    crc = header[_FACTS.size :]
     if crc != struct.pack("<I", zlib.crc32(facts)):
         return None
-    mark, offset, length, payload_crc = _FACTS.unpack(facts)
-    return (length, payload_crc) if (mark, offset) == (_MARK, at) else None
+    mark, own_offset, length, payload_crc = _FACTS.unpack(facts)
+    return _Measure(length, payload_crc) if (mark, own_offset) == (_MARK, offset) else None
 
 
-def _has_frame_after(file: File, at: int) -> bool:
+def _has_frame_after(file: File, offset: int) -> bool:
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        while (at := data.find(_MARK, at + 1)) >= 0:
-            if _parse(data[at : at + HEADER], at):
+        while (offset := data.find(_MARK, offset + 1)) >= 0:
+            if _parse_header(data[offset : offset + HEADER], offset):
                 return True
     return False

@@ -13,15 +13,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._base.stats import NAMES
-from jaxreplay._storage.storage import STREAM
-from jaxreplay.saving import _about, _frames
-from jaxreplay.saving._about import About
+from jaxreplay._base.stats import STAT_NAMES
+from jaxreplay._storage.storage import HOST_BLOCK_BYTES
+from jaxreplay.saving import _frames, _metadata
 from jaxreplay.saving._frames import File, Frame, Payload
+from jaxreplay.saving._metadata import Metadata
 
 # An append holds a tally, then records of items, and then changes to the slots.
 _OLDER_TALLY = np.dtype(
-    [("counts", "<i8", len(NAMES)), ("current_version", "<i4"), ("default_priority", "<f4")]
+    [("counts", "<i8", len(STAT_NAMES)), ("current_version", "<i4"), ("default_priority", "<f4")]
 )
 TALLY = np.dtype([*_OLDER_TALLY.descr, ("rewrites", "<i8"), ("changes", "<i8")])
 # What a slot holds now. If the serial is 0, its item was removed.
@@ -29,7 +29,7 @@ CHANGE = np.dtype([("serial", "<i8"), ("slot", "<i4"), ("priority", "<f4"), ("us
 
 
 class History:
-    """It holds no items, only where they are in the file.
+    """The sum of a journal's frames. It holds no items, but knows where they are in the file.
 
     Attributes:
         slots: A `CHANGE` for each slot, which says what it holds.
@@ -37,7 +37,7 @@ class History:
     """
 
     def __init__(self, file: File, path: Path) -> None:
-        self.about: About | None = None
+        self.metadata: Metadata | None = None
         self.tally = np.zeros((), TALLY)
         self.end = 0
         self.appends = 0
@@ -45,64 +45,69 @@ class History:
         self._file = file
         self._path = path
         for frame in _frames.read(file, path):
-            self.take(frame)
+            self.add_frame(frame)
         if torn := os.fstat(file.fileno()).st_size - self.end:
             message = f"The last write to {path} was torn, so its {torn:,} bytes are dropped."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     @property
     def added(self) -> int:
-        return int(self.tally["counts"][NAMES.index("added")])
+        return int(self.tally["counts"][STAT_NAMES.index("added")])
 
     @property
     def is_of_older_format(self) -> bool:
-        return self.about is not None and self.about["version"] < _about.VERSIONS["journal"]
+        return (
+            self.metadata is not None and self.metadata["version"] < _metadata.VERSIONS["journal"]
+        )
 
     @property
-    def block(self) -> int:
-        """How many records to hold at a time: a power of two."""
-        return 1 << max(STREAM // self.record.itemsize, 1).bit_length() - 1
+    def block_size(self) -> int:
+        """How many records to hold at a time, which is a power of two."""
+        num_fitting = max(HOST_BLOCK_BYTES // self.record.itemsize, 1)
+        return 1 << (num_fitting.bit_length() - 1)
 
-    def take(self, frame: Frame) -> None:
-        if self.about is None:
-            self._take_about(frame)
+    def add_frame(self, frame: Frame) -> None:
+        """Takes in the next frame. The first has the metadata, and each later one is an append."""
+        if self.metadata is None:
+            self._read_metadata(frame)
         else:
-            self._take_append(frame)
+            self._read_append(frame)
         self.end = frame.end
 
     def read(self, slots: np.ndarray) -> np.ndarray:
-        """The latest records of slots that have one. Adjacent records take one read."""
-        records, offset = np.empty(len(slots), self.record), self.offset[slots]
+        """Returns the latest records of slots that have one. Adjacent records take one read."""
+        records = np.empty(len(slots), self.record)
+        offset = self.offset[slots]
         starts = np.flatnonzero(np.diff(offset, prepend=offset[:1]) != records.itemsize).tolist()
         for start, stop in itertools.pairwise([*starts, len(slots)]):
             os.preadv(self._file.fileno(), [records[start:stop].view(np.uint8).data], offset[start])
         return records
 
     def payloads(self) -> Iterator[Payload]:
-        """Yields the payload of each frame that was taken, in the present format."""
-        if self.about is None:
+        """Yields the payload of each frame so far, in the present format."""
+        if self.metadata is None:
             return
-        about = self.about | _about.header("journal")
-        yield lambda: [_about.encode(about)]
+        metadata = self.metadata | _metadata.header("journal")
+        yield lambda: [_metadata.encode(metadata)]
         for frame in itertools.islice(_frames.read(self._file, self._path), 1, 1 + self.appends):
             yield functools.partial(self._payload, frame)
 
-    def _take_about(self, frame: Frame) -> None:
-        about = json.loads(b"".join(frame.pieces(self._file)))
-        _about.check_version(about, "journal", self._path)
-        capacity = about["buffer"]["capacity"]
-        self.record = _record(about)
+    def _read_metadata(self, frame: Frame) -> None:
+        metadata = json.loads(b"".join(frame.pieces(self._file)))
+        _metadata.check_version(metadata, "journal", self._path)
+        capacity = metadata["buffer"]["capacity"]
+        self.record = _record_dtype(metadata)
         self.slots = np.zeros(capacity, CHANGE)
         self.slots["slot"] = np.arange(capacity)
         self.offset = np.zeros(capacity, np.int64)
-        self.about = about
+        self.metadata = metadata
 
-    def _take_append(self, frame: Frame) -> None:
+    def _read_append(self, frame: Frame) -> None:
         tally, rest = self._split(frame)
         changes_start = rest.end - int(tally["changes"]) * CHANGE.itemsize
         size = self.record.itemsize
         start = rest.start
-        for piece in Frame(start, changes_start).pieces(self._file, self.block * size):
+        for piece in Frame(start, changes_start).pieces(self._file, self.block_size * size):
             records = np.frombuffer(piece, self.record)
             slot = records["slot"]
             self.slots["serial"][slot] = records["serial"]
@@ -111,7 +116,8 @@ class History:
             self.offset[slot] = start + np.arange(len(records)) * size
             start += len(piece)
             self.records += len(records)
-        changes = np.frombuffer(b"".join(Frame(changes_start, rest.end).pieces(self._file)), CHANGE)
+        change_bytes = b"".join(Frame(changes_start, rest.end).pieces(self._file))
+        changes = np.frombuffer(change_bytes, CHANGE)
         self.slots[changes["slot"]] = changes
         self.tally = tally
         self.appends += 1
@@ -129,11 +135,12 @@ class History:
         return tally, Frame(frame.start + size, frame.end)
 
 
-def _record(about: About) -> np.dtype:
+def _record_dtype(metadata: Metadata) -> np.dtype:
+    """Returns the layout of a record: an entry, and then the bytes of each field."""
     fields = [
         (f"{role}_{i}", "u1", (math.prod(field["shape"]) * jnp.dtype(field["dtype"]).itemsize,))
         for role in ("items", "keys")
-        for i, field in enumerate(about[role])
+        for i, field in enumerate(metadata[role])
     ]
     facts = [("serial", "<i8"), ("slot", "<i4"), ("priority", "<f4"), ("version", "<i4")]
     return np.dtype([*facts, *fields])

@@ -13,6 +13,8 @@ from jaxreplay.saving._history import History
 
 
 class JournalFile:
+    """A locked journal, with the `history` of its frames. Opening it drops a torn last write."""
+
     def __init__(self, path: Path) -> None:
         disk.require_posix("A Journal")
         disk.make_folder(path.parent)
@@ -49,7 +51,7 @@ class JournalFile:
                 return
             frame = _frames.append(self._file, self.history.end, payload)
             claim.finish_in_place()
-            self.history.take(frame)
+            self.history.add_frame(frame)
 
     def _append_to_copy(self, claim: Claim, payload: Payload) -> None:
         """Writes the journal anew in the present format, and replaces it in one atomic step."""
@@ -77,4 +79,4 @@ class JournalFile:
         with Claim(self._target) as claim:
             if not claim.rivals:  # Otherwise the write may still be going on.
                 self._check_unchanged()
-                _frames.cut(self._file, self.history.end)
+                _frames.truncate(self._file, self.history.end)

@@ -1,14 +1,16 @@
 """What a checkpoint or a journal holds, for people."""
 
+from pathlib import Path
 from typing import Any
 
-from jaxreplay._base.stats import NAMES, whole
+from jaxreplay._base.count import words_to_int64
+from jaxreplay._base.stats import STAT_NAMES
 from jaxreplay._common.disk import PathLike, local_path
-from jaxreplay.saving import _about, _folder
-from jaxreplay.saving._about import About
+from jaxreplay.saving import _folder, _metadata
 from jaxreplay.saving._folder import Folder
 from jaxreplay.saving._history import History
-from jaxreplay.saving._team import Team
+from jaxreplay.saving._metadata import Metadata
+from jaxreplay.saving._processes import ProcessGroup
 
 
 def summary(path: PathLike) -> dict[str, Any]:
@@ -19,40 +21,50 @@ def summary(path: PathLike) -> dict[str, Any]:
     checkpoint also has the names of its `extras`, and a journal has `appends` and `records`.
     """
     path = local_path(path)
-    if not path.is_file():
-        with _folder.opened(path) as folder:
-            folder.verify(Team())
-            about = folder.about
-            return {
-                "format": about["format"],
-                "version": about["version"],
-                "bytes": sum(size for size, _ in about["files"].values()),
-                "buffers": [_table(folder, i) for i in range(len(about["tables"]))],
-                "extras": sorted({name.partition("/")[0] for name in about["extras"]}),
-            }
+    return _journal_summary(path) if path.is_file() else _checkpoint_summary(path)
+
+
+def _checkpoint_summary(path: Path) -> Metadata:
+    with _folder.opened(path) as folder:
+        folder.verify(ProcessGroup())
+        metadata = folder.metadata
+        return {
+            "format": metadata["format"],
+            "version": metadata["version"],
+            "bytes": sum(size for size, _ in metadata["files"].values()),
+            "buffers": [
+                _table_summary(folder, number) for number in range(len(metadata["tables"]))
+            ],
+            "extras": sorted({name.partition("/")[0] for name in metadata["extras"]}),
+        }
+
+
+def _journal_summary(path: Path) -> Metadata:
     if not path.stat().st_size:
         raise ValueError(f"{path} is empty.")
     with open(path, "rb") as file:
         history = History(file, path)
-    counts = dict(zip(NAMES, history.tally["counts"].tolist(), strict=True))
+    counts = dict(zip(STAT_NAMES, history.tally["counts"].tolist(), strict=True))
     return {
         "format": "jaxreplay-journal",
-        "version": (history.about or _about.header("journal"))["version"],
+        "version": (history.metadata or _metadata.header("journal"))["version"],
         "bytes": history.end,
-        "buffers": [_buffer(history.about, counts)] if history.about else [],
+        "buffers": [_buffer_summary(history.metadata, counts)] if history.metadata else [],
         "appends": history.appends,
         "records": history.records,
     }
 
 
-def _table(folder: Folder, number: int) -> About:
-    about = folder.about["tables"][number]
-    settings = about["buffer"]
+def _table_summary(folder: Folder, number: int) -> Metadata:
+    metadata = folder.metadata["tables"][number]
+    settings = metadata["buffer"]
 
     def total(name: str, *shape: int) -> Any:
-        return whole(folder.read(f"table{number}_{name}")).reshape(-1, *shape).sum(0).tolist()
+        """Returns a saved array of counts with this shape, summed over the stack."""
+        counts = words_to_int64(folder.read(f"table{number}_{name}"))
+        return counts.reshape(-1, *shape).sum(0).tolist()
 
-    counts = dict(zip(NAMES, total("counts", len(NAMES)), strict=True))
+    counts = dict(zip(STAT_NAMES, total("counts", len(STAT_NAMES)), strict=True))
     if "num_buckets" in settings:
         counts["refused_invalid"] += total("strays")
     if "group_size" in settings:
@@ -60,13 +72,13 @@ def _table(folder: Folder, number: int) -> About:
         counts["dropped_rows"], counts["invalid_rows"] = total("lost_rows", 2)
     if "view" in settings:
         counts["cuts"] = total("cuts")
-    return _buffer(about, counts) | {"stack": about["stack"]}
+    return _buffer_summary(metadata, counts) | {"stack": metadata["stack"]}
 
 
-def _buffer(about: About, counts: dict[str, int]) -> About:
+def _buffer_summary(metadata: Metadata, counts: dict[str, int]) -> Metadata:
     return {
-        "settings": about["buffer"],
-        "fields": {field["name"]: _about.type_of(field) for field in about["items"]},
+        "settings": metadata["buffer"],
+        "fields": {field["name"]: _metadata.field_type(field) for field in metadata["items"]},
         "size": counts["added"] - counts["displaced"] - counts["evicted"] - counts["popped"],
         "counts": counts,
     }

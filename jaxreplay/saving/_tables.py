@@ -1,275 +1,298 @@
-"""Any buffer's state as named arrays, and back.
+"""Turns any buffer's state into named arrays, and back.
 
-A *table* is a plain buffer with a stack of its states. The stack's axes are
-those of the user's `vmap`, and then one of buckets or shards, if there are any.
+A checkpoint has a *table* for each source of a mix, and for any other buffer just one. A table
+holds a stack of states of one core. The stack's axes are those of the user's `vmap`, and then one
+of buckets or shards, if there are any.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import ShapeDtypeStruct
-from jax.sharding import PartitionSpec as P
+from jax import Array
+from jax.sharding import NamedSharding
 
 from jaxreplay._backend.jit import compiled
-from jaxreplay._base import checks
-from jaxreplay._base.stats import Count
-from jaxreplay._buffers.changes import engine_of
+from jaxreplay._base.checks import Shape
+from jaxreplay._base.count import Count
+from jaxreplay._base.items import item_spec_of
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Engine
-from jaxreplay._buffers.snapshot import Snapshot, heads_for, index_of, snapshot_of
-from jaxreplay._buffers.state import Index
-from jaxreplay._common.pytrees import PyTree, leaf_names
-from jaxreplay._storage.device import DeviceStorage, Layout, layout_of
-from jaxreplay._storage.storage import Storage
-from jaxreplay._wrappers.buckets import Buckets
-from jaxreplay._wrappers.mesh import mapped
-from jaxreplay._wrappers.shards import Shards
-from jaxreplay.saving import _about, _arrays, _cuts
-from jaxreplay.saving._about import About
-from jaxreplay.saving._arrays import At, Streamed, Untiled
+from jaxreplay._buffers.snapshot import heads_of_stored_keys, index_of, snapshot_of
+from jaxreplay._buffers.state import Index, Snapshot, Stores
+from jaxreplay._common.pytrees import PyTree
+from jaxreplay._storage.device import DeviceStorage
+from jaxreplay._wrappers.mesh import map_over_mesh
+from jaxreplay.saving import _arrays, _cuts, _metadata, _stores
+from jaxreplay.saving._arrays import Part, Untiled
 from jaxreplay.saving._cuts import Read
-from jaxreplay.saving._redeal import Redeal
-from jaxreplay.saving._team import Team
+from jaxreplay.saving._metadata import Metadata
+from jaxreplay.saving._processes import ProcessGroup
+from jaxreplay.saving._reshard import Reshard
+from jaxreplay.saving._stores import UsedRows
 from jaxreplay.saving._used import used_rows
 
-Fill = Callable[[PyTree], PyTree]
-Used = Callable[[str, At], np.ndarray]  # Gives the rows in use of a role's storage, or of a part.
+Fill = Callable[[PyTree], PyTree]  # It makes a state in the memory of the one that it is given.
+
+
+class SavedTable(NamedTuple):
+    """One table of a checkpoint that is being read."""
+
+    metadata: Metadata
+    read: Read
+    source: object  # It names the checkpoint, for errors.
 
 
 class Table:
-    def __init__(self, buffer: Any) -> None:
-        self.engine: Engine = engine_of(buffer)
-        if not isinstance(self.engine, Engine):
-            raise ValueError(f"buffer must be a buffer such as jxr.fifo(1000), but is {buffer!r}.")
-        self.core, self.member_axis = self.engine.core, self.engine.member_axis
-        self.settings = self.engine.settings()
-        shared = isinstance(self.engine, Shards) and self.engine.mesh.is_multi_process
-        self.team = Team.of_all() if shared else Team()
+    """Saves and loads the states of one engine."""
 
-    def pack(self, state: PyTree, streamed: bool) -> tuple[About, dict[str, Any]]:
-        """Returns a state's metadata and arrays. The items are not copied."""
-        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Index))
-        lead = next((node.version.shape for node in nodes if isinstance(node, Index)), ())
-        stack = lead[: len(lead) - len(self.member_axis)]
-        self.engine.check(state, stack)
-        inner, stores = self.engine.members(state), self.engine.stores(state)
-        arrays = _stacked(
-            _saved_snapshot, lead, _split(inner.index.version), self.core, inner.index
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._settings = engine.settings()
+        self._member_shape = tuple(engine.member_axis.values())
+
+    @property
+    def processes(self) -> ProcessGroup:
+        """The processes that hold a state between them."""
+        sharding = self._engine.sharding(0)
+        if sharding is None or sharding.is_fully_addressable:
+            return ProcessGroup()
+        return ProcessGroup.of_all()
+
+    # Saving.
+
+    def pack(self, state: PyTree, *, streamed: bool) -> tuple[Metadata, dict[str, Any]]:
+        """Returns a state's metadata and arrays. The items are not copied.
+
+        Args:
+            streamed: Whether the items are to be read a block at a time, as from any storage.
+        """
+        engine = self._engine
+        full_shape = _stack_shape_of(state)
+        user_shape = full_shape[: len(full_shape) - len(self._member_shape)]
+        engine.check_state(state, user_shape)
+        core_state = engine.core_state(state)
+        index = core_state.index
+        stores = engine.stores(state)
+
+        metadata: Metadata = {"buffer": self._settings, "stack": list(user_shape)}
+        metadata |= _metadata.describe_fields(core_state)
+        metadata["packing"] = _stores.describe_packing(stores)
+        # Only a journal asks for this count, and that takes neither a stack nor a wrapper.
+        rewrites = (
+            0
+            if full_shape or engine.core.kind != "Buffer"
+            else int(index.table.counter("rewrites"))
         )
-        about: About = {"buffer": self.settings, "stack": list(stack)}
-        about |= _about.fields(inner) | {"packing": _packing(stores)}
-        if self.core.marks_of_rewrite and not lead and inner.index.table.counts[-1]:
-            about["rewrites"] = int(inner.index.table.counts[-1])
-        arrays |= self.engine.own_arrays(state)
-        used = self._used(arrays)
-        return about, arrays | (_streamed(stores, used) if streamed else _stored(stores, used))
+        if rewrites:
+            metadata["rewrites"] = rewrites
+
+        sharding = _mesh_sharding_of(index.version)
+        arrays = _map_over_stack(_saved_snapshot, full_shape, sharding, engine.core, index)
+        arrays |= engine.own_arrays(state)
+        used = self._used_rows(arrays)
+        if streamed:
+            return metadata, arrays | _stores.streamed_arrays(stores, used)
+        return metadata, arrays | _stores.device_arrays(stores, used)
 
     def copy_to_host(self, state: PyTree, into: PyTree) -> None:
         """Copies a state's items to those storages of the state `into` that are on the host."""
-        stores = self.engine.stores(into).items()
-        on_host = {role: store for role, store in stores if store and not store.traceable}
+        targets = self._engine.stores(into).items()
+        on_host = {role: store for role, store in targets if store and not store.traceable}
         if not on_host:
             return
-        given = self.engine.stores(state)
+        given = self._engine.stores(state)
         _, arrays = self.pack(state, streamed=False)
-        used = self._used(arrays)
+        used = self._used_rows(arrays)
         for role, store in on_host.items():
             store.overwritten(given[role].read_block, used(role, ()))
 
-    def check(self, about: About, example: PyTree, source: Any) -> None:
-        saved = about["buffer"]
-        if self._is_redealt(about) and not about["stack"]:
-            sizes = saved.keys() & self.settings.keys() & {"num_shards", "capacity", "num_envs"}
-            saved = saved | {name: self.settings[name] for name in sizes}
-        _about.check_settings(saved, self.settings, source)
-        _about.check_fields(about, self._unit.members(self._blank(example)), source)
-
-    def unpack(self, about: About, example: PyTree, read: Read, source: Any) -> PyTree:
-        blank = self._unit.stores(self._blank(example))
-        arrays = self._arrays(about, example, read, source, _stored(blank))
-        stores = jax.tree.unflatten(jax.tree.structure(blank), map(arrays.pop, _stored(blank)))
-        return self._state(about, arrays, stores)
-
-    def filler(self, about: About, example: PyTree, read: Read, source: Any) -> Fill:
-        """Reads all but the items, and returns a function that streams them into a state."""
-        if about["stack"]:
-            raise ValueError(f"{source} holds a stack of {tuple(about['stack'])} states, not one.")
-        arrays, lead = self._arrays(about, example, read, source, {}), self.member_axis.values()
-        for name, spec in _stored(self._unit.stores(self._blank(example))).items():
-            _check(read(name, ()), (*lead, *spec.shape), spec.dtype, name, source)
-
-        def fill(state: PyTree) -> PyTree:
-            old = self.engine.stores(state)
-            used = self._used(arrays)
-            stores = {role: old[role] and _refill(old[role], role, read, used) for role in old}
-            return self._state(about, arrays, stores)
-
-        return fill
-
-    def _used(self, arrays: dict[str, Any]) -> Used:
+    def _used_rows(self, arrays: dict[str, Any]) -> UsedRows:
         """Returns what tells the rows in use, from the arrays of a snapshot and a wrapper."""
 
-        def used(role: str, at: At) -> np.ndarray:
+        def used(role: str, part: Part) -> np.ndarray:
             def fetch(name: str) -> Any:
-                return _arrays.local_part(arrays[name], at)
+                return _arrays.local_part(arrays[name], part)
 
-            return used_rows(role, self.settings, fetch)
+            return used_rows(role, self._settings, fetch)
 
         return used
 
-    def _state(self, about: About, arrays: dict[str, Any], stores: dict[str, Any]) -> PyTree:
-        lead = (*about["stack"], *self.member_axis.values())
-        snapshot = {name: array for name, array in arrays.items() if name != "strays"}
-        if "rewrites" in about:  # Their place among the counts.
-            snapshot["cuts"] = Count.of(about["rewrites"]).words()
-        given = snapshot, heads_for(self.core, stores)
-        index = _stacked(index_of, lead, self._sharding(about), self.core, *given)
-        return self.engine.assemble(index, stores, arrays)
+    # Loading.
 
-    def _sharding(self, about: About) -> Any:
-        if not isinstance(self.engine, Shards):
-            return None
-        spec = P(*[None] * len(about["stack"]), self.engine.axis)
-        return jax.NamedSharding(self.engine.mesh, spec)
-
-    def _arrays(
-        self, about: About, example: PyTree, read: Read, source: Any, more: dict[str, Any]
-    ) -> dict[str, Any]:
-        """On the device: the snapshot, a wrapper's own arrays, and `more`."""
-        blank, lead = self._blank(example), (*about["stack"], *self.member_axis.values())
-        specs = jax.eval_shape(snapshot_of, self._unit.core, self._unit.members(blank).index)
-        specs |= jax.eval_shape(self._unit.own_arrays, blank) | more
-        sharding, parts = self._sharding(about), read
-        if sharding is not None:
-            specs["deal"] = ShapeDtypeStruct((), jnp.uint32)
-        if self._is_redealt(about):
-            redeal = Redeal(
-                about["buffer"], self.settings, lambda *at: _arrays.load(read(*at)), source
+    def check(self, saved: SavedTable, example: PyTree) -> None:
+        """Raises unless a table was saved by this buffer, with items like the example."""
+        settings = saved.metadata["buffer"]
+        if self._is_resharded(saved) and not saved.metadata["stack"]:
+            may_differ = (
+                {"num_shards", "capacity", "num_envs"} & settings.keys() & self._settings.keys()
             )
-            parts = _redealt(redeal, specs)
+            settings = settings | {name: self._settings[name] for name in may_differ}
+        _metadata.check_settings(settings, self._settings, saved.source)
+        core_state = self._member_engine.core_state(self._member_spec(example))
+        _metadata.check_fields(saved.metadata, core_state, saved.source)
 
-        def place(name: str) -> jax.Array:
+    def unpack(self, saved: SavedTable, example: PyTree) -> PyTree:
+        """Returns the saved state, with its items on the device."""
+        store_specs = self._member_engine.stores(self._member_spec(example))
+        item_specs = _stores.device_arrays(store_specs)
+        arrays = self._load_arrays(saved, self._array_specs(example) | item_specs)
+        item_arrays = [arrays.pop(name) for name in item_specs]
+        stores = jax.tree.unflatten(jax.tree.structure(store_specs), item_arrays)
+        return self._assemble(saved, arrays, stores)
+
+    def filler(self, saved: SavedTable, example: PyTree) -> Fill:
+        """Reads all but the items, and returns a function that streams those into a state."""
+        if saved.metadata["stack"]:
+            stack_shape = tuple(saved.metadata["stack"])
+            raise ValueError(f"{saved.source} holds a stack of {stack_shape} states, not one.")
+        arrays = self._load_arrays(saved, self._array_specs(example))
+        store_specs = self._member_engine.stores(self._member_spec(example))
+        for name, spec in _stores.device_arrays(store_specs).items():
+            shape = (*self._member_shape, *spec.shape)
+            _check_array(saved.read(name, ()), shape, spec.dtype, name, saved.source)
+
+        def fill(state: PyTree) -> PyTree:
+            used = self._used_rows(arrays)
+            stores = {
+                role: store and _stores.refill(store, role, saved.read, used(role, ()))
+                for role, store in self._engine.stores(state).items()
+            }
+            return self._assemble(saved, arrays, stores)
+
+        return fill
+
+    def _array_specs(self, example: PyTree) -> dict[str, Any]:
+        """Returns the shapes that one member has of the snapshot and the wrapper's own arrays."""
+        member = self._member_engine
+        index = member.core_state(self._member_spec(example)).index
+        return jax.eval_shape(snapshot_of, member.core, index) | self._engine.member_array_specs()
+
+    def _load_arrays(self, saved: SavedTable, specs: dict[str, Any]) -> dict[str, Array]:
+        """Returns the arrays with these specs, and the wrapper's shared ones, on their devices."""
+        stack_shape = self._full_shape(saved)
+        sharding = self._engine.sharding(len(saved.metadata["stack"]))
+        read = self._resharding_reader(saved, specs) if self._is_resharded(saved) else saved.read
+
+        def load(name: str) -> Array:
             spec = specs[name]
-            tiling = spec.tiling if isinstance(spec, Untiled) else None
-            shape, held = (*lead, *spec.shape), (*lead, *(spec.array if tiling else spec).shape)
+            is_tiled = isinstance(spec, Untiled)
+            saved_shape = (*stack_shape, *spec.shape)
 
-            def load(index: Any) -> np.ndarray:
-                at = index[: len(lead)]
-                part = parts(name, at)
-                _check(part, np.broadcast_to(0, shape)[at].shape, spec.dtype, name, source)
-                return _arrays.load(part, tiling)
+            def load_part(index: Any) -> np.ndarray:
+                part = index[: len(stack_shape)]
+                array = read(name, part)
+                part_shape = np.broadcast_to(0, saved_shape)[part].shape
+                _check_array(array, part_shape, spec.dtype, name, saved.source)
+                return _arrays.load(array, spec.tiling if is_tiled else None)
 
             if sharding is None:
-                return jax.device_put(load(()))
-            return jax.make_array_from_callback(held, sharding, load)
+                return jax.device_put(load_part(()))
+            device_shape = (*stack_shape, *spec.array.shape) if is_tiled else saved_shape
+            return jax.make_array_from_callback(device_shape, sharding, load_part)
 
-        arrays = {name: place(name) for name in specs}
-        if isinstance(self.engine, Buckets):  # It has no axis of buckets.
-            arrays["strays"] = jnp.asarray(_arrays.load(read("strays", ...)))
+        arrays = {name: load(name) for name in specs}
+        for name in self._engine.shared_arrays:
+            arrays[name] = jnp.asarray(_arrays.load(saved.read(name, ...)))
         return arrays
 
-    def _is_redealt(self, about: About) -> bool:
-        return about["buffer"].get("num_shards") != self.member_axis.get("num_shards")
+    def _assemble(self, saved: SavedTable, arrays: dict[str, Array], stores: Stores) -> PyTree:
+        engine = self._engine
+        own_names = {*engine.member_array_specs(), *engine.shared_arrays}
+        snapshot = {name: array for name, array in arrays.items() if name not in own_names}
+        if "rewrites" in saved.metadata:
+            snapshot["rewrites"] = Count.of(saved.metadata["rewrites"]).words()
+        heads = heads_of_stored_keys(engine.core, stores)
+        sharding = engine.sharding(len(saved.metadata["stack"]))
+        index = _map_over_stack(
+            index_of, self._full_shape(saved), sharding, engine.core, snapshot, heads
+        )
+        return engine.assemble(index, stores, {name: arrays[name] for name in own_names})
+
+    def _full_shape(self, saved: SavedTable) -> Shape:
+        return (*saved.metadata["stack"], *self._member_shape)
+
+    def _is_resharded(self, saved: SavedTable) -> bool:
+        return saved.metadata["buffer"].get("num_shards") != self._settings.get("num_shards")
+
+    def _resharding_reader(self, saved: SavedTable, specs: dict[str, Any]) -> Read:
+        """Returns what reads a table as if it had this buffer's number of shards."""
+
+        def fetch_old(name: str, index: Any) -> np.ndarray:
+            return _arrays.load(saved.read(name, index))
+
+        reshard = Reshard(saved.metadata["buffer"], self._settings, fetch_old, saved.source)
+        new_shard = functools.cache(lambda number: reshard.new_shard(number, specs))
+
+        def read(name: str, part: Part) -> np.ndarray:
+            number = part[0].start or 0
+            return new_shard(number)[name][None]
+
+        return read
 
     @functools.cached_property
-    def _unit(self) -> Engine:
+    def _member_engine(self) -> Engine:
         """The engine of one state in the stack. All of a sweep have states of the same shapes."""
-        one = self.core if self.member_axis else self.engine
-        return jax.tree.map(lambda value: np.ravel(value)[0], one)
+        engine = Engine(self._engine.core) if self._member_shape else self._engine
+        return jax.tree.map(lambda values: np.ravel(values)[0], engine)
 
-    def _blank(self, example: PyTree) -> PyTree:
-        return jax.eval_shape(_init, self._unit, checks.item_spec(example))
+    def _member_spec(self, example: PyTree) -> PyTree:
+        """Returns the shapes of one state in the stack."""
+        return jax.eval_shape(_init, self._member_engine, item_spec_of(example))
 
 
-@compiled()
+@compiled()  # This way, it is traced once for all calls of `eval_shape`.
 def _init(engine: Engine, example: PyTree) -> PyTree:
-    return engine.init(checks.item_spec(example), DeviceStorage.empty)
+    return engine.init(item_spec_of(example), DeviceStorage.empty)
 
 
 def _saved_snapshot(core: Core, index: Index) -> Snapshot:
     return _cuts.fold(snapshot_of(core, index))
 
 
-def _check(part: Any, shape: tuple[int, ...], dtype: Any, name: str, source: Any) -> None:
-    if (part.shape, _arrays.dtype_of(part)) != (shape, dtype):
+def _check_array(array: Any, shape: Shape, dtype: np.dtype, name: str, source: object) -> None:
+    if array.shape != shape or _arrays.dtype_of(array) != dtype:
         raise ValueError(f"In {source}, {name} must be {dtype}{list(shape)}.")
 
 
-def _layouts(stores: dict[str, Any]) -> dict[str, Layout]:
-    return {role: layout_of(one.like, one.capacity) for role, one in sorted(stores.items()) if one}
+def _stack_shape_of(state: PyTree) -> Shape:
+    """Returns the axes with which a state's arrays lead. It is not yet known to be a state."""
+    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Index)):
+        if isinstance(node, Index):
+            return node.version.shape
+    return ()
 
 
-def _stored(stores: dict[str, Any], used: Used | None = None) -> dict[str, Any]:
-    """The arrays of storages on the device, in the order of their leaves."""
-    return {
-        f"{role}_{i}": Untiled(
-            stores[role].arrays[i], tiling, used and functools.partial(used, role)
-        )
-        for role, layout in _layouts(stores).items()
-        for i, tiling in enumerate(layout.tilings)
-    }
+def _mesh_sharding_of(array: Array) -> NamedSharding | None:
+    sharding = getattr(array, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
 
 
-def _streamed(stores: dict[str, Any], used: Used) -> dict[str, Any]:
-    return {
-        f"{role}_{i}": Streamed(stores[role], layout, i, row, used(role, ()))
-        for role, layout in _layouts(stores).items()
-        for i, row in enumerate(layout.rows())
-    }
-
-
-def _packing(stores: dict[str, Any]) -> dict[str, list[str]]:
-    """The names of the fields in each of those."""
-    return {
-        f"{role}_{i}": [leaf_names(stores[role].like)[field] for field in group]
-        for role, layout in _layouts(stores).items()
-        for i, group in enumerate(layout.groups)
-    }
-
-
-def _refill(store: Storage, role: str, read: Read, used: Used) -> Storage:
-    layout = layout_of(store.like, store.capacity)
-    saved = [read(f"{role}_{i}", ()) for i in range(len(layout.groups))]
-
-    def read_block(rows: slice, numbers: tuple[int, ...]) -> list[Any]:
-        at = (*[slice(None)] * len(store.stack), rows)
-        arrays: Any = [_arrays.load(each[at]) for each in saved]
-        return [layout.unpack(arrays, number) for number in numbers]
-
-    return store.overwritten(read_block, used(role, ()))
-
-
-def _redealt(redeal: Redeal, specs: dict[str, Any]) -> Read:
-    shard = functools.cache(lambda number: redeal.shard(number, specs))
-    return lambda name, at: shard(at[0].start or 0)[name][None]
-
-
-def _split(version: Any) -> Any:
-    """How a stack is split over a mesh, if it is."""
-    sharding = getattr(version, "sharding", None)
-    return sharding if isinstance(sharding, jax.NamedSharding) else None
-
-
-@compiled("fn", "lead", "sharding")
-def _stacked(
-    fn: Callable[..., Any], lead: tuple[int, ...], sharding: Any, buffer: Core, *args: PyTree
+@compiled("fn", "stack_shape", "sharding")
+def _map_over_stack(
+    fn: Callable[..., PyTree],
+    stack_shape: Shape,
+    sharding: NamedSharding | None,
+    core: Core,
+    *args: PyTree,
 ) -> PyTree:
-    """`fn(buffer, *args)`, mapped over leading axes. A hyperparameter may have the first."""
+    """Returns `fn(core, *args)` for each state of a stack. The core may be a sweep over it."""
 
-    def spread(value: jax.Array) -> jax.Array:
-        value = jnp.asarray(value)  # Under `disable_jit` it may be a Python number.
-        if value.shape != lead[: value.ndim]:
+    def for_each_state(hyperparameter: Array) -> Array:
+        value = jnp.asarray(hyperparameter)  # Under `disable_jit` it may be a Python number.
+        if value.shape != stack_shape[: value.ndim]:
             raise ValueError(
-                f"buffer is a sweep of shape {value.shape}, but state is a stack of {lead} states."
+                f"buffer is a sweep of shape {value.shape}, but state is a stack of {stack_shape} "
+                "states."
             )
-        return jax.lax.broadcast_in_dim(value, lead, range(value.ndim))
+        return jax.lax.broadcast_in_dim(value, stack_shape, range(value.ndim))
 
-    for _ in lead:
+    for _ in stack_shape:
         fn = jax.vmap(fn)
     if sharding is not None:
-        fn = mapped(fn, sharding.mesh, (sharding.spec,) * (1 + len(args)), sharding.spec)
-    return fn(jax.tree.map(spread, buffer), *args)
+        in_specs = (sharding.spec,) * (1 + len(args))
+        fn = map_over_mesh(fn, sharding.mesh, in_specs, sharding.spec)
+    return fn(jax.tree.map(for_each_state, core), *args)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.saving._about import About
+from jaxreplay.saving._metadata import Metadata
 
 # Returns a saved array of a name, or a part of it. All lead with the same axes of a stack.
 Fetch = Callable[[str], np.ndarray]
 
 
-def used_rows(role: str, settings: About, fetch: Fetch) -> np.ndarray:
+def used_rows(role: str, settings: Metadata, fetch: Fetch) -> np.ndarray:
     """Returns bool[..., rows] for the storage of a role. The spare last row is not in use."""
     used: Any
     if role == "open":
@@ -42,15 +42,15 @@ def _observations(is_step: np.ndarray, obs_row: np.ndarray, num_envs: int) -> np
     stack: list[Any]
     *stack, slot = np.nonzero(is_step)
     ring_start = slot - slot % length
-    place = obs_row[is_step]
+    ring_index = obs_row[is_step]
     used = np.zeros_like(is_step)
-    used[(*stack, ring_start + place)] = True
-    used[(*stack, ring_start + (place + 1) % length)] = True
+    used[(*stack, ring_start + ring_index)] = True
+    used[(*stack, ring_start + (ring_index + 1) % length)] = True
     return used
 
 
 def _open_rows(size: np.ndarray, half: np.ndarray, group_size: int) -> np.ndarray:
-    """Returns the rows of the unfinished groups. Each lies in one half of its seat."""
+    """Returns the rows of the unfinished groups. Each lies in one half of its bin."""
     size_by_half = np.stack([size * ~half, size * half], axis=-1)
     used = np.arange(group_size) < size_by_half[..., None]
     return used.reshape(*size.shape[:-1], -1)

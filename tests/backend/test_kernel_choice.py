@@ -56,7 +56,7 @@ def test_an_install_with_a_compiler_has_working_kernels():
 @needs_kernels
 def test_the_jax_code_is_not_traced_where_a_kernel_runs():
     tree = jxr.SegmentTree(33)
-    with mock.patch("jaxreplay._index.tree.choose", side_effect=AssertionError):
+    with mock.patch("jaxreplay._index.weight_tree.choose_child", side_effect=AssertionError):
         jax.jit(tree.sample, static_argnums=2).lower(tree.init(), KEY, 3)
 
 

@@ -96,11 +96,11 @@ def one_round(buffer, state, older_ids, given):
 def start(buffer, example):
     """An empty state whose counts are about to pass 2^32, and null ids."""
     state = buffer.init(example)
-    counts = stats.tally(state.index.table.counts, added=np.uint32(2**32 - 100))
+    counts = stats.increment(state.index.table.counts, added=np.uint32(2**32 - 100))
     table = dataclasses.replace(state.index.table, counts=counts)
     serial = stats.Count(*np.zeros((2, DRAWN), np.uint32))
     null = jxr.Ids(np.zeros(DRAWN, np.int32), serial)
-    return dataclasses.replace(state, index=state.index.having(table=table)), null
+    return dataclasses.replace(state, index=state.index.replace(table=table)), null
 
 
 def both_ways(fn, *arguments):

@@ -8,7 +8,7 @@ from devices import as_if_on
 from helpers import bits
 
 import jaxreplay as jxr
-from jaxreplay._backend.tiling import Tiling, _elements
+from jaxreplay._backend.tiling import Tiling, _row_elements
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -48,9 +48,9 @@ def test_reads_and_writes_agree_with_numpy_in_every_bit(kind, platform):
     def run(plain, batches, news):
         array = tiling.tile(plain)
         for index, new in zip(batches, news, strict=True):
-            array = tiling.put(array, index, new, unique=True)
+            array = tiling.scatter_drop(array, index, new, unique=True)
         every = jnp.arange(ROWS).reshape(-1, 4)
-        return array, tiling.peek(array, every), tiling.peek(array, batches[2])
+        return array, tiling.gather_clip(array, every), tiling.gather_clip(array, batches[2])
 
     with as_if_on(platform):
         array, every, one = jax.jit(run)(plain, list(map(np.int32, batches)), news)
@@ -74,7 +74,7 @@ def test_every_shape_of_many_rows_is_tiled_and_none_grows_by_more_than_a_tenth()
 
 def test_positions_are_right_past_2_to_the_31_elements():
     index = np.array([2**30, 2**30 - 1, 987_654_321])
-    line, column = map(np.int64, _elements(jnp.int32(index), 41))
+    line, column = map(np.int64, _row_elements(jnp.int32(index), 41))
     np.testing.assert_array_equal(line * 128 + column, index[:, None] * 41 + np.arange(41))
 
 

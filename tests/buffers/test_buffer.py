@@ -11,7 +11,8 @@ from helpers import KEY, compilations, filled, held, keys
 
 import jaxreplay as jxr
 from jaxreplay._backend.versions import enable_x64
-from jaxreplay._base.stats import Count, tally
+from jaxreplay._base.count import Count
+from jaxreplay._base.stats import increment
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -117,9 +118,9 @@ def skip_ahead(state, n):
     """As if `n` more items had come and been displaced."""
     counts = state.index.table.counts
     for part in (n // 2, n - n // 2):
-        counts = tally(counts, added=jnp.uint32(part), displaced=jnp.uint32(part))
+        counts = increment(counts, added=jnp.uint32(part), displaced=jnp.uint32(part))
     table = dataclasses.replace(state.index.table, counts=counts)
-    return dataclasses.replace(state, index=state.index.having(table=table))
+    return dataclasses.replace(state, index=state.index.replace(table=table))
 
 
 @pytest.mark.parametrize("overflow", [jxr.DropOldest(), jxr.DropLowest()], ids=repr)

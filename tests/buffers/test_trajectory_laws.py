@@ -252,8 +252,8 @@ LONG = {
 @pytest.mark.parametrize("kind", LONG)
 def test_and_where_an_add_revises_only_the_steps_that_change(kind, monkeypatch):
     monkeypatch.setattr("jaxreplay._index.step_rings._PROBES", 2)
-    monkeypatch.setattr("jaxreplay._index.step_rings._FEW", 0)
-    monkeypatch.setattr("jaxreplay._buffers.trajectory_core._BLOCK", 1)
+    monkeypatch.setattr("jaxreplay._index.step_rings._FEW_STEPS", 0)
+    monkeypatch.setattr("jaxreplay._buffers.trajectory_core._MIN_REVISION_BLOCK", 1)
     check(kind)
 
 

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
 from jaxreplay._backend.versions import enable_x64
-from jaxreplay._storage import host
+from jaxreplay._storage import columns
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -142,8 +142,8 @@ def test_an_error_in_the_thread_reaches_the_consumer(monkeypatch):
     def get(*args):
         return 1 / 0 if threading.current_thread() in workers() else usual(*args)
 
-    usual = host.Plain.get
-    monkeypatch.setattr(host.Plain, "get", get)
+    usual = columns.MemoryColumn.get
+    monkeypatch.setattr(columns.MemoryColumn, "get", get)
     batches = holding(jxr.uniform(8), 5, storage=jxr.HostStorage()).batches(2)
     next(batches)
     with pytest.raises(ZeroDivisionError):

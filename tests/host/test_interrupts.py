@@ -18,7 +18,7 @@ from helpers import counts, held
 
 import jaxreplay as jxr
 from jaxreplay._common.disk import LockedFile
-from jaxreplay._host import monitor
+from jaxreplay._host import waits
 from jaxreplay.saving import _folder
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -269,7 +269,7 @@ def test_a_handler_may_save_while_jax_traces_something_else(tmp_path):
 
 @pytest.mark.slow
 def test_close_from_a_handler_ends_the_wait_that_it_interrupted_at_any_moment(monkeypatch):
-    monkeypatch.setattr(monitor, "_LONGEST_SLEEP", 60)
+    monkeypatch.setattr(waits, "_LONGEST_SLEEP", 60)
     replay = jxr.Stateful(jxr.fifo(4), 0)
     replay.pop(2)
     with handling(replay.close):

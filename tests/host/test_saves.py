@@ -24,7 +24,7 @@ BUFFER, EXAMPLE = jxr.prioritized(30), {"frame": np.zeros(300, np.uint8), "rewar
 @pytest.fixture
 def storages(tmp_path_factory, monkeypatch):
     for module in (storage, _arrays):
-        monkeypatch.setattr(module, "STREAM", 2500)
+        monkeypatch.setattr(module, "HOST_BLOCK_BYTES", 2500)
     disk = jxr.DiskStorage(tmp_path_factory.mktemp("rows"))
     return [None, jxr.HostStorage(), jxr.HostStorage(compress=True), disk]
 
@@ -136,7 +136,7 @@ def test_a_copy_goes_on_alike_and_apart(clone, storages):
 
 def test_neither_a_save_nor_a_journal_holds_the_whole_store_again(tmp_path, monkeypatch):
     for module in (storage, _arrays, jxr.saving._history):
-        monkeypatch.setattr(module, "STREAM", 2**19)
+        monkeypatch.setattr(module, "HOST_BLOCK_BYTES", 2**19)
     buffer, rows = jxr.fifo(1000), np.arange(1000)[:, None] + np.zeros(4000, np.int32)
     replay = jxr.Stateful(buffer, rows[0], storage=jxr.HostStorage())
     replay.add(rows)

@@ -119,7 +119,7 @@ def test_orbax_itself_reads_the_arrays_and_no_file_is_a_pickle(path):
 
 
 def test_an_array_that_is_written_in_pieces_comes_back_whole(path, monkeypatch):
-    monkeypatch.setattr(saving._arrays, "_PIECE", 33)
+    monkeypatch.setattr(saving._arrays, "_PIECE_BYTES", 33)
     jxr.save(path, BUFFER, state_of(1))
     assert len(list(path.glob("*/table0_store_0/c/*/*"))) == 3
     assert bits(jxr.load(path, BUFFER, EXAMPLE)) == bits(state_of(1))

@@ -202,7 +202,7 @@ def test_finished_appends_that_were_zeroed_are_damage_and_stay_in_the_file(path)
 def test_a_header_is_on_the_disk_before_its_payload(path, monkeypatch):
     write(path, [1])
     before, synced = path.stat().st_size, []
-    monkeypatch.setattr(disk, "flush", lambda _: synced.append(path.stat().st_size))
+    monkeypatch.setattr(disk, "sync_descriptor", lambda _: synced.append(path.stat().st_size))
     write(path, [2])
     assert synced[-2:] == [before + HEADER, path.stat().st_size]
 
@@ -316,7 +316,7 @@ def test_a_mismatch_or_a_newer_format_is_named(path, monkeypatch):
             with pytest.raises(ValueError, match=message):
                 journal.restore(buffer, example)
     with monkeypatch.context() as later:
-        later.setitem(saving._about.VERSIONS, "journal", 4)
+        later.setitem(saving._metadata.VERSIONS, "journal", 4)
         write(path.with_name("later"), [1])
     with pytest.raises(ValueError, match="newer jaxreplay"):
         jxr.Journal(path.with_name("later"))

@@ -46,9 +46,9 @@ def test_a_save_waits_for_a_load(tmp_path):
 
 @pytest.mark.parametrize(
     ("owner", "step", "turn"),
-    [(os, "replace", 0), (_folder, "_survey", 0), (_folder._arrays, "write", 0)]
+    [(os, "replace", 0), (_folder, "_checksums", 0), (_folder._arrays, "write", 0)]
     + [(os, "listdir", turn) for turn in range(4)]
-    + [(_folder, "_named", turn) for turn in range(2)]
+    + [(_folder, "_current_subfolder", turn) for turn in range(2)]
     + [(_folder.shutil, "rmtree", 0)],
 )
 def test_without_locks_a_whole_save_within_another_leaves_one_of_them(
@@ -75,7 +75,7 @@ def test_without_locks_a_whole_save_within_another_leaves_one_of_them(
 
 def test_without_locks_a_save_that_only_began_spoils_no_checkpoint(tmp_path, monkeypatch):
     def replace(*args):
-        _folder._tidy(tmp_path)  # As another save does first.
+        _folder._delete_unused(tmp_path)  # As another save does first.
         usual(*args)
 
     save(tmp_path, 1)

@@ -8,7 +8,7 @@ import pytest
 from helpers import KEY, bits, slow_but
 
 import jaxreplay as jxr
-from jaxreplay._storage import host, storage
+from jaxreplay._storage import columns, storage
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -106,9 +106,9 @@ def test_restoring_a_few_items_to_the_host_writes_only_their_rows(how, tmp_path,
     replay.add(np.arange(1, 33))
     replay.save(tmp_path)
     state = replay.state
-    written, usual = [], host.Plain.put
-    monkeypatch.setattr(host.Plain, "put", put)
-    monkeypatch.setattr(storage, "STREAM", 100)
+    written, usual = [], columns.MemoryColumn.put
+    monkeypatch.setattr(columns.MemoryColumn, "put", put)
+    monkeypatch.setattr(storage, "HOST_BLOCK_BYTES", 100)
     replay = jxr.Stateful(buffer, 0, storage=jxr.HostStorage()) if how != "pickle" else replay
     if how == "load":
         replay.load(tmp_path)

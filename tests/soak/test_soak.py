@@ -10,7 +10,7 @@ import pytest
 from helpers import SIGNIFICANCE, slow_but
 
 import jaxreplay as jxr
-from jaxreplay._host.draws import Delivery
+from jaxreplay._host.delivery import Delivery
 from soak import draws, interrupts, kills, subjects, table, writers
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

@@ -29,7 +29,7 @@ BUFFERS = {
 @pytest.fixture(autouse=True)
 def _small_items_count_as_large(monkeypatch):
     monkeypatch.setattr(host, "_WORTH_COMPRESSING", 1)
-    monkeypatch.setattr(storage, "STREAM", 400)
+    monkeypatch.setattr(storage, "HOST_BLOCK_BYTES", 400)
 
 
 CASES = [f"prioritized {kind}" for kind in STORAGES]
@@ -157,7 +157,7 @@ def test_rows_that_find_no_memory_to_be_compressed_in_are_kept(monkeypatch):
 
     replay = jxr.Stateful(jxr.fifo(8), np.zeros(300), storage=jxr.HostStorage(compress=True))
     with monkeypatch.context() as patch:
-        patch.setattr(host.Compressed, "put", put)
+        patch.setattr(host.CompressedColumn, "put", put)
         replay.add(np.full(300, 1.0))
         assert len(replay) == 1
         with pytest.raises(MemoryError):

@@ -116,7 +116,7 @@ def test_observations_of_several_fields_stay_together_in_a_trajectory():
 
 @quickly
 def test_a_predicate_sees_a_large_store_in_blocks(monkeypatch):
-    monkeypatch.setattr("jaxreplay._storage.storage._BLOCK", 4000)
+    monkeypatch.setattr("jaxreplay._storage.storage._COMPILED_BLOCK_BYTES", 4000)
     buffer, rows = jxr.Bucketed(jxr.fifo(127), 2), np.arange(254 * 40).reshape(254, 40)
     state = buffer.add(buffer.init(rows[0]), rows, bucket=np.arange(254) % 2)
     kept = buffer.contents(buffer.evict(state, lambda row: row[0] % 3 > 0), bucket=1).trim().data
@@ -125,7 +125,7 @@ def test_a_predicate_sees_a_large_store_in_blocks(monkeypatch):
 
 @pytest.mark.parametrize("buckets", [False, True])
 def test_a_predicate_that_runs_over_several_blocks_compiles_only_once(buckets, monkeypatch):
-    monkeypatch.setattr(storage, "_BLOCK", 40)
+    monkeypatch.setattr(storage, "_COMPILED_BLOCK_BYTES", 40)
     buffer = jxr.Bucketed(jxr.fifo(25), 2) if buckets else jxr.fifo(25)
     where = {"bucket": 1} if buckets else {}
     state = buffer.add(buffer.init(0), np.arange(25), **where)

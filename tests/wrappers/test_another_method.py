@@ -10,8 +10,8 @@ from helpers import KEY, filled, held
 
 import jaxreplay as jxr
 from jaxreplay._base import checks
-from jaxreplay._buffers.changes import Changeable, checked
-from jaxreplay._buffers.engine import Change
+from jaxreplay._buffers.operation import Change
+from jaxreplay._buffers.replay import SupportsUpdate, checked_engine
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -31,12 +31,12 @@ def _scale(core, state, ids, factors):
 @pytest.fixture(autouse=True)
 def _with_scale(monkeypatch):
     def pure(self, state, ids, factors):
-        return checked(self, state).change(state, scale(ids, factors))
+        return checked_engine(self, state).change(state, scale(ids, factors))
 
     def owning(self, ids, factors):
         self._change(scale(ids, factors))
 
-    monkeypatch.setattr(Changeable, "scale", pure, raising=False)
+    monkeypatch.setattr(SupportsUpdate, "scale", pure, raising=False)
     monkeypatch.setattr(jxr.Stateful, "scale", owning, raising=False)
 
 

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
 from jaxreplay._backend.versions import shard_map
-from jaxreplay._base.stats import Count
+from jaxreplay._base.count import Count
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._base.checks import field_names
+from jaxreplay._base.items import field_names
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._fields import listed, nest

@@ -2,40 +2,44 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxreplay._common.pytrees import PyTree
 
+T = TypeVar("T")
 
-class Team(NamedTuple):
+
+class ProcessGroup(NamedTuple):
+    """This process's number in a group, and the group's size. By default it is alone."""
+
     rank: int = 0
     size: int = 1
 
     @staticmethod
-    def is_shared(array: Any) -> bool:
+    def spans_processes(array: object) -> bool:
         sharding = getattr(array, "sharding", None)
         return sharding is not None and not sharding.is_fully_addressable
 
     @classmethod
-    def of_all(cls) -> "Team":
+    def of_all(cls) -> "ProcessGroup":
         return cls(jax.process_index(), jax.process_count())
 
     @classmethod
-    def holding(cls, arrays: PyTree) -> "Team":
-        """All processes if any array spans them, and else this one alone."""
-        return cls.of_all() if any(map(cls.is_shared, jax.tree.leaves(arrays))) else cls()
+    def holding(cls, arrays: PyTree) -> "ProcessGroup":
+        """Returns all processes if any array spans them, and otherwise this one alone."""
+        return cls.of_all() if any(map(cls.spans_processes, jax.tree.leaves(arrays))) else cls()
 
-    def each(self, work: Callable[[], Any]) -> list[Any]:
-        """What `work` returns in every process, which must be JSON. If one fails, all raise."""
+    def run_on_each(self, work: Callable[[], T]) -> list[T]:
+        """Returns every process's result of `work`, which must be JSON. If one fails, all raise."""
         if self.size == 1:
             return [work()]
         try:
             result = work()
         except Exception as error:
-            _gather({"error": repr(error)})  # Or the others would wait forever.
+            _gather({"error": repr(error)})  # Otherwise the others would wait forever.
             raise
         outcomes = _gather({"result": result})
         for rank, outcome in enumerate(outcomes):
@@ -43,12 +47,13 @@ class Team(NamedTuple):
                 raise RuntimeError(f"Process {rank} failed with {outcome['error']}")
         return [outcome["result"] for outcome in outcomes]
 
-    def first(self, work: Callable[[], Any]) -> Any:
-        """What `work` returns in the first process, while the others wait."""
-        return self.each(lambda: None if self.rank else work())[0]
+    def run_on_first(self, work: Callable[[], Any]) -> Any:
+        """Returns the first process's result of `work`, while the others wait for it."""
+        return self.run_on_each(lambda: work() if self.rank == 0 else None)[0]
 
 
-def _gather(value: Any) -> list[Any]:
+def _gather(value: object) -> list[Any]:
+    """Returns the JSON value of every process."""
     from jax.experimental.multihost_utils import process_allgather
 
     text = json.dumps(value).encode()

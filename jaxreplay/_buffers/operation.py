@@ -1,0 +1,86 @@
+"""Operations: the methods that take a whole state, and run in one of three modes.
+
+An operation is written once. It is compiled steps on the index, which give slots, between reads
+and writes of the storage at those slots. The state's storage decides how it runs:
+
+| Mode     | The storage is                | The operation                                       |
+|----------|-------------------------------|-----------------------------------------------------|
+| Compiled | A `DeviceStorage`             | Is one program, with its reads and writes.          |
+| Planned  | A stand-in for one on the     | Is one program that touches no item. A sample gives |
+|          | host: `PlaceholderStorage` or | a `PlannedBatch`, and an add lists its writes. The  |
+|          | `StagedStorage`               | host then reads or writes those rows.               |
+| Stepwise | On the host: `ColumnStorage`  | Runs in Python. Each step on the index is a program |
+|          | or `StackedStorage`           | of its own, and the storage works between them.     |
+
+The pure methods always run compiled. `Stateful` uses the other two for items on the host: planned
+where it can, and stepwise where items must move midway, as in an add with `unique`.
+
+This is why a step on the index has its own `@compiled`, and donates the index. Within a larger
+program, neither has any effect.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar, cast
+
+from jax import Array
+
+from jaxreplay._backend.jit import compiled, replicated
+from jaxreplay._base.batch import Ids
+from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Target = Ids | Array | None
+
+
+class _CoreOrEngine(Protocol):
+    def is_traceable(self, state: PyTree) -> bool: ...
+
+
+def operation(*static: str) -> Callable[[F], F]:
+    """Returns a decorator for a function of `(core or engine, state, ...)`.
+
+    It compiles the function, with the named arguments static, unless it must run stepwise.
+    """
+
+    def decorate(method: F) -> F:
+        @compiled(*static)
+        @functools.wraps(method)
+        def as_one_program(owner: _CoreOrEngine, state: PyTree, *args: Any, **options: Any) -> Any:
+            return method(owner, state, *replicated(args), **options)
+
+        @functools.wraps(method)
+        def run(owner: _CoreOrEngine, state: PyTree, *args: Any, **options: Any) -> Any:
+            if owner.is_traceable(state):
+                return as_one_program(owner, state, *args, **options)
+            return method(owner, state, *args, **options)
+
+        return cast(F, run)
+
+    return decorate
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class Change:
+    """An operation that changes stored items, written for one buffer. Any wrapper can route it.
+
+    Attributes:
+        step: What each buffer runs. See `scope`.
+        target: The items to change. These are ids; or a flag for each slot or environment, which
+            leads with the axis of a wrapper's members; or None, for all of them.
+        values: More arguments. Each is a scalar, or with ids may have one value for each.
+        scope: For "index", `step(core, index, target, *values)` returns a new index. For "state",
+            it takes and returns the core's whole state, since it moves items. For "wrapper", it
+            runs only once, on the wrapper's engine and state.
+    """
+
+    step: Callable[..., PyTree] = field(metadata=STATIC)
+    target: Target
+    values: tuple[PyTree, ...] = ()
+    scope: Literal["index", "state", "wrapper"] = field(default="index", metadata=STATIC)
+
+    def with_target(self, target: Target) -> "Change":
+        return Change(self.step, target, self.values, self.scope)
