@@ -55,12 +55,13 @@ STAT_NAMES = tuple(field.name for field in dataclasses.fields(Stats))  # Files k
 # A state keeps these counters in one vector, so that one kernel updates them all. Only a trajectory
 # buffer counts `cuts`. Only a `Buffer` counts `rewrites`: the calls of `update_items`, by which a
 # journal knows that stored items may have changed.
-_COUNTERS = (*STAT_NAMES, "cuts")
+OWN_COUNTERS = "cuts", "rewrites"
+_COUNTERS = (*STAT_NAMES, *OWN_COUNTERS)
 
 
 def counter_index(name: str) -> int:
     """Returns where a counter lies in a state's vector."""
-    return _COUNTERS.index(name.replace("rewrites", "cuts"))
+    return _COUNTERS.index(name)
 
 
 def zero_counts() -> Count:

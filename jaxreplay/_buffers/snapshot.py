@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base.count import Count
-from jaxreplay._base.stats import STAT_NAMES
+from jaxreplay._base.stats import OWN_COUNTERS, STAT_NAMES
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.state import Index, Snapshot, State, Stores
 from jaxreplay._index.entries import Entries
@@ -57,7 +57,7 @@ def index_of(core: Core, snapshot: Snapshot, heads: Array | None) -> Index:
     hashes = None if heads is None else HashTable.of(heads, entries.stored)
 
     zero = jnp.zeros(2, jnp.uint32)
-    own_counters = [snapshot.get("cuts", snapshot.get("rewrites", zero))]
+    own_counters = [snapshot.get(name, zero) for name in OWN_COUNTERS]
     counts = Count.of_words(jnp.vstack([snapshot["counts"], *own_counters]))
     table = SlotTable.empty(core.capacity, {}).rebuild(core.tree_specs, entries)
     table = dataclasses.replace(table, max_priority=snapshot["default_priority"], counts=counts)

@@ -81,12 +81,8 @@ class Table:
         metadata: Metadata = {"buffer": self._settings, "stack": list(user_shape)}
         metadata |= _metadata.describe_fields(core_state)
         metadata["packing"] = _stores.describe_packing(stores)
-        # Only a journal asks for this count, and that takes neither a stack nor a wrapper.
-        rewrites = (
-            0
-            if full_shape or engine.core.kind != "Buffer"
-            else int(index.table.counter("rewrites"))
-        )
+        # Only a journal asks for this count, and that takes no stack of states.
+        rewrites = 0 if full_shape else int(index.table.counter("rewrites"))
         if rewrites:
             metadata["rewrites"] = rewrites
 
