@@ -10,7 +10,7 @@ from jaxreplay_agents._learners.networks import Actor, QNetwork
 from jaxreplay_agents._learners.r2d2 import R2D2, RecurrentQNetwork
 from jaxreplay_agents._learners.sac import SAC
 from jaxreplay_agents._learners.td3bc import TD3BC
-from jaxreplay_agents._training.hosted import GymnasiumTrainer
+from jaxreplay_agents._training.gymnasium_loop import GymnasiumTrainer
 from jaxreplay_agents._training.offline import OfflineTrainer
 from jaxreplay_agents._training.online import OnlineTrainer
 from jaxreplay_agents._training.policy import Policy, load_policy

@@ -1,1 +1,1 @@
-"""What every layer uses: actions, observations, errors, archives, scaling and pytree tools."""
+"""The types, checks and small tools that every layer of the agents uses."""

@@ -1,9 +1,12 @@
 """The one error that the command line shows without a traceback."""
 
 import contextlib
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterable, Iterator
 
-MISTAKE, INTERRUPTED = 2, 130  # The command line's exit statuses.
+# These are the command line's exit statuses.
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
 
 
 class InputError(ValueError):
@@ -12,8 +15,14 @@ class InputError(ValueError):
 
 @contextlib.contextmanager
 def as_input_error() -> Iterator[None]:
-    """Around a call whose `ValueError` tells of a user's file."""
+    """Turns a `ValueError` in the block into an `InputError`, where it tells of a user's file."""
     try:
         yield
     except ValueError as error:
         raise InputError(str(error)) from error
+
+
+def suggest(name: str, known: Iterable[str]) -> str | None:
+    """Returns a sentence that offers the known name closest to a mistyped one, if any is close."""
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f"Did you mean {close[0]}?" if close else None

@@ -10,6 +10,7 @@ from jaxreplay_agents._cli import sources
 
 
 def convert(args: argparse.Namespace) -> int:
+    """Runs the command, and returns its exit status."""
     with sources.reporting():
         log = sources.stream(args.files, args)
         try:
@@ -22,8 +23,8 @@ def convert(args: argparse.Namespace) -> int:
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno else " ".join(str(error).split())
             raise InputError(f"cannot write to {args.out}: {cause}.") from error
-    about = json.loads((args.out.expanduser() / "data" / "metadata.json").read_text())
-    counts = f"{about['total_episodes']:,} episodes, {about['total_steps']:,} transitions"
+    metadata = json.loads((args.out.expanduser() / "data" / "metadata.json").read_text())
+    counts = f"{metadata['total_episodes']:,} episodes, {metadata['total_steps']:,} transitions"
     for note in sources.shortened(sources.notes_of(log)):
         print(note)
     print(f"Wrote {counts} to {args.out}")

@@ -1,7 +1,6 @@
 """`jaxreplay offline`: learning from logged episodes."""
 
 import argparse
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,12 +9,16 @@ import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.observations import arrays_in, shape_of
-from jaxreplay_agents._cli import logs, old_runs, units
-from jaxreplay_agents._cli.fit import Job, find_resumed, fit
+from jaxreplay_agents._base.trees import tree_index
+from jaxreplay_agents._cli import logs, migration, training_log, units
+from jaxreplay_agents._cli.fit import fit
+from jaxreplay_agents._cli.job import Job
+from jaxreplay_agents._cli.logs import LogRequest, Reading
 from jaxreplay_agents._cli.outputs import default_name
-from jaxreplay_agents._cli.record import Record, fill_in, with_all_settings
-from jaxreplay_agents._cli.settings import parse, pixel_scales, settings_of, with_settings
-from jaxreplay_agents._learners.agent import Recipe
+from jaxreplay_agents._cli.record import LOG_CHECKSUM, Record, fill_in_flags
+from jaxreplay_agents._cli.resume import find_resumed
+from jaxreplay_agents._cli.settings import Settings, parse, pixel_scales, settings_of, with_settings
+from jaxreplay_agents._learners.recipe import Recipe
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._training import evaluators
 from jaxreplay_agents._training.curve import Curve
@@ -23,34 +26,37 @@ from jaxreplay_agents._training.offline import OfflineTrainer
 
 
 def offline(args: argparse.Namespace) -> int:
-    resumed = find_resumed(args, _name(args) if args.env or args.files else None)
-    fill_in(args, resumed, "offline")
+    """Runs the command, and returns its exit status."""
+    resumed = find_resumed(args, _folder_name(args) if args.env or args.files else None)
+    fill_in_flags(args, resumed, "offline")
     if not args.files:
         raise InputError("name the log, as FILE. See 'jaxreplay offline --help'.")
-    evaluator = evaluators.for_logs(args.env) if args.env else None
-    begun_with = resumed.flags[old_runs.LOG] if resumed else None
-    reading = logs.read(args.files, args, evaluator, args.agent, begun_with)
-    log, args.agent = reading.log, reading.agent
-    example = jax.tree.map(lambda column: column[0], log.steps)
+    env = evaluators.for_logs(args.env) if args.env else None
 
+    reading = training_log.load(LogRequest(args.files, args, env, args.agent), resumed)
+    args.agent = reading.agent
+    log = reading.log
+    example = tree_index(log.steps, 0)
+
+    obs_shape = shape_of(example.obs)
     make_recipe = AGENTS[args.agent].recipes["offline"]
-    resumed = with_all_settings(resumed, make_recipe, shape_of(example.obs), reading.actions)
-    recipe = _adjusted(make_recipe(shape_of(example.obs), reading.actions), args, reading, resumed)
-    training, held_out = _split(log, recipe.holdout)
+    resumed = migration.with_all_settings(resumed, make_recipe, obs_shape, reading.actions)
+    recipe = _adjusted(make_recipe(obs_shape, reading.actions), args, reading, resumed)
+    training, held_out = _hold_out(log, recipe.holdout)
 
     buffer = jxr.uniform(training.transitions)
     trainer = OfflineTrainer(recipe.agent, buffer, steps=recipe.steps, batch_size=recipe.batch_size)
     filled = training.fill(buffer)
     job = Job(
         title=f"{recipe.title} on {_subject(args)}",
-        name=_name(args),
+        folder_name=_folder_name(args),
         trainer=trainer,
         init=lambda seed, folder: trainer.init(jax.random.key(seed), filled),
-        curve=Curve(recipe.curve_points, evaluator, recipe.curve_episodes, held_out),
+        curve=Curve(recipe.curve_points, env, recipe.curve_episodes, held_out),
         obs=example.obs,
         example=example,
         settings=settings_of(recipe, online=False),
-        flags={"--agent": args.agent, old_runs.LOG: logs.checksum(log)},
+        flags={"--agent": args.agent, LOG_CHECKSUM: logs.checksum(log)},
         facts={"command": "offline", "log": logs.facts(args.files, log), "agent": args.agent},
         resumed=resumed,
         limits=reading.limits,
@@ -59,22 +65,23 @@ def offline(args: argparse.Namespace) -> int:
 
 
 def _subject(args: argparse.Namespace) -> str:
+    """Returns what the run is named after: its environment, or else its first file."""
     return args.env or args.files[0].absolute().stem
 
 
-def _name(args: argparse.Namespace) -> str:
+def _folder_name(args: argparse.Namespace) -> str:
     return default_name(f"{_subject(args)}-offline", args.seed)
 
 
 def _adjusted(
-    recipe: Recipe, args: argparse.Namespace, reading: logs.Reading, resumed: Record | None
+    recipe: Recipe, args: argparse.Namespace, reading: Reading, resumed: Record | None
 ) -> Recipe:
     """Returns the recipe with what suits the log, or a resumed run's settings, and the user's."""
     changes = parse(args.set, {"steps": args.steps}, settings_of(recipe, online=False))
     if resumed is not None:
         return with_settings(recipe, resumed.settings | changes)
     steps = reading.log.steps
-    fitted: dict[str, Any] = dict(AGENTS[args.agent].for_log(steps, reading.actions))
+    fitted: Settings = dict(AGENTS[args.agent].settings_for_log(steps, reading.actions))
     for setting in fitted.keys() - changes.keys():
         print(f"For this log, {setting} is {fitted[setting]:g}.")
     limits = [units.largest_size(field) for field in arrays_in(steps.obs)]
@@ -82,7 +89,7 @@ def _adjusted(
     return with_settings(recipe, fitted | changes)
 
 
-def _split(log: Episodes, fraction: float) -> tuple[Episodes, jxr.Step | None]:
+def _hold_out(log: Episodes, fraction: float) -> tuple[Episodes, jxr.Step | None]:
     """Returns the episodes to train on, and the steps to report a loss on, if there are any."""
     if not fraction:
         return log, None

@@ -1,25 +1,25 @@
 """A run's folder: the check before training, and the files after it."""
 
 import contextlib
-import io
 import itertools
 import json
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from jaxreplay._common.disk import replace_atomically
+from jaxreplay_agents._base.aliases import JsonObject
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.files import is_archive, remove_matching
 from jaxreplay_agents._cli.metrics import EARLIER_METRICS, METRICS, is_metrics_file
+from jaxreplay_agents._cli.plot import plot_curve
 from jaxreplay_agents._training.curve import Point
 from jaxreplay_agents._training.policy import POLICY_FILE, POLICY_FORMAT, Policy
 
-_CURVE, _SUMMARY = "learning_curve.png", "summary.json"
+_CURVE = "learning_curve.png"
+_SUMMARY = "summary.json"
 
 
 def default_name(subject: str, seed: int | None) -> str:
@@ -45,29 +45,32 @@ def new_folder(name: str) -> Path:
             return folder
 
 
-def _numbered(name: str) -> "itertools.chain[Path]":
-    later = (Path("runs", f"{name}-{number}") for number in itertools.count(2))
-    return itertools.chain([Path("runs", name)], later)
+def _numbered(name: str) -> Iterator[Path]:
+    """Yields `runs/name`, `runs/name-2`, and so on without end."""
+    yield Path("runs", name)
+    for number in itertools.count(2):
+        yield Path("runs", f"{name}-{number}")
 
 
 def prepare_folder(folder: Path) -> bool:
-    """Makes sure that a run can be written here, and says whether it replaces an earlier one."""
+    """Raises unless a run can be written here. Returns whether an earlier run's policy is here."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, but --out needs a folder.")
-    earlier_run = is_archive(folder / POLICY_FILE, POLICY_FORMAT)
+    has_policy = is_archive(folder / POLICY_FILE, POLICY_FORMAT)
     for name in (POLICY_FILE, METRICS, EARLIER_METRICS, _CURVE, _SUMMARY):
         path = folder / name
         # A run that was killed has left its metrics, and no policy.
-        is_ours = path.is_file() and (earlier_run or (name == METRICS and is_metrics_file(path)))
+        is_ours = path.is_file() and (has_policy or (name == METRICS and is_metrics_file(path)))
         if os.path.lexists(path) and not is_ours:
             raise InputError(
                 f"{path} exists and is not from a jaxreplay run. Move it, or pass another --out."
             )
     require_writable(folder, out=folder)
-    return earlier_run
+    return has_policy
 
 
 def require_writable(folder: Path, *, out: Path) -> None:
+    """Makes the folder, and raises unless it takes a file. The message names `out`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -83,47 +86,15 @@ def remove_storage(folder: Path) -> None:
 
 
 def write_run(
-    folder: Path, policy: Policy, points: list[Point], summary: object, *, title: str, unit: str
+    folder: Path, policy: Policy, points: list[Point], summary: JsonObject, *, title: str, unit: str
 ) -> None:
+    """Writes a run's policy, its summary and the plot of its learning curve."""
     # The policy goes first: it is the one file that cannot be spared, and it marks the folder.
     policy.save(folder)
-    for name, content in [
-        (_SUMMARY, (json.dumps(summary, indent=2) + "\n").encode()),
-        (_CURVE, _plot(points, title, unit)),
-    ]:
+    contents = {
+        _SUMMARY: (json.dumps(summary, indent=2) + "\n").encode(),
+        _CURVE: plot_curve(points, title, unit),
+    }
+    for name, content in contents.items():
         with replace_atomically(folder / name) as file:
             file.write(content)
-
-
-def _plot(points: Sequence[Point], title: str, unit: str) -> bytes:
-    # Imported late, as it takes half a second. A bare Figure needs no display.
-    from matplotlib.figure import Figure
-
-    def column(name: str) -> np.ndarray:
-        return np.stack([point.figures[name] for point in points])
-
-    steps = [point.step for point in points]
-    curves, label = {"": column("greedy_return")}, "mean greedy return"
-    if np.isnan(curves[""]).all():
-        curves, label = {"": column("loss")}, "loss"
-        if "holdout_loss" in points[0].figures:
-            curves = {"training": column("loss"), "held out": column("holdout_loss")}
-
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, values in curves.items():
-        seeds = values.shape[1]
-        legend = ", ".join(filter(None, [name, f"median of {seeds}" if seeds > 1 else ""]))
-        axes.plot(steps, np.median(values, axis=1), "o-", markersize=3, label=legend)
-        if seeds > 1:
-            each_seed = axes.plot(steps, values, color="0.7", linewidth=0.8, zorder=1)
-    if seeds > 1:
-        each_seed[0].set_label("each seed")
-    if seeds > 1 or len(curves) > 1:
-        axes.legend()
-    axes.set(title=title, xlabel=unit, ylabel=label)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.grid(alpha=0.3)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=130)
-    return image.getvalue()

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay_agents._base.errors import INTERRUPTED, InputError
+from jaxreplay_agents._base.errors import EXIT_INTERRUPTED, InputError
 from jaxreplay_agents._base.files import is_archive
 from jaxreplay_agents._cli.outputs import require_writable
 from jaxreplay_agents.recommend import (
@@ -29,7 +29,10 @@ from jaxreplay_agents.recommend import (
 from jaxreplay_agents.recommend._columns import DATE_ORDERS, DECIMALS
 from jaxreplay_agents.recommend._model import MODEL_FORMAT
 from jaxreplay_agents.recommend._recommender import LOGGER
-from jaxreplay_agents.recommend._vocabulary import Labels
+from jaxreplay_agents.recommend._vocabulary import FeatureValue, Labels
+
+# A flag with these takes several values, and may be repeated.
+_MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
 def _say(message: str) -> None:
@@ -37,24 +40,18 @@ def _say(message: str) -> None:
 
 
 def train(args: argparse.Namespace) -> int:
-    named = _given(args, Columns)
-    if args.reward_values:
-        named["reward_values"] = _pairs("--reward-values", "LABEL=X", args.reward_values)
-    columns, model = Columns(**named), Recommender(**_given(args, Recommender))
+    """Runs `recommend train`, and returns its exit status."""
+    columns = _columns(args)
+    model = Recommender(**_given(args, Recommender))
     if not 0 <= args.holdout < 1:
         raise InputError(f"--holdout is {args.holdout}, but it must be from 0 to below 1.")
     _check_out(args.out, overwrite=args.overwrite)
     log = read_impressions(args.logs, columns)
-    _say(f"Read {log}.")
-    if log.user is None:
-        _say("Without --user, each row is its own episode.")
-    for name, values in log.features.items():
-        empty = values.codes < 0 if isinstance(values, Labels) else np.isnan(values)
-        if empty.any():
-            _say(f"Rows where {name!r} is empty, and so counts as unknown: {empty.sum():,}.")
+    _describe(log)
     earlier = log.earliest(1 - args.holdout)
 
-    trial, report = Recommender(**_given(args, Recommender)), None
+    trial = Recommender(**_given(args, Recommender))
+    report = None
     try:
         if len(earlier) < len(log):
             report = _report(trial, earlier, log, args)
@@ -68,17 +65,39 @@ def train(args: argparse.Namespace) -> int:
             _save_interrupted(trial, earlier, args.out)
         else:
             raise
-        return INTERRUPTED
+        return EXIT_INTERRUPTED
     model.save(args.out)
     _say(f"Wrote the model to {args.out}")
 
     if args.json:
-        facts = None if report is None else {**vars(report), "verdict": report.verdict}
-        results = {"gamma": model.gamma, "losses": model.losses, "report": _plain(facts)}
-        print(json.dumps(results, indent=2))
+        _print_json(model, report)
     elif report is None:
         print("No rows were held out, so there is no report.")
     return 0
+
+
+def _columns(args: argparse.Namespace) -> Columns:
+    arguments = _given(args, Columns)
+    if args.reward_values:
+        arguments["reward_values"] = _pairs("--reward-values", "LABEL=X", args.reward_values)
+    return Columns(**arguments)
+
+
+def _describe(log: Impressions) -> None:
+    """Tells the user what was read, and what the log lacks."""
+    _say(f"Read {log}.")
+    if log.user is None:
+        _say("Without --user, each row is its own episode.")
+    for name, values in log.features.items():
+        empty = values.codes < 0 if isinstance(values, Labels) else np.isnan(values)
+        if empty.any():
+            _say(f"Rows where {name!r} is empty, and so counts as unknown: {empty.sum():,}.")
+
+
+def _print_json(model: Recommender, report: Report | None) -> None:
+    facts = None if report is None else {**vars(report), "verdict": report.verdict}
+    results = {"gamma": model.gamma, "losses": model.losses, "report": _for_json(facts)}
+    print(json.dumps(results, indent=2))
 
 
 def _report(
@@ -95,14 +114,17 @@ def _report(
 
 
 def _fit(model: Recommender, log: Impressions, args: argparse.Namespace) -> None:
+    """Trains a model, and tells the user of each epoch."""
+
     def show(epoch: int, total: int, loss: float, *_: float) -> None:
         if epoch == 1 and args.gamma is None and log.user is not None:
             gain = "a gain" if model.gamma else "no gain"
             _say(f"Validation found {gain} from a discount, so gamma is {model.gamma:g}.")
         _say(f"Epoch {epoch} of {total}: loss {loss:.4g}")
 
-    cap = args.max_steps_per_epoch
-    model.train(log, epochs=args.epochs, max_steps_per_epoch=cap, callback=show)
+    model.train(
+        log, epochs=args.epochs, max_steps_per_epoch=args.max_steps_per_epoch, callback=show
+    )
 
 
 @contextlib.contextmanager
@@ -121,22 +143,9 @@ def _save_interrupted(model: Recommender, log: Impressions, path: Path) -> None:
 
 
 def top(args: argparse.Namespace) -> int:
+    """Runs `recommend top`, and returns its exit status."""
     model = Recommender.load(args.model)
-    if (args.user is None) != (args.log is None):
-        raise InputError("--user and --log go together.")
-    history: list[Any] = []
-    features: dict[str, Any] = {}
-    if args.log:
-        history, features = read_impressions(args.log, model.columns).latest(args.user)
-        if not history:
-            _say(f"The log has no user {args.user!r}, so this is for a new user.")
-    known = set(map(str, model.items))
-    for text in args.history:
-        history.append((text, 0) if text in known or "=" not in text else text.rsplit("=", 1))
-    if strange := [item for item, _ in history[-model.max_history :] if item not in known]:
-        _say(f"Only the rewards count for items that the model has not seen: {strange}.")
-    features |= _pairs("--features", "NAME=VALUE", args.features)
-
+    history, features = _user_state(model, args)
     chosen = model.top(
         history, features, k=args.k, epsilon=args.epsilon, seed=args.seed, unseen=args.unseen
     )
@@ -146,24 +155,52 @@ def top(args: argparse.Namespace) -> int:
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     print("rank,item,value")
     for rank, (item, value) in enumerate(chosen, 1):
-        writer.writerow([rank, _as_text(item), float(f"{value:.6g}")])
+        writer.writerow([rank, _spreadsheet_safe(item), float(f"{value:.6g}")])
     return 0
 
 
+def _user_state(
+    model: Recommender, args: argparse.Namespace
+) -> tuple[list[tuple[str, Any]], dict[str, FeatureValue]]:
+    """Returns the history and the features: any from the log, and then those from the flags."""
+    if (args.user is None) != (args.log is None):
+        raise InputError("--user and --log go together.")
+    history: list[tuple[str, Any]] = []  # A reward from a flag is text, which `top` checks.
+    features: dict[str, FeatureValue] = {}
+    if args.log:
+        history, features = read_impressions(args.log, model.columns).latest(args.user)
+        if not history:
+            _say(f"The log has no user {args.user!r}, so this is for a new user.")
+
+    known = set(map(str, model.items))
+    for text in args.history:
+        if text in known or "=" not in text:
+            history.append((text, 0))
+        else:
+            item, reward = text.rsplit("=", 1)
+            history.append((item, reward))
+    unseen = [item for item, _ in history[-model.max_history :] if item not in known]
+    if unseen:
+        _say(f"Only the rewards count for items that the model has not seen: {unseen}.")
+    features.update(_pairs("--features", "NAME=VALUE", args.features))
+    return history, features
+
+
 def _pairs(flag: str, form: str, texts: list[str]) -> dict[str, str]:
+    """Returns a flag's words of the form NAME=VALUE as a dict."""
     for text in texts:
         if "=" not in text:
             raise InputError(f"{flag} takes {form}, not {text!r}.")
     return dict(text.split("=", 1) for text in texts)
 
 
-def _as_text(item: str | int) -> str | int:
-    """A spreadsheet would run an id that starts like a formula."""
+def _spreadsheet_safe(item: str | int) -> str | int:
+    """Returns an id, with a quote before it if a spreadsheet would run it as a formula."""
     return f"'{item}" if isinstance(item, str) and item[:1] in "=+-@" else item
 
 
 def _check_out(path: Path, *, overwrite: bool) -> None:
-    """Makes sure, before training, that the model can be saved and will cost no file unasked."""
+    """Raises unless the model can be saved there, at the cost of no file that the user wants."""
     if is_archive(path, MODEL_FORMAT):
         if not overwrite:
             raise InputError(f"{path} holds a model. Pass another --out, or --overwrite.")
@@ -172,24 +209,25 @@ def _check_out(path: Path, *, overwrite: bool) -> None:
     require_writable(path.parent, out=path)
 
 
-def _given(args: argparse.Namespace, settings: type) -> dict[str, Any]:
-    values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(settings)}
+def _given(args: argparse.Namespace, dataclass: type) -> dict[str, Any]:
+    """Returns the flags that were given and that are fields of this dataclass."""
+    names = [field.name for field in dataclasses.fields(dataclass)]
+    values = {name: getattr(args, name, None) for name in names}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _plain(value: Any) -> Any:
+def _for_json(value: object) -> object:
+    """Returns the value with each `Estimate` as a dict, and each NaN as None."""
     if isinstance(value, Estimate):
         value = value._asdict()
     if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
+        return {name: _for_json(each) for name, each in value.items()}
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def add_flags(train: argparse.ArgumentParser, top: argparse.ArgumentParser) -> None:
-    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-
-    train.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="CSV, Parquet or JSON")
-    add = train.add_argument_group("columns").add_argument
+def add_train_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="CSV, Parquet or JSON")
+    add = parser.add_argument_group("columns").add_argument
     for flag, meaning in {
         "--item": "what was shown",
         "--time": "when: a date, an epoch time or a counter",
@@ -202,16 +240,16 @@ def add_flags(train: argparse.ArgumentParser, top: argparse.ArgumentParser) -> N
         add(flag, metavar="NAME", required=flag in ("--item", "--time"), help=meaning)
     add("--click-value", type=float, metavar="X", help="what a click is worth (default: 1)")
     add("--conversion-value", type=float, metavar="X", help="and a conversion (default: 1)")
-    add("--user-features", **many, metavar="NAME", help="numbers or labels about the user")
-    add("--context-features", **many, metavar="NAME", help="numbers or labels about the occasion")
-    add("--categories", **many, metavar="NAME", help="features that only look like numbers")
+    add("--user-features", **_MANY, metavar="NAME", help="numbers or labels about the user")
+    add("--context-features", **_MANY, metavar="NAME", help="numbers or labels about the occasion")
+    add("--categories", **_MANY, metavar="NAME", help="features that only look like numbers")
     add("--clock", action="store_true", help="add the hour and the weekday to the context")
     add("--decimal", choices=DECIMALS, metavar="MARK", help="'.' or ',', if the file is ambiguous")
     add("--date-order", choices=DATE_ORDERS, help="for dates like 01/02/2024")
-    add("--reward-values", **many, metavar="LABEL=X", help="if --reward holds labels, their worth")
+    add("--reward-values", **_MANY, metavar="LABEL=X", help="if --reward holds labels, their worth")
     add("--no-header", dest="header", action="store_false", help="each NAME is a number, from 1")
 
-    add = train.add_argument_group("training").add_argument
+    add = parser.add_argument_group("training").add_argument
     add("--gamma", type=float, metavar="X", help="the discount (default: 0.9 or 0, by validation)")
     add("--max-history", type=int, metavar="N", help="impressions in a state (default: 10)")
     add("--truncate", action="store_true", help="a user's last row is cut short, not terminal")
@@ -224,12 +262,14 @@ def add_flags(train: argparse.ArgumentParser, top: argparse.ArgumentParser) -> N
     add("--overwrite", action="store_true", help="replace the model that --out holds")
     add("--json", action="store_true", help="print the losses and the report as JSON")
 
-    add = top.add_argument
+
+def add_top_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="the --out of 'recommend train'")
-    add("--history", **many, default=[], metavar="ITEM[=REWARD]", help="oldest first")
-    add("--features", **many, default=[], metavar="NAME=VALUE", help="default: unknown")
+    add("--history", **_MANY, default=[], metavar="ITEM[=REWARD]", help="oldest first")
+    add("--features", **_MANY, default=[], metavar="NAME=VALUE", help="default: unknown")
     add("--user", metavar="ID", help="start from this user's history and features in --log")
-    add("--log", **many, type=Path, metavar="LOG", help="with the columns of training")
+    add("--log", **_MANY, type=Path, metavar="LOG", help="with the columns of training")
     add("-k", type=int, default=10, metavar="N", help="how many items (default: 10)")
     add("--epsilon", type=float, metavar="X", help="the chance that a place goes to a random item")
     add("--seed", type=int, metavar="N", help="repeats the random choices")

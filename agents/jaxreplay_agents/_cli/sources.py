@@ -18,10 +18,10 @@ _MOST_NOTES = 10
 
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
-    """Around reading. A fault or a warning is one line, and a warning comes before a long wait."""
+    """Shows a fault or a warning from the block as one line, and a warning as soon as it comes."""
     with as_input_error(), warnings.catch_warnings():
         warnings.simplefilter("always", RuntimeWarning)
-        warnings.showwarning = _show
+        warnings.showwarning = _show_warning
         yield
 
 
@@ -29,15 +29,13 @@ def is_robot_log(paths: list[Path]) -> bool:
     return all(path.suffix.lower() in (".yml", ".yaml") for path in paths)
 
 
-def stream(
-    paths: list[Path], args: argparse.Namespace, **changes: Any
-) -> datasets.Episodes | datasets.Stream:
-    """Returns the log, not yet read if it need not fit in memory. `changes` are for `Stream`.
+def stream(paths: list[Path], args: argparse.Namespace) -> datasets.Episodes | datasets.Stream:
+    """Returns the log, not yet read if it need not fit in memory.
 
     A robot's commands stay in its own units, since a data set has no place for its limits.
     """
     if not is_robot_log(paths):
-        return datasets.Stream(paths, **_options(args) | changes)
+        return datasets.Stream(paths, **_options(args))
     _check_robot_flags(paths, args)
     return read_commands(paths)
 
@@ -46,14 +44,21 @@ def load(
     paths: list[Path],
     args: argparse.Namespace,
     robot_options: dict[str, Any] | None = None,
-    **changes: Any,
+    **overrides: Any,
 ) -> tuple[datasets.Episodes, list[str]]:
-    """Returns the whole log to train on, and the notes on what was concluded."""
+    """Returns the whole log to train on, and the notes on what was concluded.
+
+    Args:
+        robot_options: For `robot.load`, in place of the flags.
+        overrides: For `Stream`, over the flags.
+    """
     if is_robot_log(paths):
         _check_robot_flags(paths, args)
-        episodes = robot.load(paths, **robot_options or {"low": args.low, "high": args.high})
+        options = robot_options or {"low": args.low, "high": args.high}
+        episodes = robot.load(paths, **options)
         return episodes, notes_of(episodes)
-    log = datasets.Stream(paths, **_options(args) | changes)
+    options = _options(args) | overrides
+    log = datasets.Stream(paths, **options)
     return log.load(), shortened(log.notes)
 
 
@@ -80,6 +85,7 @@ def _check_robot_flags(paths: list[Path], args: argparse.Namespace) -> None:
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the flags as arguments of a `Stream`."""
     return {
         "time_limit": args.time_limit,
         "fields": _fields(args),
@@ -89,17 +95,21 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _fields(args: argparse.Namespace) -> list[str] | dict[str, list[str] | None] | None:
-    """A word of `--fields` is `NAME,NAME` for the observation, `ROLE=NAME,NAME`, or `ROLE=`."""
+    """Returns `--fields` as the `fields` of a `Stream`.
+
+    Each word is `NAME,NAME` for the observation, `ROLE=NAME,NAME`, or `ROLE=` for no column.
+    """
     roles: dict[str, list[str]] = {}
     for word in args.fields or ():
         role, _, names = word.rpartition("=")
         roles.setdefault(role, []).extend(name.strip() for name in names.split(","))
-    if plain := roles.pop("", []):
-        if not roles:
-            return plain
-        roles["obs"] = plain + roles.get("obs", [])
-    return {role: None if names == [""] else names for role, names in roles.items()} or None
+    without_role = roles.pop("", [])
+    if not roles:
+        return without_role or None
+    if without_role:
+        roles["obs"] = without_role + roles.get("obs", [])
+    return {role: None if names == [""] else names for role, names in roles.items()}
 
 
-def _show(message: Warning | str, *where: Any, **more: Any) -> None:
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
     print(f"jaxreplay: warning: {message}", file=sys.stderr)

@@ -1,204 +1,154 @@
-"""`jaxreplay train`: in an environment of JAX if one has the name, and else in Gymnasium's."""
+"""`jaxreplay train`: learning online, in an environment of JAX or of Gymnasium."""
 
 import argparse
 import contextlib
-import functools
 from pathlib import Path
-from typing import Any
-
-import jax
+from typing import NamedTuple
 
 from jaxreplay.datasets import Episodes
-from jaxreplay_agents._base.errors import InputError, as_input_error
-from jaxreplay_agents._cli import initial, logs, trainers
-from jaxreplay_agents._cli.evaluate import env_of, require_fit
-from jaxreplay_agents._cli.fit import Job, find_resumed, fit
-from jaxreplay_agents._cli.old_runs import HOSTED, LOG
+from jaxreplay_agents._base.aliases import JsonObject
+from jaxreplay_agents._base.errors import InputError
+from jaxreplay_agents._base.observations import shape_of
+from jaxreplay_agents._cli import logs, migration, trainers, training_log
+from jaxreplay_agents._cli.fit import fit
+from jaxreplay_agents._cli.job import Job
+from jaxreplay_agents._cli.log_matching import with_dtypes_of
+from jaxreplay_agents._cli.logs import LogRequest
 from jaxreplay_agents._cli.outputs import default_name
-from jaxreplay_agents._cli.record import Record, fill_in, with_all_settings
-from jaxreplay_agents._cli.settings import settings_of, with_settings
-from jaxreplay_agents._cli.train_settings import chosen_settings
-from jaxreplay_agents._envs import gym
-from jaxreplay_agents._envs.catalog import is_in_jax, make_env
-from jaxreplay_agents._envs.interface import blank_step
+from jaxreplay_agents._cli.record import IN_GYMNASIUM, LOG_CHECKSUM, Record, fill_in_flags
+from jaxreplay_agents._cli.resume import find_resumed
+from jaxreplay_agents._cli.run_factory import RunFactory
+from jaxreplay_agents._cli.settings import Settings
+from jaxreplay_agents._cli.train_env import DEFAULT_ENV, TrainEnv, choose_env_and_agent
+from jaxreplay_agents._cli.train_settings import choose_settings
+from jaxreplay_agents._envs.interface import example_step_in
 from jaxreplay_agents._learners.agent import Recurrent
-from jaxreplay_agents._learners.registry import AGENTS, agents_for
-from jaxreplay_agents._training import evaluators
+from jaxreplay_agents._learners.recipe import Recipe, RecipeFactory
+from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._training.curve import Curve
-from jaxreplay_agents._training.evaluators import Evaluator
-from jaxreplay_agents._training.hosted import GymnasiumTrainer
-from jaxreplay_agents._training.interaction import stored_example
-from jaxreplay_agents._training.offline import OfflineTrainer
-from jaxreplay_agents._training.online import OnlineTrainer
+from jaxreplay_agents._training.online_base import stored_example
 from jaxreplay_agents._training.policy import Policy, load_policy
-from jaxreplay_agents._training.run import Run
 
-DEFAULT_ENV = "CartPole-v1"
-# These join the recorded settings, so that resuming does not need the file of `--init`.
-_FROM_POLICY = ("low", "high", "limits")
+
+class _Log(NamedTuple):
+    """The log of `--offline-data`."""
+
+    episodes: Episodes  # Its observations have the environment's dtypes.
+    checksum: str
+    facts: JsonObject
 
 
 def train(args: argparse.Namespace) -> int:
-    folder_name = _name(args)
+    """Runs the command, and returns its exit status."""
+    # Find the run to resume, the policy to start from, and the environment.
+    folder_name = _folder_name(args)
     resumed = find_resumed(args, folder_name)
-    fill_in(args, resumed, "train")
-    mesh = trainers.mesh_of(args.devices)  # Before a policy is loaded, since that starts JAX.
-    has_checkpoint = resumed is not None and resumed.done is not None
-    policy = load_policy(args.init) if args.init and not has_checkpoint else None
-    args.env = args.env or _default_env(policy)
-    args.agent = args.agent or (policy and initial.default_agent(policy))
-    hosted = _is_hosted(args, resumed, policy)
-    _check_flags(args, hosted)
-    evaluator = evaluators.for_training(args.env, hosted, _frames(args.agent))
-    if policy is not None:
-        require_fit(policy, evaluator)
-        initial.tell_of_narrower_bounds(policy, evaluator.actions)
-    args.agent = _agent_for(evaluator, args.agent)
+    fill_in_flags(args, resumed, "train")
+    mesh = trainers.make_mesh(args.devices)  # This comes first, since loading a policy starts JAX.
+    policy = _policy_to_start_from(args, resumed)
+    env = choose_env_and_agent(args, resumed, policy)
+    obs = env.evaluator.obs
+    actions = env.evaluator.actions
 
-    recipes = AGENTS[args.agent].recipes
-    command: Any = "train --offline-data" if args.offline_data else "train"
-    make_recipe = recipes.get(command, recipes["train"])
-    resumed = with_all_settings(resumed, make_recipe, evaluator.obs_shape, evaluator.actions)
-    atari = hosted and gym.is_atari(args.env)
-    recipe = make_recipe(evaluator.obs_shape, evaluator.actions)
-    chosen = chosen_settings(args, recipe, evaluator, resumed, policy, atari)
-    recipe = with_settings(recipe, chosen)
-    settings = settings_of(recipe, online=True)
-    settings |= {name: chosen[name] for name in _FROM_POLICY if name in chosen}
+    # Choose the settings.
+    make_recipe = _recipe_factory(args)
+    resumed = migration.with_all_settings(resumed, make_recipe, shape_of(obs), actions)
+    defaults = make_recipe(shape_of(obs), actions)
+    recipe, settings = choose_settings(args, defaults, env, resumed, policy)
 
-    facts = {"command": "train", "agent": args.agent, "gymnasium": hosted, "init": args.init}
-    facts |= {"replay": recipe.replay, "n_step": settings["n_step"]}
-    flags = {"--agent": args.agent, "--devices": args.devices, "--init": args.init}
-    flags |= {HOSTED: hosted, LOG: None}
-    log = None
-    if args.offline_data:
-        if isinstance(recipe.agent, Recurrent) or atari:
-            raise InputError("--offline-data cannot be used with r2d2 or with Atari.")
-        begun_with = resumed.flags.get(LOG) if resumed else None
-        log = logs.read(args.offline_data, args, evaluator, args.agent, begun_with).log
-        flags[LOG], facts["log"] = logs.checksum(log), logs.facts(args.offline_data, log)
-        log = trainers.typed_like(log, evaluator.obs)
-
-    history = (_frames(args.agent) if atari else 1) if hosted else None
-    make_buffer = functools.partial(trainers.buffer_for, mesh=mesh, history=history, log=log)
-    arguments = trainers.loop_settings(recipe) | {"buffer": make_buffer(recipe)}
-    trainer: Any = (
-        GymnasiumTrainer(**arguments)
-        if hosted
-        else OnlineTrainer(env=make_env(args.env), **arguments)
-    )
+    # Build the trainer, with a second buffer if there is a log.
+    log = _read_log(args, recipe, env, resumed)
+    episodes = None if log is None else log.episodes
+    trainer = trainers.make_trainer(recipe, env, mesh, episodes)
     smaller_buffer = None
     if resumed is not None and resumed.settings["capacity"] < recipe.capacity:
-        smaller_buffer = make_buffer(recipe._replace(capacity=resumed.settings["capacity"]))
+        earlier_recipe = recipe._replace(capacity=resumed.settings["capacity"])
+        smaller_buffer = trainers.make_buffer(earlier_recipe, env, mesh, episodes)
+    example = stored_example(trainer, example_step_in(obs, actions))
 
-    def init(seed: int, folder: Path) -> Run:
-        if hosted:
-            run = _init_on_host(args, trainer, log, seed, folder, opened)
-        else:
-            run = _init_in_jax(trainer, log, seed)
-        if not args.init:
-            return run
-        # A checkpoint will replace the parameters, and only needs a state of this form.
-        params = run.params if policy is None else initial.params_for(policy, seed)
-        return run._replace(agent_state=_warm_start(trainer.agent, run.agent_state, params))
-
-    kind = recipe.title if recipe.n_step == 1 else f"{recipe.n_step}-step {recipe.title}"
-    example: Any = stored_example(trainer, blank_step(evaluator.obs, evaluator.actions))
-    job = Job(
-        title=f"{kind} on {args.env}{' in Gymnasium' * hosted}, {recipe.replay} replay",
-        name=folder_name,
-        trainer=trainer,
-        init=init,
-        curve=Curve(recipe.curve_points, evaluator, recipe.curve_episodes),
-        obs=evaluator.obs,
-        example=example if log is None else (example, example),
-        settings=settings,
-        flags=flags,
-        facts=facts,
-        resumed=resumed,
-        smaller_buffer=smaller_buffer,
-        limits=settings.get("limits"),
-        measures_start=policy is not None,
-    )
-    with contextlib.ExitStack() as opened:
+    with contextlib.closing(RunFactory(args, trainer, env, episodes, policy)) as runs:
+        job = Job(
+            title=_title(recipe, env),
+            folder_name=folder_name,
+            trainer=trainer,
+            init=runs.new_run,
+            curve=Curve(recipe.curve_points, env.evaluator, recipe.curve_episodes),
+            obs=obs,
+            example=example if log is None else (example, example),
+            settings=settings,
+            flags=_flags(args, env, log),
+            facts=_facts(args, settings, env, log),
+            resumed=resumed,
+            smaller_buffer=smaller_buffer,
+            limits=settings.get("limits"),
+            measures_start=policy is not None,
+        )
         return fit(args, job)
 
 
-def _name(args: argparse.Namespace) -> str:
+def _folder_name(args: argparse.Namespace) -> str:
     if args.init and not args.env:
         return default_name(f"{Path(args.init).stem}-online", args.seed)
     return default_name(args.env or DEFAULT_ENV, args.seed)
 
 
-def _default_env(policy: Policy | None) -> str:
-    return DEFAULT_ENV if policy is None else env_of(policy)
+def _policy_to_start_from(args: argparse.Namespace, resumed: Record | None) -> Policy | None:
+    """Returns the policy of `--init`. A run with a checkpoint no longer needs that file."""
+    if not args.init or (resumed is not None and resumed.has_checkpoint):
+        return None
+    return load_policy(args.init)
 
 
-def _is_hosted(args: argparse.Namespace, resumed: Record | None, policy: Policy | None) -> bool:
-    if resumed is not None:  # A run stays where it began, though gymnax has been installed since.
-        return resumed.flags[HOSTED]
-    if policy is not None and policy.gymnasium and policy.env_name == args.env:
-        return True
-    return args.storage != "device" or not is_in_jax(args.env)
+def _recipe_factory(args: argparse.Namespace) -> RecipeFactory:
+    recipes = AGENTS[args.agent].recipes
+    if args.offline_data and "train --offline-data" in recipes:
+        return recipes["train --offline-data"]
+    return recipes["train"]
 
 
-def _frames(agent: str | None) -> int:
-    return AGENTS[agent].frames if agent in AGENTS else AGENTS["dqn"].frames
+def _read_log(
+    args: argparse.Namespace, recipe: Recipe, env: TrainEnv, resumed: Record | None
+) -> _Log | None:
+    if not args.offline_data:
+        return None
+    if isinstance(recipe.agent, Recurrent) or env.is_atari:
+        raise InputError("--offline-data cannot be used with r2d2 or with Atari.")
+    request = LogRequest(args.offline_data, args, env.evaluator, args.agent)
+    log = training_log.load(request, resumed).log
+    checksum = logs.checksum(log)
+    facts = logs.facts(args.offline_data, log)
+    return _Log(with_dtypes_of(log, env.evaluator.obs), checksum, facts)
 
 
-def _agent_for(env: Evaluator, name: str | None) -> str:
-    suited = agents_for("train", type(env.actions))
-    if name not in (None, *suited):
-        raise InputError(f"{env.name} has {env.actions}, so --agent must be {' or '.join(suited)}.")
-    return name or suited[0]
+def _title(recipe: Recipe, env: TrainEnv) -> str:
+    agent = recipe.title if recipe.n_step == 1 else f"{recipe.n_step}-step {recipe.title}"
+    where = " in Gymnasium" if env.in_gymnasium else ""
+    return f"{agent} on {env.evaluator.name}{where}, {recipe.replay} replay"
 
 
-def _check_flags(args: argparse.Namespace, hosted: bool) -> None:
-    if args.devices > 1 and (hosted or args.offline_data):
-        raise InputError("--devices needs an environment in JAX, and no --offline-data.")
-    if (args.low or args.high) and not args.offline_data:
-        raise InputError("--low and --high are the limits of a robot's log, in --offline-data.")
-    if args.storage == "device":
-        return
-    if not hosted or (is_in_jax(args.env) and not gym.has_name(args.env)):
-        raise InputError(
-            f"--storage {args.storage} needs an environment in Gymnasium, but this run's "
-            f"{args.env} is in JAX."
-        )
+def _flags(args: argparse.Namespace, env: TrainEnv, log: _Log | None) -> JsonObject:
+    """Returns what cannot change on resuming, besides the settings."""
+    return {
+        "--agent": args.agent,
+        "--devices": args.devices,
+        "--init": args.init,
+        IN_GYMNASIUM: env.in_gymnasium,
+        LOG_CHECKSUM: None if log is None else log.checksum,
+    }
 
 
-def _init_in_jax(trainer: OnlineTrainer, log: Episodes | None, seed: int) -> Run:
-    key = jax.random.key(seed)
-    if log is None:
-        return trainer.init(key)
-    # An untrained agent, which standardizes as the log asks.
-    logged = trainer.buffer.buffers[1]
-    start = OfflineTrainer(trainer.agent, logged, steps=1).init(key, log.fill(logged))
-    return trainer.init(start.key, start)
-
-
-def _init_on_host(
-    args: argparse.Namespace,
-    trainer: GymnasiumTrainer,
-    log: Episodes | None,
-    seed: int,
-    folder: Path,
-    opened: contextlib.ExitStack,
-) -> Run:
-    key, start = jax.random.key(seed), None
+def _facts(
+    args: argparse.Namespace, settings: Settings, env: TrainEnv, log: _Log | None
+) -> JsonObject:
+    """Returns this command's entries in the summary."""
+    facts = {
+        "command": "train",
+        "agent": args.agent,
+        "gymnasium": env.in_gymnasium,
+        "init": args.init,
+        "replay": settings["replay"],
+        "n_step": settings["n_step"],
+    }
     if log is not None:
-        start = trainers.untrained_run(trainer, log, key)
-        key = start.key
-    envs = gym.open_vector(args.env, trainer.num_envs, frames=_frames(args.agent))
-    opened.callback(envs.close)
-    storage = trainers.storage_of(args.storage, folder / f"storage-{seed}", with_log=bool(start))
-    with as_input_error():
-        run = trainer.init(key, envs, start, storage=storage)
-        if log is not None:
-            log.fill(run.buffer_state, source=1)
-    return run
-
-
-@jax.jit
-def _warm_start(agent: Any, untrained: Any, params: Any) -> Any:
-    return agent.warm_start(untrained, params)
+        facts["log"] = log.facts
+    return facts

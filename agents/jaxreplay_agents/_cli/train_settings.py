@@ -3,57 +3,80 @@
 import argparse
 
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._cli import initial
+from jaxreplay_agents._cli import init_policy
 from jaxreplay_agents._cli.record import Record
 from jaxreplay_agents._cli.settings import Settings, parse, pixel_scales, settings_of, with_settings
-from jaxreplay_agents._learners.agent import Recipe, Recurrent
+from jaxreplay_agents._cli.train_env import TrainEnv
+from jaxreplay_agents._learners.agent import Recurrent
+from jaxreplay_agents._learners.recipe import Recipe
 from jaxreplay_agents._learners.sac import SAC
-from jaxreplay_agents._training.evaluators import Evaluator
 from jaxreplay_agents._training.policy import Policy
 
+# These join the recorded settings, so that resuming does not need the file of `--init`.
+_FROM_POLICY = ("low", "high", "limits")
+_ATARI_SETTINGS = {"reward_clip": 1.0, "min_value": -10.0, "max_value": 10.0}  # Rainbow has these.
 
-def chosen_settings(
+
+def choose_settings(
     args: argparse.Namespace,
     recipe: Recipe,
-    env: Evaluator,
+    env: TrainEnv,
     resumed: Record | None,
     policy: Policy | None,
-    atari: bool,
-) -> Settings:
-    """Returns a resumed run's settings, or those that suit a new one, and over them the user's."""
+) -> tuple[Recipe, Settings]:
+    """Returns the recipe to train with, and the settings to record.
+
+    The user's changes apply over a resumed run's settings, or over those that suit a new run.
+    """
     flags = {"steps": args.steps, "replay": args.replay, "n_step": args.n_step}
     changes = parse(args.set, flags, settings_of(recipe, online=True))
-    if resumed is None:
-        settings = _fitted_settings(recipe, changes, env, atari)
-        if policy is not None:
-            settings |= initial.settings_for(policy, recipe, changes)
+    if resumed is not None:
+        chosen = _for_resumed_run(recipe, changes, resumed)
     else:
-        settings = dict(resumed.settings)
-        if settings["capacity"] == settings["steps"]:  # It was cut down to the run's length.
-            longer = min(recipe.capacity, changes.get("steps", 0))
-            settings["capacity"] = max(settings["capacity"], longer)
-    settings |= changes
+        chosen = _for_new_run(recipe, changes, env)
+        if policy is not None:
+            chosen |= init_policy.settings_for(policy, recipe, changes)
+    chosen |= changes
+    _refuse_unused(changes, replay=chosen.get("replay", recipe.replay), has_init=bool(args.init))
 
-    is_uniform = settings.get("replay", recipe.replay) == "uniform"
-    if is_uniform and (idle := sorted({"alpha", "beta"} & set(changes))):
-        raise InputError(f"{idle[0]} is a setting of prioritized replay. Add --replay prioritized.")
-    if "anchor_weight" in changes and not args.init:
-        raise InputError(
-            "anchor_weight is a setting of a run that starts from another. Add --init."
-        )
+    recipe = with_settings(recipe, chosen)
+    from_policy = {name: chosen[name] for name in _FROM_POLICY if name in chosen}
+    return recipe, settings_of(recipe, online=True) | from_policy
+
+
+def _for_resumed_run(recipe: Recipe, changes: Settings, resumed: Record) -> Settings:
+    """Returns the recorded settings. A capacity that was cut to the run's length grows with it."""
+    settings = dict(resumed.settings)
+    if settings["capacity"] == settings["steps"]:
+        longer = min(recipe.capacity, changes.get("steps", 0))
+        settings["capacity"] = max(settings["capacity"], longer)
     return settings
 
 
-def _fitted_settings(recipe: Recipe, changes: Settings, env: Evaluator, atari: bool) -> Settings:
+def _for_new_run(recipe: Recipe, changes: Settings, env: TrainEnv) -> Settings:
+    """Returns the defaults that suit the run's length and its environment."""
     changed = with_settings(recipe, changes)
     fitted: Settings = {
         "capacity": min(recipe.capacity, changed.steps),
         "warmup_steps": min(recipe.warmup_steps, changed.steps // 10),
-        **pixel_scales(changed, env.obs_shape, env.obs_limits),
+        **pixel_scales(changed, env.evaluator.obs_shape, env.evaluator.obs_limits),
     }
-    if atari and not isinstance(recipe.agent, Recurrent):
-        fitted |= {"reward_clip": 1.0, "min_value": -10.0, "max_value": 10.0}  # As in Rainbow.
+    if env.is_atari and not isinstance(recipe.agent, Recurrent):
+        fitted |= _ATARI_SETTINGS
     if isinstance(recipe.agent, SAC) and recipe.agent.actor_follows_mean:
         # RLPD's actor learns once for each step of an environment.
         fitted["actor_period"] = max(1, changed.updates // changed.num_envs)
     return fitted
+
+
+def _refuse_unused(changes: Settings, *, replay: str, has_init: bool) -> None:
+    """Raises if the user changed a setting that would have no effect on this run."""
+    for name in ("alpha", "beta"):
+        if name in changes and replay == "uniform":
+            raise InputError(
+                f"{name} is a setting of prioritized replay. Add --replay prioritized."
+            )
+    if "anchor_weight" in changes and not has_init:
+        raise InputError(
+            "anchor_weight is a setting of a run that starts from another. Add --init."
+        )

@@ -12,6 +12,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def refuse_other_units(log: Episodes, env: Evaluator) -> None:
+    """Raises if the log's actions or observations are clearly not in the environment's units."""
     if isinstance(env.actions, Bounds):
         _check_actions(log.steps.action, env.actions, env.name)
     for obs in (log.steps.obs, log.steps.next_obs):
@@ -21,11 +22,15 @@ def refuse_other_units(log: Episodes, env: Evaluator) -> None:
 
 
 def largest_size(field: np.ndarray) -> float:
+    """Returns the largest absolute value, without a copy of the field."""
     return max(-float(field.min(initial=0)), float(field.max(initial=0)))
 
 
 def _check_actions(actions: np.ndarray, bounds: Bounds, env_name: str) -> None:
-    """Some may lie outside the bounds, since many loggers write an action before it is clipped."""
+    """Raises if most of the actions lie outside the bounds.
+
+    Some may, since many loggers write an action before it is clipped.
+    """
     shares = bounds.beyond(actions).mean(axis=0)
     part = shares.argmax()
     if shares[part] > 0.5:
@@ -38,11 +43,17 @@ def _check_actions(actions: np.ndarray, bounds: Bounds, env_name: str) -> None:
 
 
 def _check_field(field: np.ndarray, dtype: np.dtype, limit: float, env_name: str) -> None:
-    """A vector is not held to its limit, since many environments overstep their own."""
+    """Raises if the dtype cannot hold the field, or if its images go far beyond the limit.
+
+    A vector is not held to its limit, since many environments overstep their own.
+    """
     if field.dtype != dtype:
         for rows in np.array_split(field, len(field) // _ROWS_AT_ONCE + 1):
             cast_exactly("the log's observation", rows, dtype)
-    if field.ndim > 2 and (largest := largest_size(field)) > 2 * limit:
+    if field.ndim <= 2:
+        return
+    largest = largest_size(field)
+    if largest > 2 * limit:
         raise InputError(
             f"the log's frames reach {largest:g}, but those of {env_name} at most {limit:g}. "
             "Scale them to that, or pass another --env."

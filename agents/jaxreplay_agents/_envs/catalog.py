@@ -1,18 +1,17 @@
 """Environments by name: a built-in CartPole and Pendulum, and gymnax's."""
 
-import contextlib
 import dataclasses
-import difflib
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay_agents._base.actions import Bounds
-from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._envs.interface import Outcome
+from jaxreplay_agents._base.aliases import EnvState, Limits
+from jaxreplay_agents._base.errors import InputError, suggest
+from jaxreplay_agents._envs.interface import Environment, StepOutput
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,18 +28,26 @@ class CartPole:
         state = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
         return state, state
 
-    def step(self, state: jax.Array, key: jax.Array, action: jax.Array) -> Outcome:
-        gravity, total_mass, pole_mass, half_length, seconds = 9.8, 1.1, 0.1, 0.5, 0.02
+    def step(self, state: jax.Array, key: jax.Array, action: jax.Array) -> StepOutput:
+        gravity = 9.8
+        total_mass = 1.1
+        pole_mass = 0.1
+        half_length = 0.5
+        force = 10.0
+        seconds = 0.02
+        max_position = 2.4
+        max_angle = math.radians(12)
+
         _, velocity, angle, spin = state
         sin, cos = jnp.sin(angle), jnp.cos(angle)
         lever = pole_mass * half_length / total_mass
 
-        push = jnp.where(action == 1, 10.0, -10.0) / total_mass + lever * spin**2 * sin
+        push = jnp.where(action == 1, force, -force) / total_mass + lever * spin**2 * sin
         spin_rate = (gravity * sin - push * cos) / (4 / 3 * half_length - lever * cos**2)
         acceleration = push - lever * spin_rate * cos
         state = state + seconds * jnp.stack([velocity, acceleration, spin, spin_rate])
 
-        fell = (jnp.abs(state[0]) > 2.4) | (jnp.abs(state[2]) > math.radians(12))
+        fell = (jnp.abs(state[0]) > max_position) | (jnp.abs(state[2]) > max_angle)
         return state, state, jnp.float32(1), fell
 
 
@@ -58,14 +65,19 @@ class Pendulum:
         state = jax.random.uniform(key, (2,), jnp.float32, -1, 1) * jnp.float32([math.pi, 1])
         return state, self._observe(state)
 
-    def step(self, state: jax.Array, key: jax.Array, action: jax.Array) -> Outcome:
-        gravity, seconds = 10.0, 0.05
+    def step(self, state: jax.Array, key: jax.Array, action: jax.Array) -> StepOutput:
+        gravity = 10.0
+        seconds = 0.05
+        max_torque = 2
+        max_spin = 8
+
         angle, spin = state
-        torque = jnp.clip(action[0], -2, 2)
+        torque = jnp.clip(action[0], -max_torque, max_torque)
         tilt = (angle + math.pi) % math.tau - math.pi
         cost = tilt**2 + 0.1 * spin**2 + 0.001 * torque**2
 
-        spin = jnp.clip(spin + seconds * (1.5 * gravity * jnp.sin(angle) + 3 * torque), -8, 8)
+        spin_rate = 1.5 * gravity * jnp.sin(angle) + 3 * torque
+        spin = jnp.clip(spin + seconds * spin_rate, -max_spin, max_spin)
         state = jnp.stack([tilt + seconds * spin, spin])
         return state, self._observe(state), -cost, jnp.bool_(False)
 
@@ -79,19 +91,20 @@ class _Gymnax:
 
     name: str
     num_actions: int | None
-    action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None
+    action_bounds: Limits | None
     max_steps: int
-    num_states: int | None  # If it observes one of so many numbered states.
+    num_states: int | None  # It is set if the observation is one of so many numbered states.
     env: Any = dataclasses.field(compare=False, repr=False)
-    params: Any = dataclasses.field(compare=False, repr=False)
+    params: PyTree = dataclasses.field(compare=False, repr=False)
 
-    def reset(self, key: jax.Array) -> tuple[Any, jax.Array]:
+    def reset(self, key: jax.Array) -> tuple[EnvState, jax.Array]:
         obs, state = self.env.reset_env(key, self.params)
         return _with_fixed_dtypes(state), self._encode(obs)
 
-    def step(self, state: Any, key: jax.Array, action: jax.Array) -> Outcome:
+    def step(self, state: EnvState, key: jax.Array, action: jax.Array) -> StepOutput:
         obs, state, reward, terminated, _ = self.env.step_env(key, state, action, self.params)
-        reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
+        reward = jnp.reshape(reward, ())
+        terminated = jnp.reshape(terminated, ())
         return _with_fixed_dtypes(state), self._encode(obs), reward, terminated
 
     def _encode(self, obs: jax.Array) -> jax.Array:
@@ -101,12 +114,12 @@ class _Gymnax:
         return jnp.asarray(obs, bool if self.name.endswith("-MinAtar") else jnp.float32)
 
 
-def _with_fixed_dtypes(state: Any) -> Any:
+def _with_fixed_dtypes(state: EnvState) -> EnvState:
     # gymnax states hold Python scalars, whose weak types would compile each loop twice.
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
 
 
-_BUILT_IN = {
+_BUILT_IN: dict[str, Environment] = {
     "CartPole-v0": CartPole(max_steps=200),
     "CartPole-v1": CartPole(max_steps=500),
     "Pendulum-v1": Pendulum(),
@@ -114,22 +127,27 @@ _BUILT_IN = {
 
 
 def jax_names() -> list[str]:
-    """The names that `make_env` takes with what is installed."""
-    with contextlib.suppress(ImportError):
+    """Returns the names that `make_env` takes with what is installed."""
+    try:
         import gymnax
-
-        return sorted({*_BUILT_IN, *gymnax.registered_envs})
-    return sorted(_BUILT_IN)
+    except ImportError:
+        return sorted(_BUILT_IN)
+    return sorted({*_BUILT_IN, *gymnax.registered_envs})
 
 
 def is_in_jax(name: str) -> bool:
-    return name in _BUILT_IN or name in jax_names()  # The first spares the import of gymnax.
+    """Returns whether `make_env` takes this name. A built-in one needs no import of gymnax."""
+    return name in _BUILT_IN or name in jax_names()
 
 
 def make_env(name: str) -> Any:
-    """An `Environment`: `CartPole-v1`, `CartPole-v0`, `Pendulum-v1`, or any of gymnax's."""
+    """Returns an `Environment`: `CartPole-v1`, `CartPole-v0`, `Pendulum-v1`, or any of gymnax's."""
     if name in _BUILT_IN:
         return _BUILT_IN[name]
+    return _make_gymnax(name)
+
+
+def _make_gymnax(name: str) -> _Gymnax:
     try:
         import gymnax
         from gymnax.environments.spaces import Discrete
@@ -139,28 +157,27 @@ def make_env(name: str) -> Any:
             f"environments, cannot be imported. Install it with: pip install 'gymnax>=1.1'"
         ) from error
 
-    if name not in (known := jax_names()):
+    known = jax_names()
+    if name not in known:
         hint = suggest(name, known) or f"Choose from {', '.join(known)}."
         raise InputError(f"there is no environment {name!r}. {hint}")
     env, params = gymnax.make(name)
-    observed, actions = env.observation_space(params), env.action_space(params)
-    states = int(observed.n) if isinstance(observed, Discrete) else None
+    observed = env.observation_space(params)
+    actions = env.action_space(params)
+    num_states = int(observed.n) if isinstance(observed, Discrete) else None
     max_steps = int(params.max_steps_in_episode)
     if isinstance(actions, Discrete):
-        return _Gymnax(name, int(actions.n), None, max_steps, states, env, params)
+        return _Gymnax(name, int(actions.n), None, max_steps, num_states, env, params)
     if len(actions.shape) != 1:
         raise InputError(f"{name} has actions of shape {actions.shape}, but they must be vectors.")
-    bounds = Bounds.of(*(jnp.broadcast_to(x, actions.shape) for x in (actions.low, actions.high)))
-    return _Gymnax(name, None, (bounds.low, bounds.high), max_steps, states, env, params)
+    low = jnp.broadcast_to(actions.low, actions.shape)
+    high = jnp.broadcast_to(actions.high, actions.shape)
+    bounds = Bounds.of(low, high)
+    return _Gymnax(name, None, (bounds.low, bounds.high), max_steps, num_states, env, params)
 
 
-def name_of(env: Any) -> str | None:
+def name_of(env: Environment) -> str | None:
     """Returns the name by which `make_env` gives this environment, if it does."""
     if isinstance(env, _Gymnax):
         return env.name
     return next((name for name, known in _BUILT_IN.items() if known == env), None)
-
-
-def suggest(name: str, known: Iterable[str]) -> str | None:
-    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    return f"Did you mean {close[0]}?" if close else None

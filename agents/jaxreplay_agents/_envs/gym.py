@@ -6,11 +6,17 @@ Gymnasium is imported where it is used, so that a run in JAX does not wait for i
 import importlib
 import sys
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
-from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._envs.catalog import jax_names, suggest
+import numpy as np
+
+from jaxreplay_agents._base.errors import InputError, suggest
+from jaxreplay_agents._envs.catalog import jax_names
 from jaxreplay_agents._envs.spaces import with_plain_actions, with_plain_observations
+
+if TYPE_CHECKING:
+    from gymnasium import Env
+    from gymnasium.vector import VectorEnv
 
 _LONGEST_EPISODE = 10_000  # Where Gymnasium sets no limit, a good policy might never stop.
 # A greedy policy that never serves would sit out Breakout's whole time limit, 27,000 steps.
@@ -19,6 +25,7 @@ _ATARI_EXTRA = "Install it with: pip install ale-py opencv-python-headless"
 
 
 def has_name(name: str) -> bool:
+    """Returns whether an environment of this name is registered now."""
     import gymnasium
 
     return name in gymnasium.registry
@@ -61,10 +68,11 @@ def require_autoreset_modes() -> None:
         )
 
 
-def open_env(name: str, *, frames: int | None, to_evaluate: bool = False) -> Any:
-    """With `frames`, as `train` sees it: Atari has so many stacked, and every space is adapted.
+def open_env(name: str, *, frames: int | None, to_evaluate: bool = False) -> "Env":
+    """Returns a new environment.
 
-    Without, it is as a log of it was recorded.
+    With `frames`, it is as `train` sees it: Atari has so many frames stacked, and every space is
+    adapted. Without, it is as a log of it was recorded.
     """
     import gymnasium
 
@@ -74,7 +82,8 @@ def open_env(name: str, *, frames: int | None, to_evaluate: bool = False) -> Any
         with warnings.catch_warnings():
             # An old version is the right one for a log that was recorded in it.
             warnings.filterwarnings("ignore", ".*is out of date")
-            if module := name.rpartition(":")[0]:  # Until then, `is_atari` cannot tell.
+            module = name.rpartition(":")[0]
+            if module:  # Until it is imported, `is_atari` cannot tell.
                 importlib.import_module(module)
             if is_atari(name):  # It has a time limit of its own, which no spec shows.
                 return _open_atari(name, frames, _ATARI_EPSILON if to_evaluate else 0)
@@ -85,11 +94,16 @@ def open_env(name: str, *, frames: int | None, to_evaluate: bool = False) -> Any
         raise InputError(f"Gymnasium cannot make {name}: {' '.join(str(error).split())}") from error
     if env.spec is None or env.spec.max_episode_steps is None:
         env = gymnasium.wrappers.TimeLimit(env, _LONGEST_EPISODE)
-    return env if frames is None else with_plain_actions(with_plain_observations(env))
+    if frames is None:
+        return env
+    return with_plain_actions(with_plain_observations(env))
 
 
-def open_vector(name: str, count: int, *, frames: int) -> Any:
-    """Without autoreset, so that the loop seeds each episode, and can play it again to resume."""
+def open_vector(name: str, count: int, *, frames: int) -> "VectorEnv":
+    """Returns `count` new environments to train in.
+
+    They have no autoreset, so that the loop seeds each episode, and can play it again to resume.
+    """
     import gymnasium
 
     require_autoreset_modes()
@@ -108,13 +122,15 @@ def time_limit(name: str) -> int | None:
 
 
 def is_atari(name: str) -> bool:
+    """Returns whether the name is that of a game of ale-py."""
     import gymnasium
 
     spec = gymnasium.registry.get(name.rpartition(":")[2])
     return spec is not None and "ale_py" in str(spec.entry_point)
 
 
-def _open_atari(name: str, frames: int | None, epsilon: float) -> Any:
+def _open_atari(name: str, frames: int | None, epsilon: float) -> "Env":
+    """Returns a game, which with `frames` has the usual preprocessing."""
     import gymnasium
 
     try:
@@ -130,12 +146,16 @@ def _open_atari(name: str, frames: int | None, epsilon: float) -> Any:
     return gymnasium.wrappers.FrameStackObservation(env, frames)
 
 
-def _with_random_actions(env: Any, epsilon: float) -> Any:
+def _with_random_actions(env: "Env", epsilon: float) -> "Env":
+    """Returns the environment, with each action replaced at random with probability `epsilon`."""
     import gymnasium
 
-    def choose(action: int) -> int:
-        random = env.np_random  # An episode's seed decides it.
-        is_random = epsilon and random.random() < epsilon
-        return random.integers(env.action_space.n) if is_random else action
+    num_actions = int(cast(gymnasium.spaces.Discrete, env.action_space).n)
 
-    return gymnasium.wrappers.TransformAction(env, choose, env.action_space)
+    def replace_at_random(action: int) -> int | np.integer:
+        random = env.np_random  # An episode's seed decides it.
+        if epsilon and random.random() < epsilon:
+            return random.integers(num_actions)
+        return action
+
+    return gymnasium.wrappers.TransformAction(env, replace_at_random, env.action_space)

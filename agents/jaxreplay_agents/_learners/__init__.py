@@ -1,1 +1,1 @@
-"""The agents, their networks, their registry and the policy file."""
+"""The agents, their networks and their registry."""

@@ -17,7 +17,10 @@ _conv = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC
 
 
 class Convolution(nn.Module):
-    """Unpadded. Its kernel is that of a dense layer on a window's rows, columns and channels."""
+    """An unpadded convolution.
+
+    Its kernel is that of a dense layer on a window's rows, columns and channels.
+    """
 
     features: int
     size: int
@@ -25,7 +28,8 @@ class Convolution(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
-        (_, height, width, depth), size = images.shape, self.size
+        _, height, width, depth = images.shape
+        size = self.size
         if min(height, width) < size:
             raise ValueError(f"{self.name} has a kernel of {size}, but gets {height}x{width}.")
         kernel = self.param("kernel", KERNEL_INIT, (size * size * depth, self.features))
@@ -53,7 +57,8 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the usual gradients, each as a convolution with its axes in the fast order."""
     images, kernel = inputs
-    size, dilation = len(kernel), (stride, stride)
+    size = len(kernel)
+    dilation = (stride, stride)
 
     # Pixels that no window reached get zeros.
     padding = [(size - 1, size - 1 + (side - size) % stride) for side in images.shape[1:3]]
@@ -61,9 +66,11 @@ def _backward(
     image_grads = _conv(grads, flipped, (1, 1), padding, lhs_dilation=dilation)
 
     # The batch and the channels swap roles, so that the convolution sums over the batch.
-    by_channel, as_kernel = images.swapaxes(0, 3), jnp.moveaxis(grads, 0, 2)
+    by_channel = images.swapaxes(0, 3)
+    as_kernel = jnp.moveaxis(grads, 0, 2)
     sums = _conv(by_channel, as_kernel, (1, 1), "VALID", rhs_dilation=dilation)
-    return image_grads, jnp.moveaxis(sums[:, :size, :size], 0, 2)
+    kernel_grads = jnp.moveaxis(sums[:, :size, :size], 0, 2)
+    return image_grads, kernel_grads
 
 
 _convolve_on_cpu = jax.custom_vjp(_convolve, nondiff_argnums=(2,))

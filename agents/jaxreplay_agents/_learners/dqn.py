@@ -1,7 +1,6 @@
 """DQN (Mnih et al., 2015), with Rainbow's options and, for logs, a conservative penalty."""
 
 import dataclasses
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,39 +11,45 @@ from jax.typing import ArrayLike
 
 from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay_agents._base.actions import Choices
-from jaxreplay_agents._base.observations import Shape, count_rows
-from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
+from jaxreplay_agents._base.aliases import Observation, Params
+from jaxreplay_agents._base.observations import Shape
+from jaxreplay_agents._base.trees import count_rows
 from jaxreplay_agents._learners.images import Convolutions, has_large_images
 from jaxreplay_agents._learners.layers import track_statistics
 from jaxreplay_agents._learners.networks import Q_NETWORK, QNetwork, default_q_network
-from jaxreplay_agents._learners.updates import (
-    GAMMA,
-    Data,
-    Optimizer,
-    TrainState,
-    anneal,
+from jaxreplay_agents._learners.recipe import AgentSpec, Recipe, slower_on_images
+from jaxreplay_agents._learners.train_state import Optimizer, TrainState, anneal
+from jaxreplay_agents._learners.transitions import (
+    DEFAULT_GAMMA,
+    StepsOrTransitions,
+    action_value,
     as_transitions,
-    value_of,
 )
-from jaxreplay_agents._learners.warm_start import restarted
+from jaxreplay_agents._learners.warm_start import with_trained_params
 
 
 def td_target(reward: Array, discount: Array, next_q_chooser: Array, next_q: Array) -> Array:
-    """One transition's target. One set of values selects the next action, the other values it."""
-    return reward + discount * value_of(next_q, jnp.argmax(next_q_chooser))
+    """Returns one transition's target.
+
+    One set of values selects the next action, and the other values it.
+    """
+    return reward + discount * action_value(next_q, jnp.argmax(next_q_chooser))
 
 
 def categorical_target(
     reward: Array, discount: Array, next_q_chooser: Array, next_logits: Array, support: Array
 ) -> Array:
-    """The same as a distribution: each moved atom is split between the two that it falls among."""
-    probabilities = jax.nn.softmax(value_of(next_logits, jnp.argmax(next_q_chooser)))
+    """Returns `td_target` as a distribution.
+
+    Each moved atom is split between the two that it falls among.
+    """
+    probabilities = jax.nn.softmax(action_value(next_logits, jnp.argmax(next_q_chooser)))
     moved = jnp.clip(reward + discount * support, support[0], support[-1])
     distances = jnp.abs(moved[None] - support[:, None]) / (support[1] - support[0])
     return (jnp.maximum(1 - distances, 0) * probabilities[None]).sum(axis=1)
 
 
-def widened(support: Array, returns: Array, mask: Array) -> Array:
+def widened_support(support: Array, returns: Array, mask: Array) -> Array:
     """Returns the bounds that hold both `support` and the `returns` where `mask` is true."""
     lowest = jnp.min(returns, where=mask, initial=support[0])
     highest = jnp.max(returns, where=mask, initial=support[1])
@@ -52,12 +57,13 @@ def widened(support: Array, returns: Array, mask: Array) -> Array:
 
 
 def kl_divergence(target: Array, logits: Array) -> Array:
+    """Returns the divergence of the distribution with these logits from the target's."""
     return jnp.sum(xlogy(target, target) - target * jax.nn.log_softmax(logits))
 
 
 def cql_penalty(q: Array, action: Array) -> Array:
-    """How far the values of all actions stand above that of the logged one."""
-    return jax.nn.logsumexp(q) - value_of(q, action)
+    """Returns how far the values of all actions stand above that of the logged one."""
+    return jax.nn.logsumexp(q) - action_value(q, action)
 
 
 @pytree_dataclass
@@ -88,87 +94,100 @@ class DQN:
     _: dataclasses.KW_ONLY
     learning_rate: ArrayLike = 3e-3
     final_learning_rate: ArrayLike = 0.0
-    gamma: ArrayLike = GAMMA
+    gamma: ArrayLike = DEFAULT_GAMMA
     target_rate: ArrayLike = 0.05
     cql_weight: ArrayLike = 0.0
     double: bool = dataclasses.field(default=True, metadata=STATIC)
     optimizer: Optimizer = dataclasses.field(default=None, metadata=STATIC)
     widen_support: bool = dataclasses.field(default=True, metadata=STATIC)
 
-    def init(self, key: Array, obs: Any) -> TrainState:
-        """An untrained state, from a batch of observations."""
-        state = TrainState.of(self.network.init(key, obs), self.optimizer)
+    def init(self, key: Array, obs: Observation) -> TrainState:
+        """Returns an untrained state, from a batch of observations."""
+        state = TrainState.create(self.network.init(key, obs), self.optimizer)
         atoms = self._atoms()
         if atoms is None or not self.widen_support:
             return state
         return state._replace(support=jnp.stack([atoms[0], atoms[-1]]))
 
-    def warm_start(self, untrained: TrainState, params: Any) -> TrainState:
+    def warm_start(self, untrained: TrainState, params: Params) -> TrainState:
         """Returns a state from `init` with the `params` of another agent, and a new optimizer.
 
         Its standardization then stays as it is.
         """
-        return restarted(untrained, params, self.optimizer)._replace(is_warm=jnp.bool_(True))
+        state = with_trained_params(untrained, params, self.optimizer)
+        return state._replace(is_warm=jnp.bool_(True))
 
-    def act(self, params: Any, obs: Any) -> Array:
-        """The greedy action for each of a batch of observations."""
-        return self._best(self._outputs(params, obs))
+    def act(self, params: Params, obs: Observation) -> Array:
+        """Returns the greedy action for each of a batch of observations."""
+        return self._greedy(self._outputs(params, obs))
 
-    def sample_actions(self, params: Any, key: Array, obs: Any) -> Array:
-        """`act`, but a noisy network draws its noise, and draws anew for each observation."""
+    def sample_actions(self, params: Params, key: Array, obs: Observation) -> Array:
+        """Returns what `act` does, but a noisy network draws new noise for each observation."""
         if not self._is_noisy:
             return self.act(params, obs)
-        rows, keys = jax.tree.map(lambda x: x[:, None], obs), jax.random.split(key, count_rows(obs))
-        return self._best(jax.vmap(self._outputs, (None, 0, 0))(params, rows, keys)[:, 0])
+        batches_of_one = jax.tree.map(lambda field: field[:, None], obs)
+        keys = jax.random.split(key, count_rows(obs))
+        outputs = jax.vmap(self._outputs, in_axes=(None, 0, 0))(params, batches_of_one, keys)
+        return self._greedy(outputs[:, 0])
 
     def learn(
-        self, state: TrainState, key: Array, data: Data, weights: Array, progress: ArrayLike
+        self,
+        state: TrainState,
+        key: Array,
+        data: StepsOrTransitions,
+        weights: Array,
+        progress: ArrayLike,
     ) -> tuple[TrainState, Array, Array]:
-        """One update: the new state, the loss, and each row's priority.
+        """Makes one update, and returns the new state, the loss, and each row's priority.
 
         A priority is the absolute TD error, or the KL divergence. `weights` scales each row's
         loss, `progress` goes from 0 to 1 over the run, and `key` is for a noisy network.
         """
-        keys: Any = jax.random.split(key, 3) if self._is_noisy else [None] * 3
+        target_key = chooser_key = online_key = None
+        if self._is_noisy:
+            target_key, chooser_key, online_key = jax.random.split(key, 3)
+
         discount = as_transitions(data, self.gamma).discount
-        following = self._outputs(state.target_params, data.next_obs, keys[0])
-        chooser = self._outputs(state.params, data.next_obs, keys[1]) if self.double else following
+        next_outputs = self._outputs(state.target_params, data.next_obs, target_key)
+        chooser_outputs = next_outputs
+        if self.double:
+            chooser_outputs = self._outputs(state.params, data.next_obs, chooser_key)
         atoms = self._atoms(state.support)
-        rows = data.reward, discount, _means(chooser, atoms)
-        mean_target = jax.vmap(td_target)(*rows, _means(following, atoms))
+        chooser_q = _q_values(chooser_outputs, atoms)
+        next_q = _q_values(next_outputs, atoms)
+        mean_target = jax.vmap(td_target)(data.reward, discount, chooser_q, next_q)
         if atoms is None:
             target = mean_target
         else:
-            target = jax.vmap(categorical_target, (0, 0, 0, 0, None))(*rows, following, atoms)
+            for_each_row = jax.vmap(categorical_target, in_axes=(0, 0, 0, 0, None))
+            target = for_each_row(data.reward, discount, chooser_q, next_outputs, atoms)
 
-        def loss_fn(params: Any) -> tuple[Array, Array]:
-            outputs = self._outputs(params, data.obs, keys[2])
-            taken = jax.vmap(value_of)(outputs, data.action)
+        def loss_fn(params: Params) -> tuple[Array, Array]:
+            outputs = self._outputs(params, data.obs, online_key)
+            taken = jax.vmap(action_value)(outputs, data.action)
             if atoms is None:
                 errors = target - taken
                 losses = errors**2 / 2
             else:
-                losses = errors = jax.vmap(kl_divergence)(target, taken)
-            losses += self.cql_weight * jax.vmap(cql_penalty)(_means(outputs, atoms), data.action)
+                errors = jax.vmap(kl_divergence)(target, taken)
+                losses = errors
+            penalties = jax.vmap(cql_penalty)(_q_values(outputs, atoms), data.action)
+            losses += self.cql_weight * penalties
             return jnp.mean(weights * losses), jnp.abs(errors)
 
         (loss, priorities), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
         rate = anneal(self.learning_rate, self.final_learning_rate, progress)
         state = state.descend(grads, rate, self.target_rate, self.optimizer)
         if state.support is not None:
-            state = state._replace(support=widened(state.support, mean_target, weights > 0))
-        fields = self._standardized_fields(data.obs)
-        if fields and state.is_warm is None:
-            tracked = track_statistics(state.params, fields, 1 / state.optimizer.count)
-            state = state._replace(params=tracked)
-        return state, loss, priorities
+            state = state._replace(support=widened_support(state.support, mean_target, weights > 0))
+        return self._track_statistics(state, data.obs), loss, priorities
 
     def measure(
-        self, state: TrainState, key: Array, data: Data, weights: Array
+        self, state: TrainState, key: Array, data: StepsOrTransitions, weights: Array
     ) -> dict[str, Array]:
         """Returns figures to log, by name. `q_value` is the mean value of a batch's actions."""
-        values = _means(self._outputs(state.params, data.obs), self._atoms(state.support))
-        taken = jax.vmap(value_of)(values, data.action)
+        values = _q_values(self._outputs(state.params, data.obs), self._atoms(state.support))
+        taken = jax.vmap(action_value)(values, data.action)
         figures = {"q_value": jnp.average(taken, weights=weights)}
         if state.support is not None:
             figures |= {"support_min": state.support[0], "support_max": state.support[1]}
@@ -178,10 +197,16 @@ class DQN:
     def _is_noisy(self) -> bool:
         return isinstance(self.network, QNetwork) and self.network.noise > 0
 
-    def _standardized_fields(self, obs: Any) -> list[Any]:
-        if not isinstance(self.network, QNetwork) or not self.network.standardize:
-            return []
-        return Convolutions.of(self.network).other_fields(obs)
+    def _track_statistics(self, state: TrainState, obs: Observation) -> TrainState:
+        """Returns the state with this batch averaged into the network's standardization."""
+        standardizes = isinstance(self.network, QNetwork) and self.network.standardize
+        if not standardizes or state.is_warm is not None:
+            return state
+        fields = Convolutions.of(self.network).other_fields(obs)
+        if not fields:
+            return state
+        rate = 1 / state.optimizer.count
+        return state._replace(params=track_statistics(state.params, fields, rate))
 
     def _atoms(self, support: Array | None = None) -> Array | None:
         """Returns each atom's value, or None if the network is not categorical."""
@@ -191,27 +216,31 @@ class DQN:
         lowest, highest = (network.min_value, network.max_value) if support is None else support
         return jnp.linspace(lowest, highest, network.atoms, dtype=jnp.float32)
 
-    def _outputs(self, params: Any, obs: Any, key: Array | None = None) -> Array:
-        streams: Any = {} if key is None else {"rngs": {"noise": key}}
-        return jnp.asarray(self.network.apply(params, obs, **streams))
+    def _outputs(self, params: Params, obs: Observation, key: Array | None = None) -> Array:
+        """Returns each action's value, or the logits of its atoms. A key draws the noise."""
+        if key is None:
+            return jnp.asarray(self.network.apply(params, obs))
+        return jnp.asarray(self.network.apply(params, obs, rngs={"noise": key}))
 
-    def _best(self, outputs: Array) -> Array:
+    def _greedy(self, outputs: Array) -> Array:
         # Widening the support keeps the order of the means, so acting need not know of it.
-        return jnp.argmax(_means(outputs, self._atoms()), axis=-1).astype(jnp.int32)
+        return jnp.argmax(_q_values(outputs, self._atoms()), axis=-1).astype(jnp.int32)
 
 
-def _means(outputs: Array, atoms: Array | None) -> Array:
+def _q_values(outputs: Array, atoms: Array | None) -> Array:
+    """Returns each action's value, which for a categorical network is the mean of its atoms."""
     if atoms is None:
         return outputs
     return (jax.nn.softmax(outputs) * atoms[None, None]).sum(axis=-1)
 
 
 def online_recipe(obs_shape: Shape, actions: Choices) -> Recipe:
+    """Returns DQN's defaults for vectors, large images or small images."""
     network = default_q_network(obs_shape, actions)
     if not network.channels:
         return Recipe("DQN", DQN(network), steps=400_000)
     if has_large_images(obs_shape):
-        # The sizes of Mnih et al. (2015), with Adam and a moving target.
+        # These are the sizes of Mnih et al. (2015), with Adam and a moving target.
         return Recipe(
             "DQN",
             DQN(network, learning_rate=1e-4, final_learning_rate=1e-4, target_rate=0.001),
@@ -224,7 +253,7 @@ def online_recipe(obs_shape: Shape, actions: Choices) -> Recipe:
             final_epsilon=0.01,
             exploration_share=0.1,
         )
-    # After Young and Tian (2019), but with Adam, and an update for every four frames.
+    # These follow Young and Tian (2019), but with Adam, and an update for every four frames.
     return Recipe(
         "DQN",
         DQN(network, learning_rate=5e-4, final_learning_rate=1e-4, target_rate=0.004),
@@ -237,10 +266,10 @@ def online_recipe(obs_shape: Shape, actions: Choices) -> Recipe:
     )
 
 
-def _offline(obs_shape: Shape, actions: Choices) -> Recipe:
+def _offline_recipe(obs_shape: Shape, actions: Choices) -> Recipe:
     # The penalty competes with squared errors, so it needs more weight than beside a Huber loss.
     agent = DQN(default_q_network(obs_shape, actions), cql_weight=15.0)
     return Recipe("Offline DQN (CQL)", slower_on_images(agent), steps=20_000)
 
 
-SPEC = AgentSpec("dqn", DQN, (Q_NETWORK,), {"train": online_recipe, "offline": _offline})
+SPEC = AgentSpec("dqn", DQN, (Q_NETWORK,), {"train": online_recipe, "offline": _offline_recipe})

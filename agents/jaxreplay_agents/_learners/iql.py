@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +12,25 @@ from jax.typing import ArrayLike
 import jaxreplay as jxr
 from jaxreplay._common.pytrees import pytree_dataclass
 from jaxreplay_agents._base.actions import Bounds
+from jaxreplay_agents._base.aliases import Observation, Params
 from jaxreplay_agents._base.observations import Shape
 from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState, imitation_loss
-from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
 from jaxreplay_agents._learners.networks import ACTOR, default_actor
-from jaxreplay_agents._learners.updates import Data, TrainState
+from jaxreplay_agents._learners.recipe import AgentSpec, Recipe, slower_on_images
+from jaxreplay_agents._learners.train_state import TrainState
+from jaxreplay_agents._learners.transitions import StepsOrTransitions
+
+_MAX_ADVANTAGE_WEIGHT = 100
 
 
 def expectile_loss(advantage: Array, expectile: ArrayLike) -> Array:
-    """A squared error that weighs `expectile` where the value is too low, and else the rest."""
+    """Returns a squared error, weighted by `expectile` where the value is too low."""
     return jnp.where(advantage > 0, expectile, 1 - expectile) * advantage**2
 
 
 def advantage_weight(advantage: Array, temperature: ArrayLike) -> Array:
-    """`exp(advantage / temperature)`, at most 100."""
-    return jnp.exp(jnp.minimum(advantage / temperature, math.log(100)))
+    """Returns `exp(advantage / temperature)`, up to a limit."""
+    return jnp.exp(jnp.minimum(advantage / temperature, math.log(_MAX_ADVANTAGE_WEIGHT)))
 
 
 @pytree_dataclass
@@ -55,24 +58,34 @@ class IQL(ActorCritic):
     expectile: ArrayLike = 0.7
     temperature: ArrayLike = 1 / 3
 
-    def init(self, key: Array, obs: Any) -> ActorCriticState:
-        """An untrained state. Its networks will standardize observations as this batch asks."""
+    def init(self, key: Array, obs: Observation) -> ActorCriticState:
+        """Returns an untrained state, whose networks standardize by this batch's statistics."""
         key, value_key = jax.random.split(key)
-        value = TrainState.of(self._critic.init(value_key, obs), self.optimizer, with_target=False)
+        value_params = self._critic.init(value_key, obs)
+        value = TrainState.create(value_params, self.optimizer, with_target=False)
         return super().init(key, obs)._replace(value=value)
 
     def learn(
-        self, state: ActorCriticState, key: Array, data: Data, weights: Array, progress: ArrayLike
+        self,
+        state: ActorCriticState,
+        key: Array,
+        data: StepsOrTransitions,
+        weights: Array,
+        progress: ArrayLike,
     ) -> tuple[ActorCriticState, Array, Array]:
-        """One update: the new state, the critics' loss, and each row's absolute TD error."""
-        value, data = _value_network(state), self._transitions(data)
+        """Makes one update on a batch.
+
+        Returns the new state, the critics' loss, and each row's absolute TD error.
+        """
+        value = _value_network(state)
+        data = self._transitions(data)
         q = self._target_q(state, data)
         next_value = self._value(value.params, data.next_obs)
         value_losses = functools.partial(self._value_losses, q, data)
 
-        def actor_losses(params: Any) -> Array:
-            own = self._actor_losses(q, value.params, data, params)
-            return self._anchored(own, state, params, data.obs, progress)
+        def actor_losses(params: Params) -> Array:
+            losses = self._actor_losses(q, value.params, data, params)
+            return self._add_anchor_loss(losses, state, params, data.obs, progress)
 
         new_value = self._fit(value, value_losses, weights, progress)
         actor = self._fit(state.actor, actor_losses, weights, progress)
@@ -82,10 +95,11 @@ class IQL(ActorCritic):
         return state._replace(actor=actor, critics=critics, value=new_value), loss, priorities
 
     def measure(
-        self, state: ActorCriticState, key: Array, data: Data, weights: Array
+        self, state: ActorCriticState, key: Array, data: StepsOrTransitions, weights: Array
     ) -> dict[str, Array]:
         """Returns figures to log, by name: a batch's mean `q_value`, and the other two losses."""
-        value, data = _value_network(state), self._transitions(data)
+        value = _value_network(state)
+        data = self._transitions(data)
         q = self._target_q(state, data)
         actor_losses = self._actor_losses(q, value.params, data, state.params)
         return {
@@ -95,14 +109,17 @@ class IQL(ActorCritic):
         }
 
     def _target_q(self, state: ActorCriticState, data: jxr.Transition) -> Array:
+        """Returns the lower of the target critics' values of the logged actions."""
         return self._twin_values(state.critics.target_params, data.obs, data.action).min(axis=1)
 
-    def _value_losses(self, q: Array, data: jxr.Transition, params: Any) -> Array:
+    def _value_losses(self, q: Array, data: jxr.Transition, params: Params) -> Array:
         return expectile_loss(q - self._value(params, data.obs), self.expectile)
 
-    def _actor_losses(self, q: Array, value: Any, data: jxr.Transition, params: Any) -> Array:
-        advantage = q - self._value(value, data.obs)
-        errors = jax.vmap(imitation_loss)(self._propose(params, data.obs), data.action)
+    def _actor_losses(
+        self, q: Array, value_params: Params, data: jxr.Transition, params: Params
+    ) -> Array:
+        advantage = q - self._value(value_params, data.obs)
+        errors = jax.vmap(imitation_loss)(self._unit_actions(params, data.obs), data.action)
         return advantage_weight(advantage, self.temperature) * errors
 
 
@@ -112,9 +129,9 @@ def _value_network(state: ActorCriticState) -> TrainState:
     return state.value
 
 
-def _offline(obs_shape: Shape, actions: Bounds) -> Recipe:
+def _offline_recipe(obs_shape: Shape, actions: Bounds) -> Recipe:
     agent = IQL(default_actor(obs_shape, actions))
     return Recipe("IQL", slower_on_images(agent), steps=20_000, batch_size=128)
 
 
-SPEC = AgentSpec("iql", IQL, (ACTOR,), {"offline": _offline})
+SPEC = AgentSpec("iql", IQL, (ACTOR,), {"offline": _offline_recipe})

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -11,20 +10,28 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxreplay_agents._base.aliases import Observation, Params
 from jaxreplay_agents._base.observations import flatten
 from jaxreplay_agents._base.scaling import feature_scales
 
-# The same variance as Flax's default, whose truncated normal takes seconds to compile on a CPU.
+# This has the same variance as Flax's default, whose truncated normal takes seconds to compile on a
+# CPU.
 KERNEL_INIT = nn.initializers.lecun_uniform()
 dense = functools.partial(nn.Dense, kernel_init=KERNEL_INIT)
 
+# Like `dense`, it takes a width and a `name`, and returns a layer.
+LayerFactory = Callable[..., Callable[[jax.Array], jax.Array]]
+
 
 def hidden_layers(
-    x: jax.Array, widths: Sequence[int], *, layer_norm: bool, layer: Callable[..., Any] = dense
+    x: jax.Array, widths: Sequence[int], *, layer_norm: bool, layer: LayerFactory = dense
 ) -> jax.Array:
+    """Returns `x` after a ReLU layer of each width, and adds those to the calling module."""
     for i, width in enumerate(widths):
         x = layer(width, name=f"dense_{i}")(x)
-        x = nn.relu(nn.LayerNorm(name=f"norm_{i}")(x) if layer_norm else x)
+        if layer_norm:
+            x = nn.LayerNorm(name=f"norm_{i}")(x)
+        x = nn.relu(x)
     return x
 
 
@@ -35,7 +42,7 @@ class NoisyDense(nn.Module):
     """
 
     features: int
-    noise: float  # The weights' first deviation, times the root of the number of inputs.
+    noise: float  # This is the weights' first deviation, times the root of the number of inputs.
 
     @nn.compact
     def __call__(self, x: jax.Array, draw: jax.Array | None) -> jax.Array:
@@ -58,7 +65,7 @@ class Standardize(nn.Module):
     """Flattens observations, and scales them by the statistics of the batch that `init` saw."""
 
     @nn.compact
-    def __call__(self, obs: Any) -> jax.Array:
+    def __call__(self, obs: Observation) -> jax.Array:
         x = flatten(obs)
         mean = self.param("mean", lambda _: _statistics(x)["mean"])
         scale = self.param("scale", lambda _: _statistics(x)["scale"])
@@ -66,20 +73,24 @@ class Standardize(nn.Module):
         return (x - mean[None]) / scale[None]
 
 
-def track_statistics(params: Any, obs: Any, rate: ArrayLike) -> Any:
-    """`params`, with its `Standardize` layer moved `rate` of the way to this batch's statistics."""
-    tracked = optax.incremental_update(_statistics(flatten(obs)), params["params"]["obs"], rate)
-    return {"params": params["params"] | {"obs": tracked}}
+def track_statistics(params: Params, obs: Observation, rate: ArrayLike) -> Params:
+    """Returns `params`, with `Standardize` moved `rate` of the way to this batch's statistics."""
+    layers = params["params"]
+    tracked = optax.incremental_update(_statistics(flatten(obs)), layers["obs"], rate)
+    return {"params": layers | {"obs": tracked}}
 
 
-def with_statistics(params: Any, *, of: Any) -> Any:
-    """`params` with the `Standardize` layer of others. Weight decay moves it without a gradient."""
+def with_statistics(params: Params, *, source: Params) -> Params:
+    """Returns `params`, with the `Standardize` layer of `source`.
 
-    def choose(path: Any, new: jax.Array, old: jax.Array) -> jax.Array:
-        name = "/".join(entry.key for entry in path)
+    An optimizer's weight decay would otherwise move that layer, though it has no gradient.
+    """
+
+    def pick(path: Sequence[jax.tree_util.DictKey], new: jax.Array, old: jax.Array) -> jax.Array:
+        name = "/".join(str(entry.key) for entry in path)
         return old if name in ("params/obs/mean", "params/obs/scale") else new
 
-    return jax.tree_util.tree_map_with_path(choose, params, of)
+    return jax.tree_util.tree_map_with_path(pick, params, source)
 
 
 def _statistics(x: jax.Array) -> dict[str, jax.Array]:
@@ -87,7 +98,8 @@ def _statistics(x: jax.Array) -> dict[str, jax.Array]:
 
 
 def _deviation(x: jax.Array) -> jax.Array:
-    """Each feature's deviation, raised until even a rare flag is within ten of it from the mean."""
+    """Returns each feature's deviation, raised so that even a rare flag lies within ten of it."""
     farthest = jnp.abs(x - x.mean(axis=0, keepdims=True)).max(axis=0)
+    raised = jnp.maximum(x.std(axis=0), farthest / 10)
     # The mean of a constant is rounded, which would pass for variation. Its range is exact.
-    return jnp.minimum(jnp.maximum(x.std(axis=0), farthest / 10), jnp.ptp(x, axis=0))
+    return jnp.minimum(raised, jnp.ptp(x, axis=0))

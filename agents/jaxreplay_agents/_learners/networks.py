@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay_agents._base.actions import Actions, Bounds, Choices
+from jaxreplay_agents._base.aliases import Observation
 from jaxreplay_agents._base.observations import Shape, array_shapes
 from jaxreplay_agents._learners.images import (
     Convolutions,
@@ -18,7 +19,11 @@ from jaxreplay_agents._learners.images import (
     encode,
     has_large_images,
 )
-from jaxreplay_agents._learners.layers import NoisyDense, dense, hidden_layers
+from jaxreplay_agents._learners.layers import LayerFactory, NoisyDense, dense, hidden_layers
+
+_MIN_LOG_STD = -10
+_MAX_LOG_STD = 2
+_CRITIC_SCALE = 10  # It lets small weights reach large returns, in fewer updates.
 
 
 class QNetwork(nn.Module):
@@ -70,7 +75,7 @@ class QNetwork(nn.Module):
     image_axes: tuple[int, ...] = (3, 4)
 
     @nn.compact
-    def __call__(self, obs: Any) -> jax.Array:
+    def __call__(self, obs: Observation) -> jax.Array:
         if self.atoms > 1 and not self.min_value < self.max_value:
             raise ValueError(
                 f"min_value is {self.min_value}, but must be below max_value, {self.max_value}."
@@ -86,19 +91,22 @@ class QNetwork(nn.Module):
         return q
 
     @nn.nowrap
-    def _noisy_layers(self, inputs: int) -> Callable[..., Any]:
-        """A stand-in for `dense`. One draw serves all layers, since each is slow to compile."""
-        ins = [inputs, *self.hidden]
-        outs = [*self.hidden, self.num_actions * self.atoms]
-        sizes = [*map(sum, zip(ins, outs, strict=True)), ins[-1] + self.atoms]
+    def _noisy_layers(self, inputs: int) -> LayerFactory:
+        """Returns a stand-in for `dense`, to be called once for each layer, in their order.
+
+        One random draw is split among all layers, since each draw is slow to compile.
+        """
+        widths = [inputs, *self.hidden, self.num_actions * self.atoms]
+        sizes = [before + after for before, after in itertools.pairwise(widths)]
+        sizes.append(widths[-2] + self.atoms)  # This is for the state value of a dueling network.
         draws = []
         if self.has_rng("noise"):
             normal = jax.random.normal(self.make_rng("noise"), (sum(sizes),))
             draws = jnp.split(normal, list(itertools.accumulate(sizes[:-1])))
 
         def layer(width: int, name: str) -> Callable[[jax.Array], jax.Array]:
-            module = NoisyDense(width, self.noise, name=name)
-            return functools.partial(module, draw=draws.pop(0) if draws else None)
+            draw = draws.pop(0) if draws else None
+            return functools.partial(NoisyDense(width, self.noise, name=name), draw=draw)
 
         return layer
 
@@ -129,36 +137,67 @@ class Actor(nn.Module):
     image_axes: tuple[int, ...] = (3, 4)
 
     def __post_init__(self) -> None:
-        # As tuples, since a module must be hashable and bounds often come as arrays.
+        # These become tuples, since a module must be hashable and bounds often come as arrays.
         bounds = Bounds.of(self.low, self.high)
-        self.low, self.high, self.hidden = bounds.low, bounds.high, tuple(self.hidden)
+        self.low = bounds.low
+        self.high = bounds.high
+        self.hidden = tuple(self.hidden)
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, obs: Any, *, unit: bool = False, gaussian: bool = False) -> Any:
-        """The actions; with `unit`, on a scale where the bounds are -1 and 1.
+    def __call__(
+        self, obs: Observation, *, unit: bool = False, gaussian: bool = False
+    ) -> jax.Array | tuple[jax.Array, jax.Array]:
+        """Returns the actions. With `unit`, they are on a scale where the bounds are -1 and 1.
 
-        With `gaussian`, the mean and the log deviation of what `tanh` squashes into unit actions.
+        With `gaussian`, it returns the mean and the log deviation of what `tanh` squashes into
+        unit actions.
         """
         x = encode(obs, Convolutions.of(self), standardize=True)
         x = hidden_layers(x, self.hidden, layer_norm=False)
         mean = dense(len(self.low), name="actions")(x)
         if gaussian:
-            return mean, jnp.clip(dense(len(self.low), name="log_std")(x), -10, 2)
-        return jnp.tanh(mean) if unit else bounds_of(self).from_unit(jnp.tanh(mean))
+            log_std = dense(len(self.low), name="log_std")(x)
+            return mean, jnp.clip(log_std, _MIN_LOG_STD, _MAX_LOG_STD)
+        unit_actions = jnp.tanh(mean)
+        return unit_actions if unit else bounds_of(self).from_unit(unit_actions)
+
+
+class Critic(nn.Module):
+    """Maps observations, with unit actions or without, to values `[batch]`."""
+
+    hidden: Sequence[int]
+    layer_norm: bool = False
+    convolutions: Convolutions = dataclasses.field(default_factory=Convolutions)
+
+    @nn.compact
+    def __call__(self, obs: Observation, action: jax.Array | None = None) -> jax.Array:
+        x = encode(obs, self.convolutions, standardize=True)
+        if action is not None:
+            x = jnp.hstack([x, action])
+        x = hidden_layers(x, self.hidden, layer_norm=self.layer_norm)
+        return _CRITIC_SCALE * dense(1, name="value")(x)[:, 0]
 
 
 def bounds_of(actor: Actor) -> Bounds:
+    """Returns the action space of an actor."""
     return Bounds.of(actor.low, actor.high)
 
 
+def choices_of(network: nn.Module) -> Choices:
+    """Returns the action space of a Q-network."""
+    return Choices(network.num_actions)
+
+
 def default_actor(obs_shape: Shape, actions: Bounds) -> Actor:
+    """Returns the actor that the commands use for these spaces."""
     convolutions = default_convolutions(obs_shape)
     hidden = (256, 256) if convolutions.channels else (64, 64)
     return Actor(actions.low, actions.high, hidden, **convolutions._asdict())
 
 
 def default_q_network(obs_shape: Shape, actions: Choices) -> QNetwork:
+    """Returns the Q-network that the commands use for these spaces."""
     convolutions = default_convolutions(obs_shape)
     if not convolutions.channels:
         return QNetwork(actions.count, layer_norm=True, dueling=True, value_scale=10.0)
@@ -173,43 +212,18 @@ class NetworkSpec(NamedTuple):
 
     module: type[nn.Module]
     space: type[Actions]
-    actions: Callable[[Any], Actions]  # From a network to its action space.
-    earlier: Mapping[str, Any] = {}  # What a file means that is older than one of the arguments.
+    actions: Callable[..., Actions]  # It returns the action space of such a network.
 
     @property
     def fields(self) -> list[str]:
         return fields_of(self.module)
 
 
-def fields_of(description: Any) -> list[str]:
-    """The arguments of an agent or a network."""
-    names = (field.name for field in dataclasses.fields(description))
+def fields_of(dataclass: Any) -> list[str]:
+    """Returns the names of the arguments of an agent, a network or a trainer."""
+    names = (field.name for field in dataclasses.fields(dataclass))
     return [name for name in names if name not in ("parent", "name")]  # Flax adds these two.
 
 
-_SINCE_FORMAT_3 = fields_of(QNetwork)[fields_of(QNetwork).index("kernels") :]
-_BEFORE_FORMAT_3 = {name: getattr(QNetwork, name) for name in _SINCE_FORMAT_3}
-BEFORE_FORMAT_4 = {"image_axes": (3,)}
-Q_NETWORK = NetworkSpec(
-    QNetwork,
-    Choices,
-    lambda network: Choices(network.num_actions),
-    _BEFORE_FORMAT_3 | BEFORE_FORMAT_4 | {"channels_first": False},
-)
-ACTOR = NetworkSpec(Actor, Bounds, bounds_of, Convolutions()._asdict())
-
-
-class Critic(nn.Module):
-    """Maps observations, with unit actions or without, to values `[batch]`."""
-
-    hidden: Sequence[int]
-    layer_norm: bool = False
-    convolutions: Convolutions = dataclasses.field(default_factory=Convolutions)
-
-    @nn.compact
-    def __call__(self, obs: Any, action: jax.Array | None = None) -> jax.Array:
-        x = encode(obs, self.convolutions, standardize=True)
-        x = x if action is None else jnp.hstack([x, action])
-        x = hidden_layers(x, self.hidden, layer_norm=self.layer_norm)
-        # The factor lets small weights reach large returns, in fewer updates.
-        return 10 * dense(1, name="value")(x)[:, 0]
+Q_NETWORK = NetworkSpec(QNetwork, Choices, choices_of)
+ACTOR = NetworkSpec(Actor, Bounds, bounds_of)

@@ -11,23 +11,27 @@ from jax.typing import ArrayLike
 
 from jaxreplay._common.pytrees import STATIC, pytree_dataclass
 from jaxreplay_agents._base.actions import Bounds
+from jaxreplay_agents._base.aliases import Observation, Params
+from jaxreplay_agents._base.checks import require_at_least
 from jaxreplay_agents._base.observations import Shape
-from jaxreplay_agents._base.pytrees import require_at_least
 from jaxreplay_agents._learners.actor_critic import ActorCritic, ActorCriticState
-from jaxreplay_agents._learners.agent import AgentSpec, Recipe, slower_on_images
 from jaxreplay_agents._learners.images import Convolutions
 from jaxreplay_agents._learners.networks import ACTOR, Actor, Critic, bounds_of, default_actor
-from jaxreplay_agents._learners.updates import Data, TrainState
+from jaxreplay_agents._learners.recipe import AgentSpec, Recipe, slower_on_images
+from jaxreplay_agents._learners.train_state import TrainState
+from jaxreplay_agents._learners.transitions import StepsOrTransitions
 
 _WARM_LOG_STD = -1.5  # A deterministic actor gets so little noise that it keeps its return.
 
 
 def squashed_gaussian(mean: Array, log_std: Array, noise: Array) -> tuple[Array, Array]:
-    """One unit action, from standard normal `noise`, and the logarithm of its density."""
+    """Returns one unit action, from standard normal `noise`, and the logarithm of its density."""
     x = mean + jnp.exp(log_std) * noise
     # This is log(1 - tanh(x)**2), in a form that stays finite where tanh rounds to 1.
     log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
-    return jnp.tanh(x), jnp.sum(-(noise**2) / 2 - log_std - math.log(math.tau) / 2 - log_slope)
+    action = jnp.tanh(x)
+    log_normal = -(noise**2) / 2 - log_std - math.log(math.tau) / 2
+    return action, jnp.sum(log_normal - log_slope)
 
 
 def lower_of(q: Array) -> Array:
@@ -87,13 +91,13 @@ class SAC(ActorCritic):
         }
         return cls(network, **from_paper | settings)
 
-    def init(self, key: Array, obs: Any) -> ActorCriticState:
-        """An untrained state. Its networks will standardize observations as this batch asks."""
+    def init(self, key: Array, obs: Observation) -> ActorCriticState:
+        """Returns an untrained state, whose networks standardize by this batch's statistics."""
         start = jnp.log(jnp.float32(self.temperature))
-        log_temperature = TrainState.of(start, self.optimizer, with_target=False)
+        log_temperature = TrainState.create(start, self.optimizer, with_target=False)
         return super().init(key, obs)._replace(log_temperature=log_temperature)
 
-    def warm_start(self, untrained: ActorCriticState, params: Any) -> ActorCriticState:
+    def warm_start(self, untrained: ActorCriticState, params: Params) -> ActorCriticState:
         """Returns a state from `init` whose actor has the `params` of another agent's.
 
         A deterministic actor gains a small deviation. The critics stay untrained.
@@ -103,17 +107,28 @@ class SAC(ActorCritic):
             "kernel": jnp.zeros_like(layer["kernel"]),
             "bias": jnp.full_like(layer["bias"], _WARM_LOG_STD),
         }
-        return super().warm_start(untrained, {"params": {"log_std": narrow, **params["params"]}})
+        layers = {"log_std": narrow, **params["params"]}  # An actor's own deviation stays.
+        return super().warm_start(untrained, {"params": layers})
 
-    def sample_actions(self, params: Any, key: Array, obs: Any) -> Array:
-        """A draw from the policy for each of a batch of observations. `act` squashes the mean."""
-        return bounds_of(self.network).from_unit(self._draw(params, key, obs)[0])
+    def sample_actions(self, params: Params, key: Array, obs: Observation) -> Array:
+        """Returns a draw from the policy for each observation. `act` squashes the mean instead."""
+        unit_actions, _ = self._draw(params, key, obs)
+        return bounds_of(self.network).from_unit(unit_actions)
 
     def learn(
-        self, state: ActorCriticState, key: Array, data: Data, weights: Array, progress: ArrayLike
+        self,
+        state: ActorCriticState,
+        key: Array,
+        data: StepsOrTransitions,
+        weights: Array,
+        progress: ArrayLike,
     ) -> tuple[ActorCriticState, Array, Array]:
-        """One update: the new state, the critics' loss, and each row's absolute TD error."""
-        data, keys = self._transitions(data), jax.random.split(key)
+        """Makes one update on a batch.
+
+        Returns the new state, the critics' loss, and each row's absolute TD error.
+        """
+        data = self._transitions(data)
+        keys = jax.random.split(key)
         temperature = jnp.exp(_log_temperature_of(state).params)
         next_action, log_density = self._draw(state.params, keys[0], data.next_obs)
         next_q = self._twin_values(state.critics.target_params, data.next_obs, next_action)
@@ -132,7 +147,7 @@ class SAC(ActorCritic):
         return jax.lax.cond(is_due, fit_actor, lambda: state), loss, priorities
 
     def measure(
-        self, state: ActorCriticState, key: Array, data: Data, weights: Array
+        self, state: ActorCriticState, key: Array, data: StepsOrTransitions, weights: Array
     ) -> dict[str, Array]:
         """Returns figures to log, by name: `q_value`, `actor_loss`, `entropy` and `temperature`."""
         data = self._transitions(data)
@@ -145,42 +160,51 @@ class SAC(ActorCritic):
         }
 
     def _fit_actor(
-        self, state: ActorCriticState, key: Array, obs: Any, weights: Array, progress: ArrayLike
+        self,
+        state: ActorCriticState,
+        key: Array,
+        obs: Observation,
+        weights: Array,
+        progress: ArrayLike,
     ) -> ActorCriticState:
         """Returns the state after one step of the actor and of the temperature."""
 
-        def loss_fn(params: Any) -> tuple[Array, Array]:
+        def loss_fn(params: Params) -> tuple[Array, Array]:
             losses, entropies = self._actor_losses(state, params, key, obs)
-            losses = self._anchored(losses, state, params, obs, progress)
+            losses = self._add_anchor_loss(losses, state, params, obs, progress)
             return jnp.mean(weights * losses), entropies
 
         grads, entropies = jax.grad(loss_fn, has_aux=True)(state.params)
-        surplus = jnp.mean(weights * (entropies - self.target_entropy * len(self.network.low)))
+        target_entropy = self.target_entropy * len(self.network.low)
+        # The temperature falls while the entropy is above its target, and rises while it is below.
+        temperature_grad = jnp.mean(weights * (entropies - target_entropy))
         return state._replace(
             actor=self._descend(state.actor, grads, progress),
-            log_temperature=self._descend(_log_temperature_of(state), surplus, progress),
+            log_temperature=self._descend(_log_temperature_of(state), temperature_grad, progress),
         )
 
     def _actor_losses(
-        self, state: ActorCriticState, params: Any, key: Array, obs: Any
+        self, state: ActorCriticState, params: Params, key: Array, obs: Observation
     ) -> tuple[Array, Array]:
         """Returns each row's loss for one drawn action, and that draw's estimate of the entropy."""
         action, log_density = self._draw(params, key, obs)
-        both = self._twin_values(state.critics.params, obs, action)
-        q = both.mean(axis=1) if self.actor_follows_mean else lower_of(both)
+        twin_q = self._twin_values(state.critics.params, obs, action)
+        q = twin_q.mean(axis=1) if self.actor_follows_mean else lower_of(twin_q)
         temperature = jnp.exp(_log_temperature_of(state).params)
         return temperature * log_density - q, -log_density
 
-    def _init_actor(self, key: Array, obs: Any) -> Any:
+    def _init_actor(self, key: Array, obs: Observation) -> Params:
         return self.network.init(key, obs, gaussian=True)
 
     @property
     def _critic(self) -> Critic:
         return Critic(self.network.hidden, self.layer_norm, Convolutions.of(self.network))
 
-    def _draw(self, params: Any, key: Array, obs: Any) -> tuple[Array, Array]:
+    def _draw(self, params: Params, key: Array, obs: Observation) -> tuple[Array, Array]:
+        """Returns a unit action for each observation, and the logarithm of its density."""
         mean, log_std = map(jnp.asarray, self.network.apply(params, obs, gaussian=True))
-        return jax.vmap(squashed_gaussian)(mean, log_std, jax.random.normal(key, mean.shape))
+        noise = jax.random.normal(key, mean.shape)
+        return jax.vmap(squashed_gaussian)(mean, log_std, noise)
 
 
 def _log_temperature_of(state: ActorCriticState) -> TrainState:
@@ -189,15 +213,25 @@ def _log_temperature_of(state: ActorCriticState) -> TrainState:
     return state.log_temperature
 
 
-def _online(obs_shape: Shape, actions: Bounds) -> Recipe:
+def _online_recipe(obs_shape: Shape, actions: Bounds) -> Recipe:
     agent = slower_on_images(SAC(default_actor(obs_shape, actions)))
-    sizes: Any = {"batch_size": 128, "num_envs": 1, "warmup_steps": 200}
-    return Recipe("SAC", agent, steps=20_000, epsilon=0.0, final_epsilon=0.0, **sizes)
+    return Recipe(
+        "SAC",
+        agent,
+        steps=20_000,
+        batch_size=128,
+        num_envs=1,
+        warmup_steps=200,
+        epsilon=0.0,
+        final_epsilon=0.0,
+    )
 
 
-def _with_a_log(obs_shape: Shape, actions: Bounds) -> Recipe:
+def _rlpd_recipe(obs_shape: Shape, actions: Bounds) -> Recipe:
     agent = slower_on_images(SAC.rlpd(default_actor(obs_shape, actions)))
-    return _online(obs_shape, actions)._replace(title="RLPD", agent=agent)
+    return _online_recipe(obs_shape, actions)._replace(title="RLPD", agent=agent)
 
 
-SPEC = AgentSpec("sac", SAC, (ACTOR,), {"train": _online, "train --offline-data": _with_a_log})
+SPEC = AgentSpec(
+    "sac", SAC, (ACTOR,), {"train": _online_recipe, "train --offline-data": _rlpd_recipe}
+)

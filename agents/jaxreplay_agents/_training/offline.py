@@ -1,7 +1,6 @@
 """The offline loop: sample, learn, update priorities."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +9,15 @@ from jax.typing import ArrayLike
 import jaxreplay as jxr
 from jaxreplay._common.jit import typed_jit
 from jaxreplay._common.pytrees import STATIC, pytree_dataclass
-from jaxreplay_agents._base.pytrees import require_at_least
+from jaxreplay_agents._base.aliases import ObservationSpec, ReplayState
+from jaxreplay_agents._base.checks import require_at_least
 from jaxreplay_agents._learners.agent import Agent, Recurrent
-from jaxreplay_agents._training.replay import check_buffer
+from jaxreplay_agents._training.buffers import check_buffer
 from jaxreplay_agents._training.run import Metrics, Run
 from jaxreplay_agents._training.update import learn, write_back
 
-_OBSERVATIONS = 4096  # Enough to find each feature's mean to within 2% of its deviation.
-_MOST_VALUES = 2**26  # As many camera frames would not fit in memory.
+_OBSERVATIONS = 4096  # So many find each feature's mean to within 2% of its deviation.
+_MOST_VALUES = 2**26  # This caps their size, since as many camera frames would not fit in memory.
 
 
 @pytree_dataclass
@@ -47,15 +47,15 @@ class OfflineTrainer:
 
     @property
     def iterations(self) -> int:
-        """How many iterations it takes to reach `steps`."""
+        """Returns how many iterations it takes to reach `steps`."""
         return self.steps
 
     @typed_jit()
-    def init(self, key: jax.Array, buffer_state: Any) -> Run:
-        """A run with an untrained agent, which sees a sample of the buffer's observations."""
+    def init(self, key: jax.Array, buffer_state: ReplayState) -> Run:
+        """Returns a run with an untrained agent, which has seen a sample of the observations."""
         key, agent_key, sample_key = jax.random.split(key, 3)
-        one = jax.eval_shape(lambda: self.buffer.sample(buffer_state, sample_key, 1).data.obs)
-        count = observations_for_init(one, self.batch_size)
+        example = jax.eval_shape(lambda: self.buffer.sample(buffer_state, sample_key, 1).data.obs)
+        count = observations_for_init(example, self.batch_size)
         obs = self.buffer.sample(buffer_state, sample_key, count).data.obs
         if isinstance(self.agent, Recurrent):
             obs = jax.tree.map(lambda windows: windows[:, 0], obs)
@@ -63,7 +63,10 @@ class OfflineTrainer:
 
     @typed_jit("iterations")
     def advance(self, run: Run, iterations: int) -> tuple[Run, Metrics]:
-        """The run `iterations` later. How a run is cut into calls does not change its result."""
+        """Returns the run `iterations` later, and their metrics.
+
+        How a run is cut into calls does not change its result.
+        """
         return jax.lax.scan(lambda run, _: self._iterate(run), run, length=iterations)
 
     def _iterate(self, run: Run) -> tuple[Run, Metrics]:
@@ -71,16 +74,16 @@ class OfflineTrainer:
         progress = jnp.minimum(run.iteration / self.iterations, 1)
 
         batch = self.buffer.sample(run.buffer_state, sample_key, self.batch_size)
-        agent_state, lesson = learn(self, run.agent_state, learn_key, batch, progress)
-        buffer_state = write_back(self.buffer, run.buffer_state, batch.ids, lesson)
+        agent_state, result = learn(self, run.agent_state, learn_key, batch, progress)
+        buffer_state = write_back(self.buffer, run.buffer_state, batch.ids, result)
 
         metrics = Metrics(
-            lesson.learned, lesson.loss, episodes=jnp.int32(0), total_return=jnp.float32(0)
+            result.learned, result.loss, episodes=jnp.int32(0), total_return=jnp.float32(0)
         )
         return Run(agent_state, buffer_state, None, key, run.iteration + 1), metrics
 
 
-def observations_for_init(obs: Any, batch_size: int) -> int:
+def observations_for_init(obs: ObservationSpec, batch_size: int) -> int:
     """Returns how many observations like this one an untrained agent gets to see."""
     values = sum(field.size for field in jax.tree.leaves(obs))
     count = _MOST_VALUES // max(values, 1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +9,21 @@ import jax.numpy as jnp
 import jaxreplay as jxr
 from jaxreplay._common.jit import typed_jit
 from jaxreplay._common.pytrees import STATIC, pytree_dataclass
+from jaxreplay_agents._base.aliases import AgentState, ReplayState
 from jaxreplay_agents._envs.episodes import Episode, start_episode, take_step
 from jaxreplay_agents._envs.interface import Environment, actions_of, example_step
 from jaxreplay_agents._learners.agent import initial_memory
-from jaxreplay_agents._training.interaction import Interaction, stored_example
+from jaxreplay_agents._training.online_base import OnlineTrainerBase, stored_example
 from jaxreplay_agents._training.run import Metrics, Run
 from jaxreplay_agents._training.update import learn, write_back
+
+_States = tuple[AgentState, ReplayState]
+_Keys = tuple[jax.Array, jax.Array]  # One is for sampling, and one for learning.
 
 
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
-class OnlineTrainer(Interaction):
+class OnlineTrainer(OnlineTrainerBase):
     """Trains an agent on its own experience, in an environment that is written in JAX.
 
     An iteration takes one step in each environment, and then makes `updates` updates.
@@ -52,8 +55,8 @@ class OnlineTrainer(Interaction):
     env: Environment = dataclasses.field(metadata=STATIC)
 
     def __post_init__(self) -> None:
-        mesh = self._live.mesh if isinstance(self._live, jxr.Sharded) else None
-        if getattr(mesh, "explicit_axes", None):
+        buffer = self._online_buffer
+        if isinstance(buffer, jxr.Sharded) and getattr(buffer.mesh, "explicit_axes", None):
             raise ValueError(
                 "The trainer lets XLA place its arrays, so it needs a mesh with automatic "
                 'axes, such as jax.sharding.Mesh(jax.devices(), ("data",)).'
@@ -66,7 +69,7 @@ class OnlineTrainer(Interaction):
 
     @typed_jit()
     def init(self, key: jax.Array, start: Run | None = None) -> Run:
-        """A run with an untrained agent and an empty buffer, or with those of the run `start`.
+        """Returns a run with an untrained agent and an empty buffer, or with those of `start`.
 
         `start` may be online or offline. Either way, the schedules begin anew. To keep the two
         kinds of experience apart, let `buffer` be a `Mixed` of a new buffer and that of `start`.
@@ -75,52 +78,73 @@ class OnlineTrainer(Interaction):
         key, agent_key, env_key = jax.random.split(key, 3)
         env_keys = jax.random.split(env_key, self.num_envs)
         episodes = jax.vmap(functools.partial(start_episode, self.env))(env_keys)
-        episodes = self._spread(episodes._replace(memory=initial_memory(self.agent, self.num_envs)))
+        memory = initial_memory(self.agent, self.num_envs)
+        episodes = self._shard(episodes._replace(memory=memory))
         agent_state = self._agent_state(agent_key, episodes.obs, start)
-        buffer_state = self._buffer_state(stored_example(self, example_step(self.env)), start)
+        example = stored_example(self, example_step(self.env))
+        buffer_state = self._buffer_state(example, start)
         return Run(agent_state, buffer_state, episodes, key, jnp.int32(0))
 
     @typed_jit("iterations")
     def advance(self, run: Run, iterations: int) -> tuple[Run, Metrics]:
-        """The run `iterations` later. How a run is cut into calls does not change its result."""
+        """Returns the run `iterations` later, and their metrics.
+
+        How a run is cut into calls does not change its result.
+        """
         return jax.lax.scan(lambda run, _: self._iterate(run), run, length=iterations)
 
     def _iterate(self, run: Run) -> tuple[Run, Metrics]:
-        key, act_key, env_key, add_key, *keys = self._split(run.key, run.iteration, 4)
-        before, iteration, progress = run.episodes, run.iteration + 1, self._progress(run.iteration)
+        keys = self._split_key(run.key, run.iteration, 4)
+        key, act_key, env_key, add_key, sample_key, learn_key = keys
+        iteration = run.iteration + 1
+        progress = self._progress(run.iteration)
+        before = run.episodes
 
+        # Act.
+        space = actions_of(self.env)
         actions, memory = self._explore(
-            run.params, act_key, before.obs, before.memory, actions_of(self.env), progress
+            run.params, act_key, before.obs, before.memory, space, progress
         )
-        episodes, steps = jax.vmap(functools.partial(take_step, self.env))(
-            before, jax.random.split(env_key, (self.num_envs, 2)), actions
-        )
+
+        # Step.
+        env_keys = jax.random.split(env_key, (self.num_envs, 2))
+        after, steps = jax.vmap(functools.partial(take_step, self.env))(before, env_keys, actions)
         ended = steps.terminated | steps.truncated
         memory = jax.tree.map(lambda rows: jnp.where(ended[:, None], 0, rows), memory)
-        episodes = self._spread(episodes._replace(memory=memory))
+        after = self._shard(after._replace(memory=memory))
+
+        # Add.
         stored = self._to_store(steps, before.memory)
-        states = run.agent_state, self.buffer.add(run.buffer_state, stored, key=add_key)
+        buffer_state = self.buffer.add(run.buffer_state, stored, key=add_key)
 
-        def update(states: Any, keys: Any) -> tuple[Any, tuple[jax.Array, jax.Array]]:
-            batch = self.buffer.sample(states[1], keys[0], self.batch_size)
+        # Sample, learn and update the priorities, `updates` times.
+        def update(states: _States, keys: _Keys) -> tuple[_States, tuple[jax.Array, jax.Array]]:
+            agent_state, buffer_state = states
+            sample_key, learn_key = keys
+            batch = self.buffer.sample(buffer_state, sample_key, self.batch_size)
             ready = iteration >= self._warmup_iterations
-            agent_state, lesson = learn(self, states[0], keys[1], batch, progress, ready)
-            buffer_state = write_back(self.buffer, states[1], batch.ids, lesson)
-            return (agent_state, buffer_state), (lesson.learned, lesson.loss)
+            agent_state, result = learn(self, agent_state, learn_key, batch, progress, ready)
+            buffer_state = write_back(self.buffer, buffer_state, batch.ids, result)
+            return (agent_state, buffer_state), (result.learned, result.loss)
 
+        states = (run.agent_state, buffer_state)
         if self.updates == 1:
-            states, (learned, loss) = update(states, keys)
+            states, (learned, loss) = update(states, (sample_key, learn_key))
         else:
-            several = [jax.random.split(each, self.updates) for each in keys]
-            states, (learned, loss) = jax.lax.scan(update, states, several)
+            sample_keys = jax.random.split(sample_key, self.updates)
+            learn_keys = jax.random.split(learn_key, self.updates)
+            states, (learned, loss) = jax.lax.scan(update, states, (sample_keys, learn_keys))
+        agent_state, buffer_state = states
 
         returns = jnp.where(ended, before.total + steps.reward, 0)
         metrics = Metrics(learned.any(), loss.mean(), ended.sum(), returns.sum())
-        return Run(*states, episodes, key, iteration), metrics
+        return Run(agent_state, buffer_state, after, key, iteration), metrics
 
-    def _spread(self, episodes: Episode) -> Episode:
-        """Puts each environment beside its shard. XLA then splits all work on them, and on the
-        batch, and sums the gradients."""
+    def _shard(self, episodes: Episode) -> Episode:
+        """Returns the episodes, each on the device that has its shard of the buffer.
+
+        XLA then splits all work on them, and on the batch, and sums the gradients.
+        """
         if not isinstance(self.buffer, jxr.Sharded):
             return episodes
         sharding = jax.NamedSharding(self.buffer.mesh, jax.sharding.PartitionSpec(self.buffer.axis))

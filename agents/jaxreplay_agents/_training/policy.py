@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,18 +13,37 @@ import numpy as np
 from flax import traverse_util
 from jax.typing import ArrayLike
 
+from jaxreplay._common.disk import PathLike
 from jaxreplay._common.jit import typed_jit
 from jaxreplay_agents._base.actions import Bounds
+from jaxreplay_agents._base.aliases import (
+    JsonObject,
+    Limits,
+    Memory,
+    Numbers,
+    Observation,
+    Params,
+    ReplayState,
+)
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._base.files import MISFITS, as_damaged, read_archive, write_archive
-from jaxreplay_agents._base.observations import Shape, count_rows, for_shapes, shape_of
+from jaxreplay_agents._base.files import MISMATCH_ERRORS, as_damaged, read_archive, write_archive
+from jaxreplay_agents._base.observations import Shape, map_shapes, shape_of
+from jaxreplay_agents._base.trees import count_rows, tree_index
 from jaxreplay_agents._envs.catalog import name_of
-from jaxreplay_agents._learners.agent import Agent, Recurrent, choose, initial_memory
+from jaxreplay_agents._learners.agent import (
+    Agent,
+    Recurrent,
+    choose_actions,
+    initial_memory,
+    network_of,
+)
 from jaxreplay_agents._learners.networks import NetworkSpec
+from jaxreplay_agents._learners.recipe import AgentSpec
 from jaxreplay_agents._learners.registry import AGENTS, agent_name
 from jaxreplay_agents._training.driver import Trainer
-from jaxreplay_agents._training.hosted import GymnasiumTrainer
+from jaxreplay_agents._training.gymnasium_loop import GymnasiumTrainer
 from jaxreplay_agents._training.offline import OfflineTrainer
+from jaxreplay_agents._training.old_policies import migrated_arguments, migrated_header
 from jaxreplay_agents._training.online import OnlineTrainer
 from jaxreplay_agents._training.run import Run
 
@@ -51,19 +69,24 @@ class Policy:
     """
 
     env_name: str | None
-    obs_shape: Any
+    obs_shape: Shape
     network: nn.Module
-    params: Any = dataclasses.field(repr=False)
+    params: Params = dataclasses.field(repr=False)
     _: dataclasses.KW_ONLY
     agent_name: str = "dqn"
     offline: bool = False
-    limits: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    limits: Limits | None = None
     gymnasium: bool = False
     first_seed: int = 0
 
     @classmethod
     def from_run(
-        cls, trainer: Trainer, run: Run, *, env_name: str | None = None, limits: Any = None
+        cls,
+        trainer: Trainer,
+        run: Run,
+        *,
+        env_name: str | None = None,
+        limits: tuple[Numbers, Numbers] | None = None,
     ) -> "Policy":
         """Returns the policy that a run of any trainer has reached, to play or to save.
 
@@ -72,18 +95,21 @@ class Policy:
             env_name: Where `jaxreplay evaluate` plays it. By default that of `make_env`, if any.
             limits: A robot's `(low, high)`, for `command`.
         """
-        agent: Any = trainer.agent
-        axes = np.ndim(run.iteration)
-        # Copies, since the run may be donated.
-        params = jax.tree.map(lambda x: np.array(x).reshape(-1, *x.shape[axes:]), run.params)
+        seed_axes = np.ndim(run.iteration)
+
+        def with_one_seed_axis(array: jax.Array) -> np.ndarray:
+            copy = np.array(array)  # The run may be donated.
+            return copy.reshape(-1, *array.shape[seed_axes:])
+
+        params = jax.tree.map(with_one_seed_axis, run.params)
         if env_name is None and isinstance(trainer, OnlineTrainer):
             env_name = name_of(trainer.env)
         return cls(
             env_name,
             _obs_shape(trainer, run),
-            agent.network,
+            network_of(trainer.agent),
             jax.device_put(params),
-            agent_name=agent_name(agent),
+            agent_name=agent_name(trainer.agent),
             offline=isinstance(trainer, OfflineTrainer),
             limits=None if limits is None else dataclasses.astuple(Bounds.of(*limits)),
             gymnasium=isinstance(trainer, GymnasiumTrainer),
@@ -91,25 +117,30 @@ class Policy:
 
     @property
     def num_seeds(self) -> int:
-        return len(jax.tree.leaves(self.params)[0])
+        return count_rows(self.params)
 
     @property
     def seeds(self) -> range:
         return range(self.first_seed, self.first_seed + self.num_seeds)
 
-    def act(self, obs: Any, *, seed: int | None = None) -> jax.Array:
-        """That seed's action for one observation, or for a batch. By default the first's.
+    def act(self, obs: Observation, *, seed: int | None = None) -> jax.Array:
+        """Returns a seed's action for one observation, or for a batch.
+
+        By default it is the first seed's.
 
         It can be traced.
         """
         if isinstance(agent_of(self), Recurrent):
             raise ValueError("this policy has a memory. Call: action, memory = step(obs, memory).")
-        return self.step(obs, seed=seed)[0]
+        action, _ = self.step(obs, seed=seed)
+        return action
 
     def step(
-        self, obs: Any, memory: Any = None, *, seed: int | None = None
-    ) -> tuple[jax.Array, Any]:
-        """`act`, and the memory for the next step. Pass None at the start of an episode.
+        self, obs: Observation, memory: Memory = None, *, seed: int | None = None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Returns what `act` does, and the memory for the next step.
+
+        Pass None as the memory at the start of an episode.
 
         Only a recurrent policy has a memory. For the others, it stays None.
         """
@@ -128,7 +159,10 @@ class Policy:
         return _act(agent_of(self), self.params, seed - self.first_seed, obs, memory, is_single)
 
     def command(self, obs: ArrayLike, *, seed: int | None = None) -> jax.Array:
-        """`act` in the robot's own units, and within its `limits`. Traceable."""
+        """Returns the action in the robot's own units, and within its `limits`.
+
+        It can be traced.
+        """
         if self.limits is None:
             raise ValueError(
                 "this policy does not record a robot's limits. If it is from robot.pretrain, give "
@@ -136,32 +170,17 @@ class Policy:
             )
         return Bounds.of(*self.limits).from_unit(self.act(obs, seed=seed))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes that file, or `policy.npz` if `path` is a folder, for `load_policy`.
 
         Raises:
             ValueError: If the file could not be loaded again. Nothing is written then.
         """
-        header = {
-            "format": POLICY_FORMAT,
-            "version": _VERSION,
-            "agent": self.agent_name,
-            "offline": self.offline,
-            "env": self.env_name,
-            "obs_shape": self.obs_shape,
-            "gymnasium": self.gymnasium,
-            "seeds": self.num_seeds,
-            "first_seed": self.first_seed,
-            "network": {name: getattr(self.network, name) for name in network_spec(self).fields},
-        }
-        if self.limits is not None:
-            header["limits"] = dataclasses.asdict(Bounds.of(*self.limits))
+        header = _header_of(self)
         arrays = traverse_util.flatten_dict(jax.device_get(self.params), sep="/")
-        # Sizes often come as NumPy's integers, as those of Gymnasium's spaces do.
-        header = json.loads(json.dumps(header, default=lambda value: np.asarray(value).tolist()))
         try:
             _to_policy(header, arrays)
-        except MISFITS as error:
+        except MISMATCH_ERRORS as error:
             raise ValueError(
                 f"this policy would not load again: {error} Policy.from_run(trainer, run) makes "
                 "one that does."
@@ -170,25 +189,28 @@ class Policy:
 
 
 def _obs_shape(trainer: Trainer, run: Run) -> Shape:
-    axes = np.ndim(run.iteration)
+    """Returns the shape of one observation of a run, or of the runs of a `vmap`."""
+    seed_axes = np.ndim(run.iteration)
     if isinstance(trainer, GymnasiumTrainer):
         return shape_of(run.episodes.example)
     if isinstance(trainer, OnlineTrainer):
-        return shape_of(run.episodes.obs, skip=axes + 1)
+        return shape_of(run.episodes.obs, skip=seed_axes + 1)
 
-    def draw(states: Any) -> Any:
-        state = jax.tree.map(lambda leaf: leaf[(0,) * axes], states)
+    def sample_obs(states: ReplayState) -> Observation:
+        state = jax.tree.map(lambda leaf: leaf[(0,) * seed_axes], states)
         return trainer.buffer.sample(state, jax.random.key(0), 1).data.obs
 
     has_time_axis = isinstance(trainer.agent, Recurrent)
-    return shape_of(jax.eval_shape(draw, run.buffer_state), skip=2 if has_time_axis else 1)
+    return shape_of(jax.eval_shape(sample_obs, run.buffer_state), skip=2 if has_time_axis else 1)
 
 
 def agent_of(policy: Policy) -> Agent:
+    """Returns an agent that plays the policy's network."""
     return AGENTS[policy.agent_name].from_network(policy.network)
 
 
 def network_spec(policy: Policy) -> NetworkSpec:
+    """Returns the description of the policy's class of network. Raises if no agent has it."""
     specs = {spec.module: spec for agent in AGENTS.values() for spec in agent.networks}
     if type(policy.network) not in specs:
         raise ValueError(
@@ -198,72 +220,115 @@ def network_spec(policy: Policy) -> NetworkSpec:
     return specs[type(policy.network)]
 
 
-@typed_jit("single")
-def _act(agent: Agent, params: Any, seed: int, obs: Any, memory: Any, single: bool) -> Any:
-    if single:
+@typed_jit("is_single")
+def _act(
+    agent: Agent, params: Params, seed_index: int, obs: Observation, memory: Memory, is_single: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns one seed's greedy action and next memory, for a single observation or a batch."""
+    if is_single:
         obs, memory = jax.tree.map(lambda row: row[None], (obs, memory))
-    memory = initial_memory(agent, count_rows(obs)) if memory is None else memory
-    chosen = choose(agent, jax.tree.map(lambda leaf: leaf[seed], params), obs, memory)
-    return jax.tree.map(lambda rows: rows[0], chosen) if single else chosen
+    if memory is None:
+        memory = initial_memory(agent, count_rows(obs))
+    chosen = choose_actions(agent, tree_index(params, seed_index), obs, memory)
+    return tree_index(chosen, 0) if is_single else chosen
 
 
-def load_policy(path: str | os.PathLike[str]) -> Policy:
-    """A saved policy, from its run's folder or from the file itself."""
+def load_policy(path: PathLike) -> Policy:
+    """Returns a saved policy, from its run's folder or from the file itself."""
     file = _file_at(path)
     if not file.is_file():
         raise InputError(f"{file} does not exist. Pass the folder that a run was written to.")
     header, arrays = read_archive(file, POLICY_FORMAT)
-    if header.get("version") not in (1, 2, 3, _VERSION) or header.get("agent") not in list(AGENTS):
+    version = header.get("version")
+    agent = header.get("agent")
+    # The names are a list, since a damaged header's value may not be hashable.
+    if version not in range(1, _VERSION + 1) or agent not in list(AGENTS):
         raise InputError(
-            f"{file} holds agent {header.get('agent')!r} in format {header.get('version')!r}, but "
+            f"{file} holds agent {agent!r} in format {version!r}, but "
             f"this release reads {', '.join(AGENTS)} up to format {_VERSION}. Upgrade jaxreplay."
         )
     with as_damaged(file):
-        return _to_policy(header, arrays)
+        return _to_policy(migrated_header(header), arrays)
 
 
-def _file_at(path: str | os.PathLike[str]) -> Path:
+def _file_at(path: PathLike) -> Path:
     return Path(path) / POLICY_FILE if Path(path).is_dir() else Path(path)
 
 
-def _to_policy(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Policy:
-    obs_shape: Shape = for_shapes(tuple, header["obs_shape"])
+def _header_of(policy: Policy) -> JsonObject:
+    """Returns the header of a policy's file, as it will be read again."""
+    header = {
+        "format": POLICY_FORMAT,
+        "version": _VERSION,
+        "agent": policy.agent_name,
+        "offline": policy.offline,
+        "env": policy.env_name,
+        "obs_shape": policy.obs_shape,
+        "gymnasium": policy.gymnasium,
+        "seeds": policy.num_seeds,
+        "first_seed": policy.first_seed,
+        "network": {name: getattr(policy.network, name) for name in network_spec(policy).fields},
+    }
+    if policy.limits is not None:
+        header["limits"] = dataclasses.asdict(Bounds.of(*policy.limits))
+    # Sizes often come as NumPy's integers, as those of Gymnasium's spaces do.
+    return json.loads(json.dumps(header, default=lambda value: np.asarray(value).tolist()))
+
+
+def _to_policy(header: JsonObject, arrays: dict[str, np.ndarray]) -> Policy:
+    """Returns the policy of a file's contents. Raises if they do not fit together."""
+    obs_shape: Shape = map_shapes(tuple, header["obs_shape"])
     if header["agent"] not in AGENTS:
         raise ValueError(f"its agent is {header['agent']!r}, and none of {', '.join(AGENTS)}.")
-    spec, seeds = AGENTS[header["agent"]], header["seeds"]
+    spec = AGENTS[header["agent"]]
     network = _to_network(spec.networks, header["network"])
-    obs = for_shapes(lambda shape: jax.ShapeDtypeStruct((1, *shape), jnp.float32), obs_shape)
-    state = jax.eval_shape(spec.from_network(network).init, jax.random.key(0), obs)
-    specs = traverse_util.flatten_dict(state.params, sep="/")
-    wanted = {name: (seeds, *spec.shape) for name, spec in specs.items()}
-    shapes = {name: np.shape(array) for name, array in arrays.items()}
-    if seeds < 1:
-        raise ValueError("it has no seed.")
-    for name in sorted(wanted | shapes):
-        if wanted.get(name) != shapes.get(name):
-            raise ValueError(
-                f"its {name} has shape {shapes.get(name)}, but for {spec.name} and with a leading "
-                f"axis of seeds it needs {wanted.get(name)}."
-            )
+    _check_shapes(arrays, spec, network, obs_shape, header["seeds"])
+
     params = {name: jnp.asarray(array, jnp.float32) for name, array in arrays.items()}
+    limits = None
+    if "limits" in header:
+        limits = dataclasses.astuple(Bounds.of(**header["limits"]))
     return Policy(
         None if header["env"] is None else str(header["env"]),
         obs_shape,
         network,
         traverse_util.unflatten_dict(params, sep="/"),
         agent_name=header["agent"],
-        offline=bool(header.get("offline")),
-        limits=dataclasses.astuple(Bounds.of(**header["limits"])) if "limits" in header else None,
-        gymnasium=bool(header.get("gymnasium")),
-        first_seed=int(header.get("first_seed", 0)),
+        offline=bool(header["offline"]),
+        limits=limits,
+        gymnasium=bool(header["gymnasium"]),
+        first_seed=int(header["first_seed"]),
     )
 
 
-def _to_network(specs: Iterable[NetworkSpec], stored: dict[str, Any]) -> nn.Module:
-    suited = [each for each in specs if set(each.fields) <= {*each.earlier, *stored}]
-    if not suited:
-        raise ValueError("its network is not of the kind that its agent_name has.")
-    spec = suited[0]
-    tuples = {name: tuple(each) for name, each in stored.items() if isinstance(each, list | dict)}
-    arguments = {**spec.earlier, **stored, **tuples}
-    return spec.module(**{name: arguments[name] for name in spec.fields})
+def _check_shapes(
+    arrays: dict[str, np.ndarray], spec: AgentSpec, network: nn.Module, obs_shape: Shape, seeds: int
+) -> None:
+    """Raises unless the arrays are the parameters of so many seeds of this agent and network."""
+    obs = map_shapes(lambda shape: jax.ShapeDtypeStruct((1, *shape), jnp.float32), obs_shape)
+    state = jax.eval_shape(spec.from_network(network).init, jax.random.key(0), obs)
+    params = traverse_util.flatten_dict(state.params, sep="/")
+    wanted = {name: (seeds, *param.shape) for name, param in params.items()}
+    found = {name: np.shape(array) for name, array in arrays.items()}
+    if seeds < 1:
+        raise ValueError("it has no seed.")
+    for name in sorted(wanted | found):
+        if wanted.get(name) != found.get(name):
+            raise ValueError(
+                f"its {name} has shape {found.get(name)}, but for {spec.name} and with a leading "
+                f"axis of seeds it needs {wanted.get(name)}."
+            )
+
+
+def _to_network(specs: Iterable[NetworkSpec], stored: JsonObject) -> nn.Module:
+    """Returns a network of the first class for which a header has all arguments."""
+    for spec in specs:
+        arguments = migrated_arguments(spec.module, stored)
+        if all(name in arguments for name in spec.fields):
+            return spec.module(**{name: _hashable(arguments[name]) for name in spec.fields})
+    raise ValueError("its network is not of the kind that its agent_name has.")
+
+
+def _hashable(value: object) -> Any:
+    """Returns a value from JSON in a form that a module can hold."""
+    return tuple(value) if isinstance(value, list | dict) else value

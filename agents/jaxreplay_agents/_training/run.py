@@ -1,22 +1,25 @@
-"""What the online and the offline loop have in common."""
+"""The state that every training loop carries, and the metrics that it returns."""
 
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxreplay_agents._base.aliases import AgentState, Params, ReplayState
+
 
 class Run(NamedTuple):
     """Everything that changes during training."""
 
-    agent_state: Any
-    buffer_state: Any
-    episodes: Any  # One under way for each environment; None offline.
+    agent_state: AgentState
+    buffer_state: ReplayState  # A `GymnasiumTrainer` has a `jxr.Stateful` here.
+    # These are the episodes under way: a batch of `Episode`s, a `VectorEpisodes`, or offline None.
+    episodes: Any
     key: jax.Array
-    iteration: jax.Array  # [] int32
+    iteration: jax.Array  # int32[]
 
     @property
-    def params(self) -> Any:
-        """The parameters to act with."""
+    def params(self) -> Params:
+        """Returns the parameters to act with."""
         return self.agent_state.params
 
 

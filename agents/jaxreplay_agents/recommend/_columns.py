@@ -55,32 +55,53 @@ class Columns:
     header: bool = True
 
     def __post_init__(self) -> None:
+        self._convert_names_to_text()
+        if not self.header:
+            self._check_column_numbers()
+        self._check_rewards()
+        for field, choices in (("decimal", DECIMALS), ("date_order", DATE_ORDERS)):
+            if getattr(self, field) not in (None, *choices):
+                raise InputError(f"{field} is {getattr(self, field)!r}, not one of {choices}.")
+        self._check_features()
+
+    def _set(self, field: str, value: object) -> None:
+        object.__setattr__(self, field, value)  # The dataclass is frozen.
+
+    def _convert_names_to_text(self) -> None:
+        """Makes every name a string, and every group of names a tuple, even if it is one name."""
         for field in ("user_features", "context_features", "categories"):
             names = getattr(self, field)
-            names = (names,) if isinstance(names, str | int) else names
-            object.__setattr__(self, field, tuple(map(str, names)))
+            if isinstance(names, str | int):
+                names = [names]
+            self._set(field, tuple(str(name) for name in names))
         for field in _ROLES:
             if getattr(self, field) is not None:
-                object.__setattr__(self, field, str(getattr(self, field)))
-        for name in () if self.header else names_in(self):
+                self._set(field, str(getattr(self, field)))
+
+    def _check_column_numbers(self) -> None:
+        for name in names_in(self):
             if not re.fullmatch("[1-9][0-9]{0,8}", name):
                 raise InputError(f"with no header, columns go by number, from 1: not {name!r}.")
-        if (self.reward is None) == (self.click is None and self.conversion is None):
+
+    def _check_rewards(self) -> None:
+        """Raises unless the reward is defined in one way. It also makes each worth a float."""
+        has_reward = self.reward is not None
+        has_counts = self.click is not None or self.conversion is not None
+        if has_reward == has_counts:
             raise InputError("name either a reward column, or a click or conversion column.")
         if self.reward_values is not None:
-            if self.reward is None:
+            if not has_reward:
                 raise InputError("reward_values needs a reward column, which holds the labels.")
             worths = {str(label): _worth(label, x) for label, x in self.reward_values.items()}
-            object.__setattr__(self, "reward_values", worths)
+            self._set("reward_values", worths)
         for field in ("click", "conversion"):
             worth = getattr(self, f"{field}_value")
             if not math.isfinite(worth) or (worth != 1 and getattr(self, field) is None):
                 raise InputError(f"{field}_value is {worth}; it must be finite, and needs {field}.")
-            object.__setattr__(self, f"{field}_value", float(worth))
-        for field, choices in (("decimal", DECIMALS), ("date_order", DATE_ORDERS)):
-            if getattr(self, field) not in (None, *choices):
-                raise InputError(f"{field} is {getattr(self, field)!r}, not one of {choices}.")
-        features = (*self.user_features, *self.context_features)
+            self._set(f"{field}_value", float(worth))
+
+    def _check_features(self) -> None:
+        features = feature_names(self)
         for name in features:
             if name in (self.item, self.reward, self.click, self.conversion):
                 raise InputError(f"{name!r} cannot be a feature: it is not known beforehand.")
@@ -91,10 +112,15 @@ class Columns:
                 raise InputError(f"{name!r} is named as a category, but not as a feature.")
 
 
+def feature_names(columns: Columns) -> list[str]:
+    """Returns the columns that are features: the user's, and then the context's."""
+    return [*columns.user_features, *columns.context_features]
+
+
 def names_in(columns: Columns) -> list[str]:
-    """Each column that is to be read, once."""
+    """Returns each column that is to be read, once."""
     names = [getattr(columns, role) for role in _ROLES]
-    names += [*columns.user_features, *columns.context_features]
+    names += feature_names(columns)
     return [name for name in dict.fromkeys(names) if name is not None]
 
 

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents.recommend._impressions import Impressions, episode_of
 
-FEWEST = 10
-_Z = 1.959964
+FEWEST_USERS = 10  # An estimate that rests on fewer is too thin.
+_Z_95 = 1.959964  # A 95% interval reaches so many standard errors each way.
 
 
 class Estimate(NamedTuple):
@@ -30,22 +30,27 @@ class Estimate(NamedTuple):
         return f"{self.value:.4g} ({self.low:.4g} to {self.high:.4g})"
 
 
-class Sample(NamedTuple):
+class Statistic(NamedTuple):
+    """A value, with each row's share of its error."""
+
     value: float
     errors: np.ndarray  # [rows]
-    support: float  # How many users' responses it rests on.
+    support: float  # It rests on the responses of so many users.
 
-    def minus(self, other: "Sample") -> "Sample":
+    def minus(self, other: "Statistic") -> "Statistic":
+        """Returns the difference from another statistic of the same rows."""
         support = min(self.support, other.support)
-        return Sample(self.value - other.value, self.errors - other.errors, support)
+        return Statistic(self.value - other.value, self.errors - other.errors, support)
 
     def estimate(self, users: np.ndarray) -> Estimate:
-        margin = _Z * float(np.linalg.norm(np.bincount(users, self.errors)))
-        return Estimate(self.value, self.value - margin, self.value + margin, self.support < FEWEST)
+        """Returns the value with its interval. `users` has the number of each row's user."""
+        margin = _Z_95 * float(np.linalg.norm(np.bincount(users, self.errors)))
+        thin = self.support < FEWEST_USERS
+        return Estimate(self.value, self.value - margin, self.value + margin, thin)
 
 
 def off_policy(log: Impressions, probability: ArrayLike) -> tuple[Estimate, Estimate]:
-    """The IPS and the self-normalized estimate of another policy's reward per impression.
+    """Returns the IPS and the self-normalized estimate of another policy's reward per impression.
 
     `probability` is that with which the policy shows each row's item: a scalar, or `[rows]` in
     the order of `log`.
@@ -55,47 +60,56 @@ def off_policy(log: Impressions, probability: ArrayLike) -> tuple[Estimate, Esti
     target = np.asarray(probability, np.float64)
     if target.shape not in ((), (len(log),)) or not ((target >= 0) & (target <= 1)).all():
         raise InputError(f"probability must be from 0 to 1: a scalar, or of shape ({len(log)},).")
-    users, weights = episode_of(log), target / log.propensity
-    return (
-        mean(weights * log.reward, np.ones(len(log)), users).estimate(users),
-        mean(log.reward, weights, users).estimate(users),
-    )
+    users = episode_of(log)
+    weights = target / log.propensity
+    ips = weighted_mean(weights * log.reward, np.ones(len(log)), users)
+    self_normalized = weighted_mean(log.reward, weights, users)
+    return ips.estimate(users), self_normalized.estimate(users)
 
 
-def mean(values: np.ndarray, weights: np.ndarray, users: np.ndarray) -> Sample:
+def weighted_mean(values: np.ndarray, weights: np.ndarray, users: np.ndarray) -> Statistic:
+    """Returns the weighted mean of the values, which is NaN if no row has a weight."""
     if not weights.any():
-        return Sample(np.nan, np.zeros(len(values)), 0)
+        return Statistic(np.nan, np.zeros(len(values)), support=0)
     weights = weights / weights.sum()
     value = float(weights @ values)
-    return Sample(value, weights * (values - value), _effective(abs(weights * values), users))
+    errors = weights * (values - value)
+    return Statistic(value, errors, _effective_users(abs(weights * values), users))
 
 
-def auc(percentiles: np.ndarray, responded: np.ndarray, users: np.ndarray) -> Sample:
-    """The probability that a row with a response outranks one without, from each row's percentile.
+def auc(percentiles: np.ndarray, responded: np.ndarray, users: np.ndarray) -> Statistic:
+    """Returns the probability that a row with a response outranks one without.
 
-    In this form, each row may have a ranking of its own: one that is no better than chance still
-    gets 0.5, whatever its row tells of the response.
+    It takes each row's percentile, so each row may have a ranking of its own. One that is no better
+    than chance still gets 0.5, whatever its row tells of the response.
     """
-    lead = mean(percentiles, responded, users).minus(mean(percentiles, ~responded, users))
-    support = min(_effective(responded, users), _effective(~responded, users))
-    return Sample(float(np.clip(0.5 + lead.value, 0, 1)), lead.errors, support)
+    with_response = weighted_mean(percentiles, responded, users)
+    without_response = weighted_mean(percentiles, ~responded, users)
+    lead = with_response.minus(without_response)
+    support = min(_effective_users(responded, users), _effective_users(~responded, users))
+    return Statistic(float(np.clip(0.5 + lead.value, 0, 1)), lead.errors, support)
 
 
-def auc_within_users(scores: np.ndarray, responded: np.ndarray, users: np.ndarray) -> Sample:
-    """The mean of each user's own AUC, over the users who have rows of both kinds."""
-    # One order, by user and then by score, in which a user's rows start at `start`.
-    start = users.astype(np.int64) * len(scores)
-    keys = start + np.unique(scores, return_inverse=True)[1]
-    rivals = np.sort(keys[~responded])
-    below = (np.searchsorted(rivals, keys, "left") + np.searchsorted(rivals, keys, "right")) / 2
-    wins = below - np.searchsorted(rivals, start)
-    responses, others = (np.bincount(users, kind)[users] for kind in (responded, ~responded))
-    weights = (responded & (others > 0)) / np.maximum(responses, 1)
-    sample = mean(wins / np.maximum(others, 1), weights, users)
-    return sample._replace(support=len(np.unique(users[weights > 0])))
+def auc_within_users(scores: np.ndarray, responded: np.ndarray, users: np.ndarray) -> Statistic:
+    """Returns the mean of each user's own AUC, over the users who have rows of both kinds."""
+    # These keys order all rows by user and then by score. A user's keys begin at `first_key`.
+    first_key = users.astype(np.int64) * len(scores)
+    _, score_rank = np.unique(scores, return_inverse=True)
+    keys = first_key + score_rank
+
+    # A row wins against each row of its user with no response and a lower score. A tie counts half.
+    ignored = np.sort(keys[~responded])
+    below = (np.searchsorted(ignored, keys, "left") + np.searchsorted(ignored, keys, "right")) / 2
+    wins = below - np.searchsorted(ignored, first_key)
+
+    user_responses = np.bincount(users, responded)[users]
+    user_others = np.bincount(users, ~responded)[users]
+    weights = (responded & (user_others > 0)) / np.maximum(user_responses, 1)
+    statistic = weighted_mean(wins / np.maximum(user_others, 1), weights, users)
+    return statistic._replace(support=len(np.unique(users[weights > 0])))
 
 
-def _effective(weights: np.ndarray, users: np.ndarray) -> float:
-    """How many users of equal weight would be as good as these."""
+def _effective_users(weights: np.ndarray, users: np.ndarray) -> float:
+    """Returns how many users of equal weight would be as good as these."""
     sums = np.bincount(users, weights)
     return float(sums.sum() ** 2 / (sums**2).sum()) if sums.any() else 0.0

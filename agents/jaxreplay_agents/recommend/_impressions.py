@@ -1,17 +1,16 @@
 """A log of impressions in memory, in order of user and time."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
+from jaxreplay_agents._base.checks import require_at_least
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._base.pytrees import require_at_least
 from jaxreplay_agents.recommend._columns import Columns
-from jaxreplay_agents.recommend._vocabulary import EMPTY, Labels, Vocabulary
+from jaxreplay_agents.recommend._vocabulary import EMPTY, FeatureValue, Labels, Vocabulary
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +49,9 @@ class Impressions:
         )
 
     def earliest(self, share: float) -> "Impressions":
-        """That share of the rows, by time. Rows of one time stay together, on the later side.
+        """Returns that share of the rows, by time.
+
+        Rows of one time stay together, on the later side.
 
         A user who has later rows has not left, so their episode is truncated at the cut.
         """
@@ -71,79 +72,91 @@ class Impressions:
         return marked._take(np.flatnonzero(is_early))
 
     def episodes(self, *, max_history: int = 10, truncate: bool = False) -> Episodes:
-        """Each user's rows as an episode, ready to `fill` a buffer. An action is an item's code.
+        """Returns each user's rows as an episode, to `fill` a buffer. An action is an item's code.
 
         A user's last row is terminal. With `truncate`, or if they return after the cut of
         `earliest`, it is cut short and so bootstraps.
         """
-        return episodes(self, Vocabulary.of(self.item, self.features), max_history, truncate)
+        vocabulary = Vocabulary.of(self.item, self.features)
+        return to_episodes(self, vocabulary, max_history, truncate)
 
-    def latest(self, user: str | int) -> tuple[list[tuple[str, float]], dict[str, Any]]:
-        """A user's history and last user features, for `top`. Both are empty for a stranger."""
+    def latest(self, user: str | int) -> tuple[list[tuple[str, float]], dict[str, FeatureValue]]:
+        """Returns a user's history and last user features, for `top`.
+
+        Both are empty for a stranger.
+        """
         if self.user is None:
             raise InputError("this log was read without a user column.")
         rows = np.flatnonzero((self.user.names == str(user))[self.user.codes])
         history = list(zip(self.item.text(rows), self.reward[rows].tolist(), strict=True))
-        features = {}
-        for name in self.columns.user_features if history else ():
-            if isinstance(values := self.features[name], Labels):
-                features[name] = values.text(rows)[-1]
-            else:
-                features[name] = None if np.isnan(last := values[rows[-1]]) else float(last)
-        return history, features
+        if not history:
+            return [], {}
+        names = self.columns.user_features
+        return history, {name: _feature_at(self.features[name], rows[-1]) for name in names}
 
     def _take(self, rows: np.ndarray) -> "Impressions":
-        def take(values: Any) -> Any:
-            return None if values is None else values.take(rows)
-
+        """Returns a log of these rows, in this order."""
         names = ("user", "item", "time", "reward", "propensity", "returns_later")
-        features = {name: take(values) for name, values in self.features.items()}
-        taken = {name: take(getattr(self, name)) for name in names}
+        fields = {name: getattr(self, name) for name in names}
+        taken = {name: values.take(rows) for name, values in fields.items() if values is not None}
+        features = {name: values.take(rows) for name, values in self.features.items()}
         return dataclasses.replace(self, features=features, **taken)
 
 
+def _feature_at(values: np.ndarray | Labels, row: int) -> FeatureValue:
+    if isinstance(values, Labels):
+        return values.text(np.array([row]))[0]
+    return None if np.isnan(values[row]) else float(values[row])
+
+
 def episode_of(log: Impressions) -> np.ndarray:
-    """[rows]: the number of each row's episode, which never falls."""
+    """Returns the number of each row's episode, which never falls from one row to the next."""
     return np.arange(len(log)) if log.user is None else log.user.codes
 
 
-def episodes(
+def to_episodes(
     log: Impressions, vocabulary: Vocabulary, max_history: int, truncate: bool
 ) -> Episodes:
+    """Returns each user's rows as an episode, with items and labels numbered by the vocabulary."""
     require_at_least(1, max_history=max_history)
-    rows, episode = np.arange(len(log)), episode_of(log).astype(np.int64)
-    first = np.diff(episode, prepend=-1) > 0
-    last = np.roll(first, -1)
+    rows = np.arange(len(log))
+    episode = episode_of(log).astype(np.int64)
+    is_first = np.diff(episode, prepend=-1) > 0
+    is_last = np.roll(is_first, -1)
     action = log.item.among(vocabulary.items)
 
-    # The rows lie on a tape, with a gap before each episode. A history is a window on the tape.
-    place = rows + max_history * (episode + 1)
-    items = np.full(place[-1] + 1, EMPTY, np.int32)
-    rewards = np.zeros(place[-1] + 1, np.float32)
-    items[place], rewards[place] = action, log.reward
+    # All rows lie in one array, with `max_history` empty places before each episode. A state's
+    # history is then the window that ends just before some position.
+    position = rows + max_history * (episode + 1)
+    items = np.full(position[-1] + 1, EMPTY, np.int32)
+    items[position] = action
+    rewards = np.zeros(position[-1] + 1, np.float32)
+    rewards[position] = log.reward
     features = vocabulary.encode(log.features, len(log))
 
-    def state(end: np.ndarray, row: np.ndarray) -> dict[str, np.ndarray]:
+    def states(history_end: np.ndarray, row: np.ndarray) -> dict[str, np.ndarray]:
         return {
-            "items": sliding_window_view(items, max_history)[end - max_history],
-            "rewards": sliding_window_view(rewards, max_history)[end - max_history],
+            "items": sliding_window_view(items, max_history)[history_end - max_history],
+            "rewards": sliding_window_view(rewards, max_history)[history_end - max_history],
             **{name: values[row] for name, values in features.items()},
         }
 
     # Rows of one time were shown together, so none of them may see another's response.
-    later = first | (log.time != np.roll(log.time, 1))
-    end = np.maximum.accumulate(np.where(later, place, 0))
-    following = rows + ~last
-    stays = np.full(len(log), bool(truncate))
+    begins_a_time = is_first | (log.time != np.roll(log.time, 1))
+    history_end = np.maximum.accumulate(np.where(begins_a_time, position, 0))
+    next_row = np.where(is_last, rows, rows + 1)
+    next_history_end = np.where(is_last, position + 1, history_end[next_row])
+
+    user_stays = np.full(len(log), bool(truncate))
     if log.returns_later is not None:
-        stays |= log.returns_later
+        user_stays |= log.returns_later
     steps = jxr.Step(
-        obs=state(end, rows),
+        obs=states(history_end, rows),
         action=action,
         reward=log.reward,
-        next_obs=state(np.where(last, place + 1, end[following]), following),
-        terminated=last & ~stays,
-        truncated=last & stays,
+        next_obs=states(next_history_end, next_row),
+        terminated=is_last & ~user_stays,
+        truncated=is_last & user_stays,
     )
-    returns = np.add.reduceat(log.reward, rows[first], dtype=np.float64)
+    returns = np.add.reduceat(log.reward, rows[is_first], dtype=np.float64)
     return Episodes(steps, returns, len(log))

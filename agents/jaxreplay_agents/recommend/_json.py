@@ -7,16 +7,17 @@ import contextlib
 import io
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
 from jaxreplay import tables
+from jaxreplay_agents._base.aliases import JsonObject
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents.recommend._names import plain
+from jaxreplay_agents.recommend._names import normalize_name
 from jaxreplay_agents.recommend._sessions import Records, events, events_key
 
 _COMMENT = re.compile(r"^[ \t]*(#|//).*", re.MULTILINE)
@@ -24,7 +25,7 @@ _BLOCK_LINES = 2**12
 
 
 def is_json(start: str) -> bool:
-    """Whether a file's first lines open an object, or an array of objects."""
+    """Returns whether a file's first lines open an object, or an array of objects."""
     return bool(re.match(r"\s*(\[\s*([]{]|$)|{)", _COMMENT.sub("", start)))
 
 
@@ -40,6 +41,7 @@ class JsonLog:
         self._decoder = json.JSONDecoder(parse_int=str, parse_float=lambda x: x.replace(".", mark))
 
     def blocks(self) -> Iterator[pa.Table]:
+        """Yields the named fields of one block of rows after another."""
         for records in self._rows():
             keys = set().union(*records.values())
             yield pa.table({name: _column(records, keys, name) for name in self._names})
@@ -59,6 +61,7 @@ class JsonLog:
             yield records if key is None else events(file, records, key)
 
     def _array(self) -> Records:
+        """Returns the records of a file that is one array."""
         text = _COMMENT.sub("", "".join(tables.read_text(self._path)))
         try:
             array = self._decoder.decode(text)
@@ -70,6 +73,7 @@ class JsonLog:
         return {f"record {number}": record for number, record in enumerate(array, 1)}
 
     def _line_blocks(self) -> Iterator[Records]:
+        """Yields the records of a file that has one on each line, in blocks."""
         lines = itertools.chain.from_iterable(map(io.StringIO, tables.read_text(self._path)))
         filled = (
             (f"line {number}", line)
@@ -83,7 +87,7 @@ class JsonLog:
                 raise ValueError(f"{place} is not one JSON object.")
             yield dict(zip(block, found, strict=True))
 
-    def _objects(self, *lines: str) -> list[dict[str, Any]]:
+    def _objects(self, *lines: str) -> list[JsonObject]:
         """Returns an object for each line, or else none. One call for many is much the faster."""
         with contextlib.suppress(RecursionError, ValueError):
             found = self._decoder.decode(f"[{','.join(lines)}]")
@@ -93,13 +97,24 @@ class JsonLog:
 
 
 def _column(records: Records, keys: set[str], name: str) -> pa.Array:
-    values: list[Any] = [None] * len(records)
-    spellings = {key for key in keys if plain(key) == plain(name)}
-    for key in sorted(spellings, key=name.__eq__):  # The exact one comes last, and so wins.
+    """Returns each record's value of one field as text, under any spelling of the field's name."""
+    values: list[object] = [None] * len(records)
+    spellings = {key for key in keys if normalize_name(key) == normalize_name(name)}
+    # The exact spelling comes last, and so wins.
+    for key in sorted(spellings, key=lambda spelling: spelling == name):
+        # This is `record.get(key, value)` for each record, in a loop that runs in C.
         values = list(map(dict.get, records.values(), itertools.repeat(key), values))
     if set(map(type, values)) - {str, type(None)}:
-        for place, value in zip(records, values, strict=True):
-            if isinstance(value, list | dict):
-                raise ValueError(f"{place}: {name!r} is not one value.")
-        values = [json.dumps(v) if isinstance(v, bool | float) and v == v else v for v in values]
+        values = [
+            _as_text(value, place, name) for place, value in zip(records, values, strict=True)
+        ]
     return pa.array(values, pa.string(), from_pandas=True)  # NaN is null.
+
+
+def _as_text(value: object, place: str, name: str) -> object:
+    """Returns a bool or an infinity as text, and any other single value as it is."""
+    if isinstance(value, list | dict):
+        raise ValueError(f"{place}: {name!r} is not one value.")
+    if isinstance(value, bool | float) and not math.isnan(value):
+        return json.dumps(value)
+    return value

@@ -2,15 +2,16 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxreplay import tables
+from jaxreplay_agents._base.aliases import JsonObject
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.files import as_damaged, read_archive, write_archive
-from jaxreplay_agents.recommend._agent import shapes
 from jaxreplay_agents.recommend._columns import Columns
+from jaxreplay_agents.recommend._network import HostWeights, Sizes, param_shapes
+from jaxreplay_agents.recommend._old_models import migrated_model
 from jaxreplay_agents.recommend._vocabulary import Vocabulary
 
 MODEL_FORMAT = "jaxreplay-recommender"
@@ -18,16 +19,29 @@ _VERSION = 2
 
 
 class Model(NamedTuple):
+    """A trained recommender, apart from its settings.
+
+    Attributes:
+        columns: What its log was read with.
+        vocabulary: The items and the features that it knows.
+        scale: The unit of rewards, which is their deviation in the first log.
+        trained_until: The latest time that it has seen.
+        params: The network that recommends.
+        trial: A second network, which never trains on validation rows.
+        popularity: [items + 1]. Each item's smoothed mean reward, and last that of all rows.
+    """
+
     columns: Columns
     vocabulary: Vocabulary
-    scale: float  # The unit of rewards: their deviation in the first log.
-    trained_until: int  # The latest time that it has seen.
-    params: dict[str, np.ndarray]
-    trial: dict[str, np.ndarray]  # A second network, which never trains on validation rows.
-    popularity: np.ndarray  # [items + 1]: smoothed mean rewards, and last that of all rows.
+    scale: float
+    trained_until: int
+    params: HostWeights
+    trial: HostWeights
+    popularity: np.ndarray
 
 
-def save_model(path: Path, settings: dict[str, Any], losses: list[float], model: Model) -> None:
+def save_model(path: Path, settings: JsonObject, losses: list[float], model: Model) -> None:
+    """Writes a model's file, which replaces any at `path` atomically."""
     header = {
         "format": MODEL_FORMAT,
         "version": _VERSION,
@@ -39,12 +53,14 @@ def save_model(path: Path, settings: dict[str, Any], losses: list[float], model:
         "trained_until": model.trained_until,
         "compact_times": True,
     }
-    networks = {"params": model.params, "trial": model.trial}
-    arrays = {f"{key}/{name}": each[name] for key, each in networks.items() for name in each}
-    write_archive(path, header, arrays | {"popularity": model.popularity})
+    arrays = {f"params/{name}": array for name, array in model.params.items()}
+    arrays |= {f"trial/{name}": array for name, array in model.trial.items()}
+    arrays["popularity"] = model.popularity
+    write_archive(path, header, arrays)
 
 
-def load_model(path: Path) -> tuple[dict[str, Any], list[float], Model]:
+def load_model(path: Path) -> tuple[JsonObject, list[float], Model]:
+    """Returns the settings, the losses and the model in a file of any format so far."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Pass the one that the model was saved to.")
     header, arrays = read_archive(path, MODEL_FORMAT)
@@ -54,37 +70,26 @@ def load_model(path: Path) -> tuple[dict[str, Any], list[float], Model]:
             f"1 to {_VERSION}. Upgrade jaxreplay."
         )
     with as_damaged(path):
-        settings, vocabulary = header["settings"], Vocabulary(**header["vocabulary"])
-        sizes = (settings[name] for name in ("max_history", "embedding_size", "hidden_size"))
-        wanted = shapes(vocabulary, *sizes)
-        if header["version"] == 1:  # Its network gives the whole value.
-            added = ("item_priors", "item_shares", "reward_centre")
-            arrays |= {f"params/{name}": np.zeros(wanted[name]) for name in added}
-            arrays["params/trust"] = np.ones(1)
-            arrays |= {f"trial/{name}": arrays[f"params/{name}"] for name in wanted}
-        params, trial = (
-            {name: arrays[f"{key}/{name}"].astype(np.float32) for name in wanted}
-            for key in ("params", "trial")
+        settings = header["settings"]
+        vocabulary = Vocabulary(**header["vocabulary"])
+        sizes = Sizes._make(settings[name] for name in Sizes._fields)
+        shapes = param_shapes(vocabulary, sizes)
+        header, arrays = migrated_model(header, arrays, shapes)
+        model = Model(
+            columns=Columns(**header["columns"]),
+            vocabulary=vocabulary,
+            scale=float(header["scale"]),
+            trained_until=int(header["trained_until"]),
+            params=_network(arrays, "params", shapes),
+            trial=_network(arrays, "trial", shapes),
+            popularity=arrays["popularity"].reshape(len(vocabulary.items) + 1),
         )
-        popularity = arrays["popularity"].reshape(len(vocabulary.items) + 1)
-        if any(each[name].shape != wanted[name] for each in (params, trial) for name in wanted):
-            raise ValueError(f"Expected the shapes {wanted}.")
-        scale, until = float(header["scale"]), int(header["trained_until"])
-        until = until if header.get("compact_times") else _corrected(until)
-        columns = Columns(**header["columns"])
-        model = Model(columns, vocabulary, scale, until, params, trial, popularity)
         return settings, list(header["losses"]), model
 
 
-def _corrected(micros: int) -> int:
-    """Returns the time meant, if a date such as 2024013114 was stored as an epoch time."""
-    import pyarrow
-
-    for unit, least, limit in [(10**6, 0, 10**11), (1000, 10**11, 10**14), (1, 10**14, 10**17)]:
-        number, rest = divmod(micros, unit)
-        if not rest and least <= number < limit:
-            column = tables.Column("trained_until", pyarrow.array([number]), str)
-            [time] = tables.read_times(column, tables.NumberReader()).tolist()
-            if time != micros:
-                return time
-    return micros
+def _network(arrays: HostWeights, prefix: str, shapes: dict[str, tuple[int, ...]]) -> HostWeights:
+    """Returns one of a file's two networks. Raises unless it has these shapes."""
+    params = {name: arrays[f"{prefix}/{name}"].astype(np.float32) for name in shapes}
+    if any(params[name].shape != shape for name, shape in shapes.items()):
+        raise ValueError(f"Expected the shapes {shapes}.")
+    return params

@@ -7,35 +7,40 @@ from pathlib import Path
 from jaxreplay_agents._base.errors import InputError
 
 
-def plain(name: str) -> str:
-    """Without letter case, spaces or punctuation."""
+def normalize_name(name: str) -> str:
+    """Returns a name without letter case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", name).casefold() or name
 
 
-def find(path: Path, names: Sequence[str], fields: Sequence[str]) -> dict[str, int]:
-    """Where each name is, as it is spelled or else without regard to case and punctuation."""
+def find_columns(path: Path, names: Sequence[str], fields: Sequence[str]) -> dict[str, int]:
+    """Returns where each name is, as it is spelled or else regardless of case and punctuation."""
     places = {}
     for name in names:
         found = [place for place, field in enumerate(fields) if field == name]
-        found = found or [at for at, field in enumerate(fields) if plain(field) == plain(name)]
+        if not found:
+            wanted = normalize_name(name)
+            found = [place for place, field in enumerate(fields) if normalize_name(field) == wanted]
         if len(found) != 1:
-            shown = [fields[place] for place in found] or fields
-            listing = ", ".join(repr(field[:40]) for field in shown[:40]) or "none"
-            count = "more than one" if found else "no"
-            message = f"{path} has {count} column {name!r}. It has: {listing}."
-            if name.isdecimal():
-                message += (
-                    " If it has no header, pass --no-header or header=False, and count from 1."
-                )
-            elif "\N{REPLACEMENT CHARACTER}" in listing:
-                message += " Save the file as UTF-8."
-            raise InputError(message)
+            raise InputError(_why_not_found(path, name, fields, found))
         places[name] = found[0]
     return places
 
 
-def numbered(path: Path, names: Sequence[str], width: int) -> dict[str, int]:
-    """Where each column is, if the names count from 1."""
+def _why_not_found(path: Path, name: str, fields: Sequence[str], found: list[int]) -> str:
+    """Returns the message for a name that no field has, or that those at `found` all have."""
+    shown = [fields[place] for place in found] or fields
+    listing = ", ".join(repr(field[:40]) for field in shown[:40]) or "none"
+    count = "more than one" if found else "no"
+    message = f"{path} has {count} column {name!r}. It has: {listing}."
+    if name.isdecimal():
+        return f"{message} If it has no header, pass --no-header or header=False, and count from 1."
+    if "\N{REPLACEMENT CHARACTER}" in listing:
+        return f"{message} Save the file as UTF-8."
+    return message
+
+
+def numbered_columns(path: Path, names: Sequence[str], width: int) -> dict[str, int]:
+    """Returns where each column is, if the names are numbers that count from 1."""
     if not width:
         raise InputError(f"{path} has no rows.")
     last = max(map(int, names))

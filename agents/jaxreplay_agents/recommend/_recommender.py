@@ -5,31 +5,35 @@ import dataclasses
 import functools
 import logging
 import math
-import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxreplay._common.disk import PathLike
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents.recommend import _agent, _training
+from jaxreplay_agents._base.integers import INT32_MAX
 from jaxreplay_agents.recommend._columns import Columns
 from jaxreplay_agents.recommend._impressions import Impressions
 from jaxreplay_agents.recommend._model import Model, load_model, save_model
-from jaxreplay_agents.recommend._report import BY_POPULARITY, Report, report
+from jaxreplay_agents.recommend._network import Sizes, all_values
+from jaxreplay_agents.recommend._report import BY_POPULARITY, Report, make_report
+from jaxreplay_agents.recommend._starting_model import starting_model
+from jaxreplay_agents.recommend._training import TrainSettings, discount_helps, train_epochs
 from jaxreplay_agents.recommend._validation import Finding, validation_rows
-from jaxreplay_agents.recommend._vocabulary import EMPTY, UNKNOWN, Labels, Vocabulary
+from jaxreplay_agents.recommend._vocabulary import EMPTY, MISSING_WORDS, Labels, Vocabulary
 
 Id = str | int
 
 LOGGER = logging.getLogger("jaxreplay_agents.recommend")
 
-_DISCOUNT = 0.9  # What validation tries, unless the user has chosen.
+_TRIED_GAMMA = 0.9  # Validation tries this discount, unless the user has chosen one.
+_LARGEST_RATE = 1e6  # This bounds the learning rate and the weight decay.
 
-_values = jax.jit(_agent.values)
+_all_values = jax.jit(all_values)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -66,24 +70,25 @@ class Recommender:
 
     def __post_init__(self) -> None:
         if self.gamma is not None:
-            self.gamma = _bounded("gamma", self.gamma, 1)
+            self.gamma = _checked_float("gamma", self.gamma, 1)
         for name in ("epsilon", "epsilon_decay"):
-            setattr(self, name, _bounded(name, getattr(self, name), 1))
+            setattr(self, name, _checked_float(name, getattr(self, name), 1))
         for name in ("learning_rate", "weight_decay"):
-            setattr(self, name, _bounded(name, getattr(self, name), 1e6))
+            setattr(self, name, _checked_float(name, getattr(self, name), _LARGEST_RATE))
         for name in ("max_history", "embedding_size", "hidden_size"):
-            setattr(self, name, _whole(name, getattr(self, name)))
-        self.seed, self.truncate = _whole("seed", self.seed, least=0), bool(self.truncate)
+            setattr(self, name, _checked_int(name, getattr(self, name)))
+        self.seed = _checked_int("seed", self.seed, least=0)
+        self.truncate = bool(self.truncate)
 
     @property
     def columns(self) -> Columns:
-        """What its log was read with, and so how to read more."""
+        """Returns what the model's log was read with, and so how to read more."""
         return self._trained().columns
 
     @property
     def items(self) -> list[Id]:
-        """The items that it can recommend: integers if all of them are, or else text."""
-        return _typed(tuple(self._trained().vocabulary.items)).copy()
+        """Returns the items that it can recommend: integers if all of them are, or else text."""
+        return _as_ids(tuple(self._trained().vocabulary.items)).copy()
 
     def train(
         self,
@@ -106,53 +111,39 @@ class Recommender:
             callback: Called after each epoch with its number (from 1), `epochs`, its loss,
                 `epsilon`, and the share of this call that is done.
         """
-        epochs = _whole("epochs", epochs)
-        default = min(max(len(log) // 200, 16), 1024)
-        batch_size = _whole("batch_size", default if batch_size is None else batch_size)
-        steps = math.ceil(len(log) / batch_size)
-        if max_steps_per_epoch is not None:
-            steps = min(steps, _whole("max_steps_per_epoch", max_steps_per_epoch))
-
-        settings = _training.Settings(
-            gamma=_DISCOUNT,
-            max_history=self.max_history,
-            truncate=self.truncate,
-            learning_rate=self.learning_rate,
-            weight_decay=self.weight_decay,
-            epochs=epochs,
-            steps=steps,
-            batch_size=batch_size,
-        )
-        held = validation_rows(log)
-        sizes = (self.max_history, self.embedding_size, self.hidden_size)
-        start = _training.extended(self._model, log, held, sizes, self.seed)
+        settings = self._train_settings(len(log), epochs, max_steps_per_epoch, batch_size)
+        held_out = validation_rows(log)
+        sizes = Sizes(self.max_history, self.embedding_size, self.hidden_size)
+        start = starting_model(self._model, log, held_out, sizes, self.seed)
         key = jax.random.fold_in(jax.random.key(self.seed), len(self.losses))
+
         if self.gamma is None:
-            helps = _training.discount_helps(start, log, held, settings, key)
-            self.gamma = _DISCOUNT if helps else 0.0
+            helps = discount_helps(start, log, held_out, settings, key)
+            self.gamma = _TRIED_GAMMA if helps else 0.0
         gamma = 0.0 if log.user is None else self.gamma
-        results = _training.run(start, log, held, settings._replace(gamma=gamma), key)
+
+        results = train_epochs(start, log, held_out, settings._replace(gamma=gamma), key)
         for epoch, (model, loss, finding) in enumerate(results, 1):
             self._model = model
             self.losses.append(loss)
             self.epsilon *= self.epsilon_decay
             if callback is not None:
-                callback(epoch, epochs, loss, self.epsilon, epoch / epochs)
-            if epoch == epochs:
-                _advise(finding, gamma)
+                callback(epoch, settings.epochs, loss, self.epsilon, epoch / settings.epochs)
+            if epoch == settings.epochs:
+                _log_warnings(finding, gamma)
         return list(self.losses)
 
     def top(
         self,
         history: Iterable[tuple[Id, float]] = (),
-        features: Mapping[str, Any] | None = None,
+        features: Mapping[str, object] | None = None,
         *,
         k: int = 10,
         epsilon: float | None = None,
         seed: int | None = None,
         unseen: bool = False,
     ) -> list[tuple[Id, float]]:
-        """Up to `k` distinct items with their values, best first.
+        """Returns up to `k` distinct items with their values, best first.
 
         Args:
             history: Pairs of an item and the reward that it earned, oldest first.
@@ -161,53 +152,85 @@ class Recommender:
             seed: Repeats those choices. By default they are fresh.
             unseen: Leaves out every item of `history`, however long ago it was shown.
         """
-        model, k = self._trained(), _whole("k", k)
-        epsilon = _bounded("epsilon", self.epsilon if epsilon is None else epsilon, 1)
+        model = self._trained()
+        k = _checked_int("k", k)
+        epsilon = _checked_float("epsilon", self.epsilon if epsilon is None else epsilon, 1)
         pairs = list(history)
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise InputError("history must hold pairs of an item and its reward, like ('hat', 1).")
-        obs = _state(model.vocabulary, self.max_history, pairs, features or {})
-        values = np.asarray(_values(model.params, model.scale, obs))[0]
+        obs = _one_state(model.vocabulary, self.max_history, pairs, features or {})
+        values = np.asarray(_all_values(model.params, model.scale, obs))[0]
         ranked = np.argsort(-values, kind="stable")
         if unseen and pairs:
             seen = _labels([item for item, _ in pairs]).among(model.vocabulary.items)
             ranked = ranked[~np.isin(ranked, seen)]
-        waiting, rng = ranked.tolist(), np.random.default_rng(seed)
-        chosen = [
-            waiting.pop(rng.integers(len(waiting)) if explore else 0)
-            for explore in rng.random(min(k, len(waiting))) < epsilon
-        ]
+        chosen = _epsilon_greedy(ranked.tolist(), k, epsilon, seed)
         items = self.items
         return [(items[place], float(values[place])) for place in chosen]
 
     def evaluate(self, log: Impressions) -> Report:
         """Reports on the rows later than any it trained on. Earlier rows serve as history."""
-        return report(self._trained(), log, self.max_history, self.gamma or 0.0, self.epsilon)
+        return make_report(self._trained(), log, self.max_history, self.gamma or 0.0, self.epsilon)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes one file, which replaces any at `path` atomically."""
         fields = [field.name for field in dataclasses.fields(self) if field.init]
         settings = {name: getattr(self, name) for name in fields}
         save_model(Path(path), settings, self.losses, self._trained())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Recommender":
-        """A saved model, ready to recommend or to train further."""
+    def load(cls, path: PathLike) -> "Recommender":
+        """Returns a saved model, ready to recommend or to train further."""
         settings, losses, model = load_model(Path(path))
         try:
-            self = cls(**settings)
+            recommender = cls(**settings)
         except (TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged: {error}") from error
-        self.losses, self._model = losses, model
-        return self
+        recommender.losses = losses
+        recommender._model = model
+        return recommender
 
     def _trained(self) -> Model:
         if self._model is None:
             raise InputError("this recommender is untrained. Call train first.")
         return self._model
 
+    def _train_settings(
+        self, rows: int, epochs: int, max_steps_per_epoch: int | None, batch_size: int | None
+    ) -> TrainSettings:
+        """Returns the checked settings of a call of `train`, with the discount to validate."""
+        epochs = _checked_int("epochs", epochs)
+        if batch_size is None:
+            batch_size = min(max(rows // 200, 16), 1024)
+        batch_size = _checked_int("batch_size", batch_size)
+        steps = math.ceil(rows / batch_size)
+        if max_steps_per_epoch is not None:
+            steps = min(steps, _checked_int("max_steps_per_epoch", max_steps_per_epoch))
+        return TrainSettings(
+            gamma=_TRIED_GAMMA,
+            max_history=self.max_history,
+            truncate=self.truncate,
+            learning_rate=self.learning_rate,
+            weight_decay=self.weight_decay,
+            epochs=epochs,
+            steps_per_epoch=steps,
+            batch_size=batch_size,
+        )
 
-def _advise(finding: Finding, gamma: float) -> None:
+
+def _epsilon_greedy(ranked: list[int], k: int, epsilon: float, seed: int | None) -> list[int]:
+    """Returns up to `k` items: each the best that is left, or with probability `epsilon` any."""
+    rng = np.random.default_rng(seed)
+    remaining = list(ranked)
+    chosen = []
+    for explores in rng.random(min(k, len(remaining))) < epsilon:
+        index = rng.integers(len(remaining)) if explores else 0
+        chosen.append(remaining.pop(index))
+    return chosen
+
+
+def _log_warnings(finding: Finding, gamma: float) -> None:
+    """Warns if validation found no use in what was learned, or in the discount."""
     if not finding.trust:
         LOGGER.warning(BY_POPULARITY)
     if gamma and not finding.discount_helps:
@@ -218,20 +241,29 @@ def _advise(finding: Finding, gamma: float) -> None:
         )
 
 
-def _state(
-    vocabulary: Vocabulary, length: int, history: list[Any], features: Mapping[str, Any]
+def _one_state(
+    vocabulary: Vocabulary,
+    max_history: int,
+    history: Sequence[tuple[Id, float]],
+    features: Mapping[str, object],
 ) -> dict[str, np.ndarray]:
-    """A batch of one state."""
-    pairs = ([(None, 0)] * length + history)[-length:]
-    rewards = [_number(f"the reward of {item!r}", reward) for item, reward in pairs]
+    """Returns a user's state, as a batch of one."""
+    padding = [(None, 0)] * max_history
+    pairs = [*padding, *history][-max_history:]
+    rewards = [_finite(f"the reward of {item!r}", reward) for item, reward in pairs]
+
     known = [*vocabulary.numbers, *vocabulary.categories]
-    if unknown := [name for name in features if name not in known]:
-        raise InputError(f"the model has no feature {unknown[0]!r}. It has {known or 'none'}.")
-    columns: dict[str, Any] = {name: _labels([features.get(name)]) for name in known}
+    for name in features:
+        if name not in known:
+            raise InputError(f"the model has no feature {name!r}. It has {known or 'none'}.")
+    columns: dict[str, np.ndarray | Labels] = {}
+    for name in vocabulary.categories:
+        columns[name] = _labels([features.get(name)])
     for name in vocabulary.numbers:
         value = features.get(name)
-        unknown_value = str(value).strip().lower() in UNKNOWN  # Such as None and NaN.
-        columns[name] = np.array([np.nan if unknown_value else _number(repr(name), value)])
+        is_missing = str(value).strip().lower() in MISSING_WORDS  # None and NaN are among them.
+        columns[name] = np.array([np.nan if is_missing else _finite(repr(name), value)])
+
     return {
         "items": _labels([item for item, _ in pairs]).among(vocabulary.items)[None],
         "rewards": np.array([rewards], np.float32),
@@ -239,31 +271,34 @@ def _state(
     }
 
 
-def _labels(ids: list[Any]) -> Labels:
+def _labels(ids: Sequence[object]) -> Labels:
+    """Returns the user's ids as a column, in which None is an empty cell."""
     codes = [EMPTY if value is None else place for place, value in enumerate(ids)]
     return Labels(np.array(codes), np.array([str(value).strip() for value in ids], object))
 
 
 @functools.lru_cache(maxsize=4)
-def _typed(names: tuple[str, ...]) -> list[Id]:
-    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,19}", name) for name in names)
-    return [int(name) if whole else name for name in names]
+def _as_ids(names: tuple[str, ...]) -> list[Id]:
+    """Returns the names as integers if all of them spell one, and else as they are."""
+    all_integers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,19}", name) for name in names)
+    return [int(name) if all_integers else name for name in names]
 
 
-def _number(name: str, value: Any) -> float:
+def _finite(name: str, value: Any) -> float:
     with contextlib.suppress(TypeError, ValueError):
         if abs(float(value)) <= float(np.finfo(np.float32).max):
             return float(value)
     raise InputError(f"{name} is {value!r}, but it must be a finite number.")
 
 
-def _bounded(name: str, value: Any, most: float) -> float:
-    if not 0 <= _number(name, value) <= most:
+def _checked_float(name: str, value: object, most: float) -> float:
+    number = _finite(name, value)
+    if not 0 <= number <= most:
         raise InputError(f"{name} is {value}, but it must be from 0 to {most:g}.")
-    return float(value)
+    return number
 
 
-def _whole(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, int | np.integer) or not least <= value < 2**31:
+def _checked_int(name: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, int | np.integer) or not least <= int(value) <= INT32_MAX:
         raise InputError(f"{name} is {value!r}, but it must be a whole number from {least} up.")
     return int(value)

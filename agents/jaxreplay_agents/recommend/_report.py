@@ -1,25 +1,25 @@
 """How a model does on rows later than those it trained on, beside simpler policies."""
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents.recommend import _agent
+from jaxreplay_agents.recommend._batches import in_batches
 from jaxreplay_agents.recommend._estimates import (
-    FEWEST,
+    FEWEST_USERS,
     Estimate,
     auc,
     auc_within_users,
-    mean,
     off_policy,
+    weighted_mean,
 )
-from jaxreplay_agents.recommend._impressions import Impressions, episode_of, episodes
+from jaxreplay_agents.recommend._impressions import Impressions, episode_of, to_episodes
 from jaxreplay_agents.recommend._model import Model
-from jaxreplay_agents.recommend._scan import scan
+from jaxreplay_agents.recommend._network import States, Weights, all_values, item_value
 from jaxreplay_agents.recommend._vocabulary import UNSEEN
 
 BY_POPULARITY = (
@@ -58,14 +58,15 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """One sentence on the model's AUC against popularity's."""
+        """Returns one sentence on the model's AUC against popularity's."""
         if self.by_popularity:
             return BY_POPULARITY
         lead = self.auc["difference"]
         if lead.thin:
             return (
-                f"The data is too thin to tell: it takes {FEWEST} users who each have held-out "
-                f"rows with a response and without, or with no user ids, {FEWEST} rows of each."
+                f"The data is too thin to tell: it takes {FEWEST_USERS} users who each have "
+                "held-out rows with a response and without, or with no user ids, "
+                f"{FEWEST_USERS} rows of each."
             )
         if lead.low <= 0 <= lead.high:
             return "The data is too thin to tell the model from popularity."
@@ -93,70 +94,118 @@ class Report:
         return "\n".join(lines)
 
 
-def report(
+def make_report(
     model: Model, log: Impressions, max_history: int, gamma: float, epsilon: float
 ) -> Report:
+    """Returns the report on the log's rows that are later than those the model trained on."""
     rows = np.flatnonzero(log.time > model.trained_until)
     if not rows.size:
         raise InputError("no row is later than those the model trained on. Use log.earliest(0.8).")
-    steps = episodes(log, model.vocabulary, max_history, truncate=False).steps
-    later, action = log._take(rows), steps.action[rows]
-    users, reward, known = episode_of(later), later.reward, action >= 0
+    steps = to_episodes(log, model.vocabulary, max_history, truncate=False).steps
+    later = log._take(rows)
+    users = episode_of(later)
+    action = steps.action[rows]
     # Where every row earns something, as with ratings, a response is more than the mean.
-    responded = reward > (reward.mean() if (reward > 0).all() else 0)
-    place = np.where(known, action, len(model.vocabulary.items))  # Unseen items share the last.
-    shares = np.bincount(place, minlength=len(model.popularity)) / len(rows)
-    best, percentiles = scan(_rank, model.params, model.scale, steps.obs, rows, place, shares)
+    threshold = later.reward.mean() if (later.reward > 0).all() else 0
+    responded = later.reward > threshold
+    scores = _scores(model, steps.obs, rows, action, users=None if log.user is None else users)
 
-    # A value also tells who responds and when, which is no help in choosing an item. So items are
-    # only ever compared in one state: the row's own, or the first that is held out of its user.
-    if log.user is None:
-        _, rank, ties = np.unique(model.popularity[place], return_inverse=True, return_counts=True)
-        ours = auc(percentiles, responded, users)
-        theirs = auc((np.cumsum(ties) - ties / 2)[rank] / len(rows), responded, users)
-    else:
-        firsts = rows[np.searchsorted(users, users)]
-        (values,) = scan(_value, model.params, model.scale, steps.obs, firsts, action)
-        ours = auc_within_users(values, responded, users)
-        theirs = auc_within_users(model.popularity[place], responded, users)
+    compare = auc if log.user is None else auc_within_users
+    popularity_auc = compare(scores.popularity, responded, users)
     by_popularity = not model.params["trust"][0]
-    if by_popularity:
-        # It ranks by popularity. Rounding alone differs, and would pass for a significant lead.
-        ours = theirs
-    ranking = {"model": ours, "popularity": theirs, "difference": ours.minus(theirs)}
+    # A model that ranks by popularity differs from it by rounding, which would pass for a lead.
+    model_auc = popularity_auc if by_popularity else compare(scores.model, responded, users)
 
-    uniform = known / len(model.vocabulary.items)
-    policies = {
-        "model": (1 - epsilon) * (action == best) + epsilon * uniform,
-        "popularity": action == model.popularity[:-1].argmax(),
-        "uniform": uniform,
-    }
-    pairs = {} if log.propensity is None else {n: off_policy(later, p) for n, p in policies.items()}
+    ips, snips = _off_policy_rewards(model, later, action, scores.best_item, epsilon)
     return Report(
         rows=len(rows),
         responses=int(responded.sum()),
-        unseen=int((~known).sum()),
-        logged_reward=mean(reward, np.ones(len(rows)), users).estimate(users),
-        auc={name: sample.estimate(users) for name, sample in ranking.items()},
-        ips={name: ips for name, (ips, _) in pairs.items()},
-        snips={name: snips for name, (_, snips) in pairs.items()},
+        unseen=int((action < 0).sum()),
+        logged_reward=weighted_mean(later.reward, np.ones(len(rows)), users).estimate(users),
+        auc={
+            "model": model_auc.estimate(users),
+            "popularity": popularity_auc.estimate(users),
+            "difference": model_auc.minus(popularity_auc).estimate(users),
+        },
+        ips=ips,
+        snips=snips,
         gamma=0.0 if log.user is None else gamma,
         by_popularity=by_popularity,
     )
 
 
+class _Scores(NamedTuple):
+    """How each held-out row's item is rated. In a log without users, the scores are percentiles."""
+
+    model: np.ndarray
+    popularity: np.ndarray
+    best_item: np.ndarray  # The model would have shown this one.
+
+
+def _scores(
+    model: Model, obs: States, rows: np.ndarray, action: np.ndarray, users: np.ndarray | None
+) -> _Scores:
+    """Returns the scores of the items that these rows of the log showed.
+
+    A value also tells who responds and when, which is no help in choosing an item. So items are
+    only ever compared in one state: the row's own, or the first that is held out of its user.
+    """
+    # Unseen items share the last index of the popularity.
+    item_index = np.where(action >= 0, action, len(model.vocabulary.items))
+    popularity = model.popularity[item_index]
+    shares = np.bincount(item_index, minlength=len(model.popularity)) / len(rows)
+    best, percentiles = in_batches(_rank, model.params, model.scale, obs, rows, item_index, shares)
+    if users is None:
+        return _Scores(percentiles, _percentiles(popularity), best)
+    first_rows = rows[np.searchsorted(users, users)]
+    (values,) = in_batches(_value, model.params, model.scale, obs, first_rows, action)
+    return _Scores(values, popularity, best)
+
+
+def _off_policy_rewards(
+    model: Model, log: Impressions, action: np.ndarray, best: np.ndarray, epsilon: float
+) -> tuple[dict[str, Estimate], dict[str, Estimate]]:
+    """Returns three policies' IPS and self-normalized estimates, or none without propensities.
+
+    Args:
+        action: The item that each row showed.
+        best: The item that the model would have shown.
+    """
+    if log.propensity is None:
+        return {}, {}
+    uniform = (action >= 0) / len(model.vocabulary.items)
+    probabilities = {
+        "model": (1 - epsilon) * (action == best) + epsilon * uniform,
+        "popularity": action == model.popularity[:-1].argmax(),
+        "uniform": uniform,
+    }
+    ips = {}
+    snips = {}
+    for name, probability in probabilities.items():
+        ips[name], snips[name] = off_policy(log, probability)
+    return ips, snips
+
+
+def _percentiles(scores: np.ndarray) -> np.ndarray:
+    """Returns the share of the scores that lie below each, where a tie counts half."""
+    _, rank, ties = np.unique(scores, return_inverse=True, return_counts=True)
+    return (np.cumsum(ties) - ties / 2)[rank] / len(scores)
+
+
 @jax.jit
-def _value(params: _agent.Params, scale: float, obs: _agent.State, item: jax.Array) -> Any:
-    return (_agent.value_of(params, scale, obs, item),)
+def _value(params: Weights, scale: float, obs: States, item: jax.Array) -> tuple[jax.Array]:
+    return (item_value(params, scale, obs, item),)
 
 
 @jax.jit
 def _rank(
-    params: _agent.Params, scale: float, obs: _agent.State, place: jax.Array, shares: jax.Array
+    params: Weights, scale: float, obs: States, item_index: jax.Array, shares: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Each state's best item, and the share of shown items that it ranks below the row's own."""
-    values = _agent.values(params, scale, obs)
-    unseen = _agent.value_of(params, scale, obs, jnp.full_like(place, UNSEEN))
-    table = jnp.column_stack([values, unseen])
-    own = jnp.take_along_axis(table, place[:, None], axis=1)
-    return jnp.argmax(values, axis=1), ((jnp.sign(own - table) + 1) / 2 * shares[None]).sum(axis=1)
+    """Returns each state's best item, and the share of shown items that rank below its row's."""
+    values = all_values(params, scale, obs)
+    unseen_value = item_value(params, scale, obs, jnp.full_like(item_index, UNSEEN))
+    table = jnp.column_stack([values, unseen_value])
+    own_value = jnp.take_along_axis(table, item_index[:, None], axis=1)
+    best = jnp.argmax(values, axis=1)
+    wins = (jnp.sign(own_value - table) + 1) / 2  # A tie counts half.
+    return best, (wins * shares[None]).sum(axis=1)

@@ -14,17 +14,23 @@ from jaxreplay import tables
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents.recommend import _json
 from jaxreplay_agents.recommend._columns import Columns, names_in
-from jaxreplay_agents.recommend._names import find, numbered, plain
+from jaxreplay_agents.recommend._names import find_columns, normalize_name, numbered_columns
+
+_PARQUET_START = b"PAR1"
+_PARQUET_BLOCK_ROWS = 2**18
+_SNIFFED_SIZE = 2**16  # So much of a text's start tells its format.
 
 
 class Table(NamedTuple):
-    cells: pa.Table  # The named columns, under the user's names.
-    locate: Callable[[int], str]  # From a row's index to its place, such as "line 4".
+    """The cells that were read from one file."""
+
+    cells: pa.Table  # It has the named columns, under the user's names.
+    locate: Callable[[int], str]  # It maps a row's index to its place, such as "line 4".
     usual_decimal: str = "."
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def errors_in(path: Path) -> Iterator[None]:
     """Turns a fault in a file into an `InputError` that starts with the file's name."""
     try:
         yield
@@ -42,12 +48,12 @@ def read_table(path: Path, columns: Columns, progress: bool) -> Table:
     if not path.is_file():
         raise InputError(f"{path} is {'not a file' if path.exists() else 'missing'}.")
     with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
+        is_parquet = file.read(len(_PARQUET_START)) == _PARQUET_START
     if is_parquet:
         cells = _gather(path, _parquet_blocks(path, names, columns.header), progress)
         return Table(cells, lambda row: f"row {row + 1}")
 
-    with contextlib.closing(tables.read_text(path, 2**16)) as texts:
+    with contextlib.closing(tables.read_text(path, _SNIFFED_SIZE)) as texts:
         start = next(texts, "")
     if "\0" in start[:1024]:
         raise InputError(f"{path} is not CSV, Parquet or JSON. If it is text, save it as UTF-8.")
@@ -61,12 +67,16 @@ def read_table(path: Path, columns: Columns, progress: bool) -> Table:
 
 def _read_csv(path: Path, names: Sequence[str], header: bool, progress: bool) -> Table:
     if header:
-        wanted = set(map(plain, names))
-        file = tables.CsvFile.with_header(path, lambda found: len(wanted & set(map(plain, found))))
-        places = find(path, names, file.names)
+        wanted = set(map(normalize_name, names))
+
+        def count_matches(found: Iterable[str]) -> int:
+            return len(wanted & set(map(normalize_name, found)))
+
+        file = tables.CsvFile.with_header(path, count_matches)
+        places = find_columns(path, names, file.names)
     else:
         file = tables.CsvFile.without_header(path, max(map(int, names)))
-        places = numbered(path, names, len(file.names))
+        places = numbered_columns(path, names, len(file.names))
     lines = []
 
     def blocks() -> Iterator[pa.Table]:
@@ -81,13 +91,17 @@ def _read_csv(path: Path, names: Sequence[str], header: bool, progress: bool) ->
 def _parquet_blocks(path: Path, names: Sequence[str], header: bool) -> Iterator[pa.Table]:
     with pyarrow.parquet.ParquetFile(path) as file:
         fields = file.schema_arrow.names
-        places = find(path, names, fields) if header else numbered(path, names, len(fields))
+        if header:
+            places = find_columns(path, names, fields)
+        else:
+            places = numbered_columns(path, names, len(fields))
         fields = [fields[place] for place in places.values()]
-        for block in file.iter_batches(2**18, columns=fields):
+        for block in file.iter_batches(_PARQUET_BLOCK_ROWS, columns=fields):
             yield pa.table([block[field] for field in fields], names=names)
 
 
 def _gather(path: Path, blocks: Iterable[pa.Table], progress: bool) -> pa.Table:
+    """Returns the blocks as one table. Raises if that has no rows."""
     parts = []
     with tqdm(
         desc=path.name, unit=" rows", unit_scale=True, delay=2, leave=False, disable=not progress

@@ -1,22 +1,26 @@
 """From log files to a filled buffer and a trained agent, in one call."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 
 import jaxreplay as jxr
+from jaxreplay._common.disk import PathLike
 from jaxreplay.datasets import Episodes
-from jaxreplay_agents._base.pytrees import require_at_least
+from jaxreplay_agents._base.aliases import PlainBuffer, ReplayState
+from jaxreplay_agents._base.checks import require_at_least
+from jaxreplay_agents._base.trees import tree_index
 from jaxreplay_agents._learners.iql import IQL
 from jaxreplay_agents._learners.networks import Actor, bounds_of
 from jaxreplay_agents._learners.td3bc import TD3BC
+from jaxreplay_agents._learners.transitions import DEFAULT_GAMMA
 from jaxreplay_agents._training.curve import Curve
 from jaxreplay_agents._training.driver import Progress, drive
 from jaxreplay_agents._training.offline import OfflineTrainer
 from jaxreplay_agents._training.policy import Policy
 from jaxreplay_agents._training.run import Run
-from jaxreplay_agents.robot._load import AnyPath, RobotEpisodes, load
+from jaxreplay_agents.robot._load import RobotEpisodes, load
 
 _AGENTS: dict[str, type[TD3BC | IQL]] = {"td3bc": TD3BC, "iql": IQL}
 
@@ -34,20 +38,20 @@ class Pretrained(NamedTuple):
     """
 
     episodes: RobotEpisodes
-    buffer: jxr.Buffer | jxr.TrajectoryBuffer
-    buffer_state: Any
+    buffer: PlainBuffer
+    buffer_state: ReplayState
     trainer: OfflineTrainer | None = None
     run: Run | None = None
     policy: Policy | None = None
 
 
 def pretrain(
-    paths: AnyPath | Iterable[AnyPath],
+    paths: PathLike | Iterable[PathLike],
     *,
     agent: Literal["td3bc", "iql"] | TD3BC | IQL | None = "td3bc",
     steps: int = 20_000,
     history: int = 1,
-    buffer: jxr.Buffer | jxr.TrajectoryBuffer | None = None,
+    buffer: PlainBuffer | None = None,
     seed: int = 0,
     progress: bool = True,
     **options: Any,
@@ -71,7 +75,9 @@ def pretrain(
             f"history is for the default buffer. Give yours view=NStep(history={history}) instead."
         )
     episodes = load(paths, progress=progress, **options)
-    learner = None if agent is None else _learner(agent, episodes.steps.action.shape[1])
+    learner = None
+    if agent is not None:
+        learner = _learner(agent, parts=episodes.steps.action.shape[1])
     if buffer is None:
         buffer = _default_buffer(episodes, history, learner)
     fill_key, key = jax.random.split(jax.random.key(seed))
@@ -82,29 +88,30 @@ def pretrain(
     trainer = OfflineTrainer(learner, buffer, steps=steps, batch_size=128)
     start = Progress.start([trainer.init(key, filled)])
     *_, end = drive(trainer, start, Curve(), bar=progress)
-    run = jax.tree.map(lambda leaf: leaf[0], end.runs)
+    run = tree_index(end.runs, 0)
     policy = Policy.from_run(trainer, run, limits=episodes.limits)
     return Pretrained(episodes, buffer, run.buffer_state, trainer, run, policy)
 
 
 def _learner(agent: str | TD3BC | IQL, parts: int) -> TD3BC | IQL:
-    unit = Actor([-1] * parts, [1] * parts)
+    """Returns the agent for actions of so many parts. Raises unless its bounds are -1 and 1."""
+    unit_actor = Actor([-1] * parts, [1] * parts)
     if isinstance(agent, str):
-        return _AGENTS[agent](unit)
-    if bounds_of(agent.network) != bounds_of(unit):
+        return _AGENTS[agent](unit_actor)
+    unit_bounds = bounds_of(unit_actor)
+    if bounds_of(agent.network) != unit_bounds:
         raise ValueError(
-            f"the agent has {bounds_of(agent.network)}, but a log is scaled to {bounds_of(unit)}. "
+            f"the agent has {bounds_of(agent.network)}, but a log is scaled to {unit_bounds}. "
             f"Give its Actor those bounds, and pass the robot's own as low= and high=."
         )
     return agent
 
 
-def _default_buffer(
-    episodes: Episodes, history: int, agent: TD3BC | IQL | None
-) -> jxr.Buffer | jxr.TrajectoryBuffer:
+def _default_buffer(episodes: Episodes, history: int, agent: TD3BC | IQL | None) -> PlainBuffer:
+    """Returns a uniform buffer with twice the room that the episodes need."""
     if history == 1:
         return jxr.uniform(2 * episodes.transitions)
     # A `Transition` brings its own discount, so the view must take the agent's.
-    gamma: Any = (agent or TD3BC).gamma
+    gamma = DEFAULT_GAMMA if agent is None else cast(float, agent.gamma)
     view = jxr.NStep(gamma=gamma, history=history)
     return jxr.TrajectoryBuffer(2 * (episodes.transitions + len(episodes) + history), view=view)

@@ -6,9 +6,10 @@ import numpy as np
 
 from jaxreplay_agents.robot._record import Record, number
 
-_LEAST_JUMP = 0.1  # In metres, or radians. Less may be a sensor's noise.
-# How many times a step at full speed makes a jump. Without a command, a robot only coasts.
-_WHEN_IDLE, _WHEN_DRIVEN = 1.5, 3.0
+_LEAST_JUMP = 0.1  # This is in metres or radians. Less may be a sensor's noise.
+# A change is a jump if it is so many times that of a step at full speed.
+_JUMP_WHEN_IDLE = 1.5  # Without a command, a robot only coasts.
+_JUMP_WHEN_DRIVEN = 3.0
 
 
 def find_resets(
@@ -30,11 +31,12 @@ def find_resets(
     widest_turn = _step_at_full_speed(turned, command[:, 1])
 
     is_idle = ~command.any(axis=1)
-    drifts = (moved > _WHEN_IDLE * longest_move) | (turned > _WHEN_IDLE * widest_turn)
+    jumps_if_idle = moved > _JUMP_WHEN_IDLE * longest_move
+    jumps_if_idle |= turned > _JUMP_WHEN_IDLE * widest_turn
     # On arrival, some loggers already give the distance to the next goal.
     arrives = np.array([terminal[step + 1] for step in commands])
-    leaps = (moved > _WHEN_DRIVEN * longest_move) & ~arrives
-    return set(steps[(is_idle & drifts) | leaps].tolist())
+    jumps_if_driven = (moved > _JUMP_WHEN_DRIVEN * longest_move) & ~arrives
+    return set(steps[(is_idle & jumps_if_idle) | jumps_if_driven].tolist())
 
 
 def _goal(record: Record) -> tuple[float, float]:
@@ -50,7 +52,7 @@ def _goal(record: Record) -> tuple[float, float]:
 
 
 def _step_at_full_speed(changes: np.ndarray, speeds: np.ndarray) -> float:
-    """Returns how much a fast step changes. A quartile, since some of them are resets."""
+    """Returns how much a fast step changes. It takes a quartile, since some steps are resets."""
     sizes = np.abs(speeds)
     is_fast = (sizes > sizes.max() / 2) & ~np.isnan(changes)
     if not is_fast.any():

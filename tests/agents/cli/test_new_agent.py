@@ -12,10 +12,10 @@ import pytest
 
 from jaxreplay_agents import load_policy
 from jaxreplay_agents._base.actions import Choices
-from jaxreplay_agents._learners.agent import AgentSpec, Recipe
 from jaxreplay_agents._learners.networks import NetworkSpec
+from jaxreplay_agents._learners.recipe import AgentSpec, Recipe
 from jaxreplay_agents._learners.registry import AGENTS
-from jaxreplay_agents._learners.updates import TrainState
+from jaxreplay_agents._learners.train_state import TrainState
 from jaxreplay_agents.cli import main
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -35,7 +35,7 @@ class Cloning:
     network: Logits
 
     def init(self, key, obs):
-        return TrainState.of(self.network.init(key, obs))
+        return TrainState.create(self.network.init(key, obs))
 
     def act(self, params, obs):
         return jnp.argmax(self.network.apply(params, obs), axis=1)

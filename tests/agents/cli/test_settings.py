@@ -10,7 +10,8 @@ import pytest
 import jaxreplay as jxr
 from jaxreplay_agents import load_policy
 from jaxreplay_agents._base.actions import Bounds, Choices
-from jaxreplay_agents._cli import old_runs
+from jaxreplay_agents._cli import migration
+from jaxreplay_agents._cli.record import Record
 from jaxreplay_agents._cli.settings import parse, settings_of, with_settings
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._learners.td3bc import action_coverage
@@ -96,7 +97,10 @@ def test_a_random_log_of_dicts_is_not_imitated(capsys):
 
 def test_a_run_of_the_first_release_goes_on_with_the_settings_of_then():
     flags, recipe = {"the command": "offline", "--steps": 9}, AGENTS["td3bc"].recipes["offline"]
-    settings = old_runs.completed({}, flags, recipe, (84, 84, 3), Bounds.of([0], [1]))
+    record = Record(arguments={}, flags=flags, settings={}, version=1)
+    settings = migration.with_all_settings(
+        record, recipe, (84, 84, 3), Bounds.of([0], [1])
+    ).settings
     then = {"bc_weight": 0.4, "hidden": [64, 64], "channels": [], "learning_rate": 3e-3, "steps": 9}
     assert settings.items() >= then.items()
 

@@ -11,7 +11,7 @@ from jaxreplay_agents import IQL, TD3BC, Actor
 from jaxreplay_agents._learners.actor_critic import ActorCriticState
 from jaxreplay_agents._learners.iql import advantage_weight, expectile_loss
 from jaxreplay_agents._learners.td3bc import actor_losses, smoothed
-from jaxreplay_agents._learners.updates import TrainState
+from jaxreplay_agents._learners.train_state import TrainState
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -39,7 +39,7 @@ def twins(first, second):
 
 
 def weights(params, target_params=None):
-    return TrainState.of(params)._replace(target_params=target_params or params)
+    return TrainState.create(params)._replace(target_params=target_params or params)
 
 
 def slope(network, layer):

@@ -11,7 +11,7 @@ import jaxreplay as jxr
 from jaxreplay_agents import SAC, Actor, OnlineTrainer, make_env
 from jaxreplay_agents._learners.actor_critic import ActorCriticState
 from jaxreplay_agents._learners.sac import squashed_gaussian
-from jaxreplay_agents._learners.updates import TrainState
+from jaxreplay_agents._learners.train_state import TrainState
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -47,10 +47,10 @@ def test_each_of_the_three_losses_follows_the_lower_critic_and_the_entropy():
     # The policy is so narrow around 0 that tanh does not bend it.
     entropy = math.log(math.tau * math.e) / 2 - 5
     state = ActorCriticState(
-        TrainState.of(linear(actions=([0], 0), log_std=([0], -5))),
+        TrainState.create(linear(actions=([0], 0), log_std=([0], -5))),
         # Online, Q = obs + 2 * action or 3 * obs. The targets are 5 * obs or 4 * obs.
-        TrainState.of(twins([1, 2], [3, 0]))._replace(target_params=twins([5, 0], [4, 0])),
-        log_temperature=TrainState.of(np.log(f32(0.5))),
+        TrainState.create(twins([1, 2], [3, 0]))._replace(target_params=twins([5, 0], [4, 0])),
+        log_temperature=TrainState.create(np.log(f32(0.5))),
     )
     # From 1 to 2 by the unit action 0.5, for a reward of 10. The first step terminates.
     ones, first = np.ones((ROWS, 1), f32), np.arange(ROWS) == 0
@@ -79,9 +79,9 @@ def test_layer_norm_reaches_the_critics_alone():
 def test_rlpd_moves_its_actor_once_in_its_updates_up_the_mean_of_the_critics():
     entropy = math.log(math.tau * math.e) / 2 - 5
     state = ActorCriticState(
-        TrainState.of(linear(actions=([0], 0), log_std=([0], -5))),
-        TrainState.of(twins([1, 2], [3, 0])),  # The lower has a slope of 2, and the mean of 1.
-        log_temperature=TrainState.of(np.log(f32(0.5))),
+        TrainState.create(linear(actions=([0], 0), log_std=([0], -5))),
+        TrainState.create(twins([1, 2], [3, 0])),  # The lower has a slope of 2, and the mean of 1.
+        log_temperature=TrainState.create(np.log(f32(0.5))),
     )
     ones = np.ones((ROWS, 1), f32)
     steps = jxr.Transition(ones, 3 * ones, ones[:, 0], ones[:, 0], ones)

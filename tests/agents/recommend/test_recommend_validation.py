@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from jaxreplay_agents.recommend import Columns, Recommender, read_impressions
-from jaxreplay_agents.recommend._validation import returns, validation_rows
+from jaxreplay_agents.recommend._validation import discounted_returns, validation_rows
 
 SEEDS = range(3)
 NOISE = "only adds noise"
@@ -34,7 +34,7 @@ def test_returns_are_discounted_sums_within_each_user(gamma):
         sum(gamma**ahead * each for ahead, each in enumerate(reward[row:][users[row:] == user]))
         for row, user in enumerate(users)
     ]
-    np.testing.assert_allclose(returns(reward, users, gamma), expected)
+    np.testing.assert_allclose(discounted_returns(reward, users, gamma), expected)
 
 
 def test_a_longer_log_validates_on_no_row_that_a_shorter_one_trained_on(read):

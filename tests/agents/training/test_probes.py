@@ -24,7 +24,7 @@ from jaxreplay_agents import (
 )
 from jaxreplay_agents._learners.networks import Critic
 from jaxreplay_agents._learners.r2d2 import unsquash
-from jaxreplay_agents._learners.updates import TrainState
+from jaxreplay_agents._learners.train_state import TrainState
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -12,7 +12,7 @@ from any_jax import since
 import jaxreplay as jxr
 from jaxreplay.testing import assert_in_place
 from jaxreplay_agents import DQN, IQL, Actor, OfflineTrainer, OnlineTrainer, make_env
-from jaxreplay_agents._learners.updates import TrainState
+from jaxreplay_agents._learners.train_state import TrainState
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -1,18 +1,18 @@
 """`jaxreplay train --init RUN`: starting from the policy that another run saved."""
 
-import operator
-from typing import Any
-
-import jax
-
 from jaxreplay_agents._base.actions import Actions
+from jaxreplay_agents._base.aliases import Params
 from jaxreplay_agents._base.errors import InputError
-from jaxreplay_agents._cli.settings import Settings, network_settings
-from jaxreplay_agents._learners.agent import Recipe
+from jaxreplay_agents._base.trees import tree_index
+from jaxreplay_agents._cli.settings import Settings, network_settings, settings_of
+from jaxreplay_agents._learners.agent import network_of
 from jaxreplay_agents._learners.networks import Actor, bounds_of
+from jaxreplay_agents._learners.recipe import Recipe
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._learners.sac import SAC
 from jaxreplay_agents._training.policy import Policy
+
+_FINE_TUNING_TEMPERATURE = 0.01  # It then rises only as far as the target entropy needs.
 
 
 def default_agent(policy: Policy) -> str:
@@ -24,10 +24,24 @@ def default_agent(policy: Policy) -> str:
 
 def settings_for(policy: Policy, recipe: Recipe, changes: Settings) -> Settings:
     """Returns the policy's network as settings, and defaults that spare what it has learned."""
-    agent: Any = recipe.agent
-    usual = network_settings(agent.network)
+    settings = _network_settings(policy, recipe, changes)
+    settings["epsilon"] = changes.get("final_epsilon", recipe.final_epsilon)
+    if isinstance(recipe.agent, SAC):
+        settings["temperature"] = _FINE_TUNING_TEMPERATURE
+    if not isinstance(policy.network, Actor):
+        defaults = settings_of(recipe, online=True)
+        lower_rate = defaults["learning_rate"] / 10
+        settings["learning_rate"] = max(lower_rate, defaults["final_learning_rate"])
+    settings["limits"] = policy.limits
+    return settings
+
+
+def _network_settings(policy: Policy, recipe: Recipe, changes: Settings) -> Settings:
+    """Returns the arguments of the policy's network. Raises unless this run can train that."""
+    network = network_of(recipe.agent)
+    usual = network_settings(network)
     saved = network_settings(policy.network)
-    is_same_class = type(agent.network) is type(policy.network)
+    is_same_class = type(network) is type(policy.network)
     needs_atoms = usual.get("atoms", 1) > 1
     has_atoms = saved.get("atoms", 1) > 1
     if not is_same_class or needs_atoms != has_atoms:
@@ -40,21 +54,16 @@ def settings_for(policy: Policy, recipe: Recipe, changes: Settings) -> Settings:
     for name in saved.keys() & changes.keys():
         if changes[name] != saved[name]:
             raise InputError(f"--init decides the network, whose {name} is {saved[name]}.")
-
-    fine_tuning: Settings = {"epsilon": changes.get("final_epsilon", recipe.final_epsilon)}
-    if isinstance(agent, SAC):
-        fine_tuning["temperature"] = 0.01  # It rises only as far as the target entropy needs.
-    if not isinstance(policy.network, Actor):
-        fine_tuning["learning_rate"] = max(agent.learning_rate / 10, agent.final_learning_rate)
-    return saved | fine_tuning | {"limits": policy.limits}
+    return saved
 
 
 def tell_of_narrower_bounds(policy: Policy, actions: Actions) -> None:
+    """Prints a note if the policy does not use the environment's whole range of actions."""
     if isinstance(policy.network, Actor) and bounds_of(policy.network) != actions:
         print(f"The policy keeps its narrower {bounds_of(policy.network)}.")
 
 
-def params_for(policy: Policy, seed: int) -> Any:
+def params_for(policy: Policy, seed: int) -> Params:
     """Returns the parameters of the same seed. The policy's seeds repeat where it has too few."""
-    place = (seed - policy.first_seed) % policy.num_seeds
-    return jax.tree.map(operator.itemgetter(place), policy.params)
+    index = (seed - policy.first_seed) % policy.num_seeds
+    return tree_index(policy.params, index)
