@@ -73,7 +73,7 @@ def test_convert_writes_a_robot_s_commands_in_its_own_units(capsys):
     ],
     ids=range(11),
 )
-def test_a_mistake_gets_one_line_and_writes_nothing(capsys, command, message):
+def test_a_bad_log_command_gets_a_one_line_error_and_writes_nothing(capsys, command, message):
     (line,) = run(capsys, command, 2).err.removeprefix(WARNING).splitlines()
     assert message in line
     assert sorted(os.listdir()) == ["log.csv", "robot.yml"]

@@ -77,7 +77,7 @@ def test_a_log_of_random_aims_gives_a_policy_that_hits_in_gymnasium(capsys):
 
 
 @pytest.mark.slow
-def test_whole_torques_are_continuous_actions(capsys):
+def test_a_log_of_whole_number_torques_trains_as_continuous_actions(capsys):
     with np.load("a.npz") as log:
         np.savez("whole.npz", **{**log, "actions": np.resize([-2, 0, 1], (500, 1))})
     out = said(capsys, "offline whole.npz --steps 1 --out out")
@@ -131,7 +131,7 @@ def test_only_the_user_can_have_a_module_imported(capsys, monkeypatch):
     ],
     ids=range(8),
 )
-def test_a_mismatch_gets_one_line(capsys, command, message):
+def test_a_log_that_does_not_fit_the_env_or_agent_gets_a_one_line_error(capsys, command, message):
     (line,) = said(capsys, command, 2).splitlines()
     assert message in line
     assert not Path("runs").exists()

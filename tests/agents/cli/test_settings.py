@@ -36,7 +36,7 @@ def test_settings_reach_the_run_are_recorded_and_bind_a_resumed_one(capsys, writ
 @pytest.mark.parametrize(
     ("name", "command"), [(name, each) for name, spec in AGENTS.items() for each in spec.recipes]
 )
-def test_every_setting_of_every_agent_can_be_typed(name, command):
+def test_every_setting_of_every_agent_can_be_given_to_set(name, command):
     actions = Choices(2) if AGENTS[name].takes(Choices) else Bounds.of([0], [1])
     recipe, online = AGENTS[name].recipes[command]((4,), actions), command != "offline"
     defaults = settings_of(recipe, online=online)
@@ -77,7 +77,7 @@ def test_every_setting_of_every_agent_can_be_typed(name, command):
         ("--env FrozenLake-v1 --storage host --devices 2", "--devices needs an environment in JAX"),
     ],
 )
-def test_a_wrong_setting_gets_one_line(capsys, flags, message):
+def test_a_wrong_setting_gets_a_one_line_error(capsys, flags, message):
     assert main(["train", *flags.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
@@ -95,7 +95,7 @@ def test_a_random_log_of_dicts_is_not_imitated(capsys):
     assert load_policy("out").obs_shape == {"place": (2,), "speed": ()}
 
 
-def test_a_run_of_the_first_release_goes_on_with_the_settings_of_then():
+def test_a_run_of_the_first_release_resumes_with_that_releases_defaults():
     flags, recipe = {"the command": "offline", "--steps": 9}, AGENTS["td3bc"].recipes["offline"]
     record = Record(arguments={}, flags=flags, settings={}, version=1)
     settings = migration.with_all_settings(

@@ -1,3 +1,5 @@
+"""A policy file of any format opens and acts, and a damaged one is refused."""
+
 import dataclasses
 import json
 import os
@@ -116,7 +118,7 @@ def test_an_older_file_keeps_convolving_over_the_axes_that_it_was_trained_on(tmp
     np.testing.assert_array_equal(load_policy(tmp_path / "older.npz").act(obs), expected)
 
 
-def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
+def test_a_failed_save_leaves_the_old_policy_and_no_temporary_file(tmp_path, monkeypatch):
     (tmp_path / "policy.npz").write_bytes(b"old")
 
     def full_disk(descriptor):
@@ -141,24 +143,24 @@ def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
         ({"network": None}, "do not match its header"),
     ],
 )
-def test_a_wrong_header_is_explained(tmp_path, header, message):
+def test_a_policy_file_with_a_wrong_header_is_refused_with_the_reason(tmp_path, header, message):
     with pytest.raises(ValueError, match=message):
         load_policy(altered(tmp_path, header))
 
 
-def test_a_pickled_array_is_refused(tmp_path):
+def test_a_policy_file_with_a_pickled_array_is_refused(tmp_path):
     with pytest.raises(ValueError, match="not a jaxreplay policy"):
         load_policy(altered(tmp_path, extra=np.array([{}], object)))
 
 
 @pytest.mark.parametrize("length", [0, 10, 1000, -10])
-def test_a_file_cut_short_is_called_damaged(tmp_path, length):
+def test_a_policy_file_cut_short_is_called_damaged(tmp_path, length):
     (tmp_path / "policy.npz").write_bytes(FORMAT_1.read_bytes()[:length])
     with pytest.raises(ValueError, match="damaged"):
         load_policy(tmp_path)
 
 
-def test_a_wrong_observation_or_seed_is_refused():
+def test_a_policy_refuses_a_wrong_observation_or_seed():
     policy = load_policy(FORMAT_1)
     with pytest.raises(ValueError, match=r"shape \(8,\), but this policy takes \(4,\)"):
         policy.act(np.zeros(8))

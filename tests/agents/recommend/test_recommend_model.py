@@ -59,7 +59,7 @@ def trained(log, gamma):
 
 
 @pytest.mark.parametrize(("gamma", "quiet"), [(0, 0.5), (0.9, 0.5 + 0.9 * 2)])
-def test_values_are_those_worked_by_hand(log, gamma, quiet):
+def test_learned_item_values_match_those_worked_by_hand(log, gamma, quiet):
     model = trained(log, gamma)
     for history, land, expected in [
         ([], "DE", {LOUD: 1, QUIET: quiet}),
@@ -72,7 +72,7 @@ def test_values_are_those_worked_by_hand(log, gamma, quiet):
 
 
 @pytest.mark.slow
-def test_values_stay_sane_with_many_items_of_few_rows(tmp_path):
+def test_item_values_do_not_diverge_with_many_items_of_few_rows(tmp_path):
     # Half of the rows pay 1 whatever is shown, and a user leaves after each with probability 0.2.
     rng = np.random.default_rng(0)
     users, rows = np.cumsum(rng.random(4000) < 0.2), np.arange(4000)
@@ -96,7 +96,7 @@ def test_training_goes_on_from_a_file_and_calls_back_after_each_epoch(log, tmp_p
     assert calls == [(i, 10, losses[9 + i], 0.5**i, i / 10) for i in range(1, 11)]
 
 
-def test_going_on_adds_new_items_and_a_cap_shortens_the_epochs(log, path, tmp_path):
+def test_further_training_adds_new_items_and_a_cap_shortens_the_epochs(log, path, tmp_path):
     renamed = tmp_path / "renamed.csv"
     renamed.write_text(path.read_text().replace(str(LOUD), "new"))
     model = copy.deepcopy(trained(log, 0))
@@ -208,7 +208,7 @@ def documented_values(items, rewards, labels, numbers, path=FORMAT_1):
 
 
 @pytest.mark.parametrize("saved", TRAINED, ids=lambda path: path.stem)
-def test_a_saved_model_gives_the_answers_of_its_day_also_when_saved_again(saved, tmp_path):
+def test_an_old_model_file_gives_its_recorded_answers_also_when_saved_again(saved, tmp_path):
     Recommender.load(saved).save(tmp_path / "again")
     for model in map(Recommender.load, (saved, tmp_path / "again")):
         for history, features, answer in json.loads(saved.with_suffix(".json").read_text()):
@@ -300,7 +300,7 @@ def test_unseen_leaves_out_the_whole_history_and_changes_no_value(epsilon):
         (lambda model: model.top(k=0), "k is 0"),
     ],
 )
-def test_a_bad_argument_is_named(call, message):
+def test_the_recommender_names_a_bad_argument(call, message):
     with pytest.raises(ValueError, match=message):
         call(Recommender.load(FORMAT_1))
 

@@ -32,7 +32,7 @@ def tables(public_data):
     return public_data / "impressions"
 
 
-def test_ips_and_its_self_normalized_form_by_hand(read):
+def test_ips_and_its_self_normalized_form_match_a_case_worked_by_hand(read):
     log = read(
         [(0, "a", 0, 1, 0.25), (1, "b", 0, 0, 0.5), (2, "b", 0, 3, 0.5), (3, "a", 0, 0, 0.1)]
     )

@@ -119,7 +119,7 @@ def test_the_default_discount_earns_more_where_ads_wear_users_out(read, caplog, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gamma", [0, 0.9])
-def test_on_kuairand_it_is_no_worse_than_popularity(public_data, caplog, gamma):
+def test_the_recommender_is_no_worse_than_popularity_on_kuairand(public_data, caplog, gamma):
     columns = Columns(user="user_id", item="video_id", time="time_ms", click="is_click")
     log = read_impressions(public_data / "impressions" / "kuairand.parquet", columns)
     model = Recommender(gamma=gamma)

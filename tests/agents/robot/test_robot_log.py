@@ -1,3 +1,5 @@
+"""A robot's YAML log becomes the right transitions, or is refused with the place at fault."""
+
 import json
 import re
 
@@ -79,7 +81,7 @@ def test_no_range_is_left_out_when_the_bins_are_uneven():
         ({"collision": True, "goal": True}, 100),
     ],
 )
-def test_the_default_reward_by_hand(changes, reward):
+def test_the_default_reward_matches_cases_worked_by_hand(changes, reward):
     assert robot.default_reward(record(1, **changes), [0.75, -0.5]) == pytest.approx(reward)
 
 
@@ -155,7 +157,7 @@ SAVED_OTHERWISE = {
 
 
 @pytest.mark.parametrize("how", SAVED_OTHERWISE)
-def test_a_log_saved_otherwise_reads_as_the_clean_one(write, how):
+def test_a_log_in_another_yaml_style_or_encoding_reads_the_same(write, how):
     clean, other = robot.load(write(CLEAN)), robot.load(write(SAVED_OTHERWISE[how]))
     jax.tree.map(np.testing.assert_array_equal, clean.steps, other.steps)
 
@@ -221,7 +223,7 @@ def test_a_bad_log_names_the_file_the_place_and_the_fault(write, message):
         ({"action_from": "previous"}, 'action_from must be "next" or "same"'),
     ],
 )
-def test_a_fault_in_a_users_function_or_option_is_placed(write, options, message):
+def test_a_fault_in_a_users_function_or_option_says_where_it_lies(write, options, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         robot.load(write(CLEAN), **options)
 

@@ -101,7 +101,7 @@ def test_a_saved_policy_commands_within_the_limits_of_its_log(counted, tmp_path)
     assert np.abs(policy.act(far)).tolist() == [[1, 1], [1, 1]]
 
 
-def test_without_an_agent_it_only_fills_the_buffer_that_it_is_given(counted):
+def test_pretrain_without_an_agent_only_fills_the_buffer_that_it_is_given(counted):
     buffer = jxr.reservoir(4)
     done = robot.pretrain(counted, agent=None, buffer=buffer, **COUNTING)
     assert buffer.contents(done.buffer_state).data.obs.ravel().tolist() == [1, 2, 3, 7]
@@ -118,6 +118,6 @@ def test_without_an_agent_it_only_fills_the_buffer_that_it_is_given(counted):
         ({"buffer": jxr.uniform(3)}, "need a capacity of 4"),
     ],
 )
-def test_a_setting_that_cannot_work_is_refused(counted, options, message):
+def test_pretrain_refuses_a_setting_that_cannot_work(counted, options, message):
     with pytest.raises(ValueError, match=message):
         robot.pretrain(counted, **options, **COUNTING)

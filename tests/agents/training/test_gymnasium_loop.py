@@ -127,7 +127,7 @@ def test_episodes_under_way_are_restored_by_playing_them_again(count):
     np.testing.assert_equal(second.snapshot(), first.snapshot())
 
 
-def test_a_memory_counts_from_its_episodes_start():
+def test_a_recurrent_memory_starts_anew_with_each_episode():
     episodes, lengths = episodes_of(Film), np.zeros(4)
     for stepped in play(episodes, 30):
         lengths = np.where(stepped.steps.terminated, 0, lengths + 1)
@@ -157,7 +157,7 @@ def test_an_episode_that_does_not_repeat_from_its_seed_begins_anew():
         (spaces.Box(0, 9, (2, 1)), np.float32([1, 2]), [[1], [2]]),
     ],
 )
-def test_other_spaces_are_adapted_to_those_that_agents_take(monkeypatch, space, given, taken):
+def test_gymnasiums_spaces_are_adapted_to_those_that_agents_take(monkeypatch, space, given, taken):
     class Echo(gymnasium.Env):
         observation_space = spaces.Dict(pair=spaces.Tuple([spaces.Discrete(2)] * 2))
         action_space = space

@@ -1,3 +1,5 @@
+"""The compiled online and offline loops, in environments whose true values are known."""
+
 import dataclasses
 import functools
 
@@ -104,7 +106,7 @@ def test_priorities_become_the_td_errors():
     np.testing.assert_array_equal(stored.priority[updated], abs(stored.data.reward)[updated])
 
 
-def test_random_actions_thin_out_on_schedule():
+def test_the_share_of_random_actions_follows_the_epsilon_schedule():
     # Frozen values always pick action 0, so action 1 comes with probability epsilon / 2.
     stored = jxr.prioritized(4000).contents(swept()["frozen"][0].buffer_state)
     by_quarter = np.reshape(stored.data.action, (4, -1)).mean(axis=1)
@@ -132,7 +134,7 @@ def viewed():
     return trainer, run
 
 
-def test_the_same_loop_learns_from_transitions_with_their_discount():
+def test_the_online_loop_learns_from_transitions_with_their_discount():
     np.testing.assert_allclose(table(viewed()[1]), true_values(0.75), atol=0.02)
 
 
@@ -157,7 +159,7 @@ def test_a_run_goes_on_from_the_agent_and_the_buffer_of_another():
     assert int(trainer.buffer.stats(run.buffer_state).added) == 2 * 4000
 
 
-def test_the_same_loop_learns_on_two_devices():
+def test_the_online_loop_learns_on_two_devices():
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
     trainer = probe_trainer(jxr.Sharded(jxr.uniform(200), mesh, "data"), final_epsilon=0.5)
     run, _ = trainer.advance(trainer.init(KEY), trainer.iterations)
@@ -229,7 +231,7 @@ def test_the_training_loop_never_copies_the_store(vmapped):
     assert_in_place(advance, run)
 
 
-def test_a_chance_above_one_is_refused():
+def test_an_epsilon_above_one_is_refused_for_discrete_actions():
     with pytest.raises(ValueError, match="epsilon is 5, but as a chance"):
         OnlineTrainer(DQN(TABLE), jxr.uniform(8), Probe(), steps=10, epsilon=5)
 

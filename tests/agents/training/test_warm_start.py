@@ -60,7 +60,7 @@ def test_another_kind_of_agent_starts_with_the_same_actions_and_scaling(first, s
     chex.assert_trees_all_equal(online.init(KEY, run).agent_state, run.agent_state)
 
 
-def test_a_start_with_another_network_names_the_layer():
+def test_a_warm_start_from_another_network_names_the_layer_that_differs():
     _, start = offline_run(IQL(ACTOR))
     online = OnlineTrainer(SAC(Actor([-2], [2], (5,))), BUFFER, make_env("Pendulum-v1"), steps=16)
     with pytest.raises(
@@ -141,7 +141,7 @@ def test_a_policy_that_would_load_as_damaged_is_not_saved(change, message):
         ("--env Pendulum-v1 --set hidden=8", "--init decides the network, whose hidden is (4,)"),
     ],
 )
-def test_a_start_that_does_not_fit_gets_one_line(capsys, flags, message):
+def test_an_init_policy_that_does_not_fit_gets_a_one_line_error(capsys, flags, message):
     Policy.from_run(*offline_run(IQL(ACTOR))).save("policy.npz")
     (line,) = said(capsys, f"train --init policy.npz {flags}", 2).splitlines()
     assert message in line

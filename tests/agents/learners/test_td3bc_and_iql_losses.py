@@ -119,7 +119,7 @@ def test_iql_value_and_actor_follow_the_advantage_under_the_lower_target_critic(
     assert slope(state.actor, "actions") == pytest.approx(pull, rel=1e-4)
 
 
-def test_iql_weights_are_capped_and_its_errors_lopsided():
+def test_iql_caps_its_advantage_weights_and_weighs_errors_by_the_expectile():
     np.testing.assert_allclose(advantage_weight(f32([0, 1e30]), 0.5), [1, 100], rtol=1e-5)
     assert expectile_loss(f32([2, -2]), 0.75).tolist() == [3, 1]
 
@@ -168,7 +168,7 @@ def test_training_leaves_the_standardization_alone():
     ("low", "high", "message"),
     [([0, 0], [1], r"low has shape \(2,\)"), ([1], [0], "low <= high"), ([0], [np.inf], "finite")],
 )
-def test_bad_bounds_are_refused(low, high, message):
+def test_an_actor_refuses_bad_bounds(low, high, message):
     with pytest.raises(ValueError, match=message):
         Actor(low, high)
 

@@ -1,3 +1,5 @@
+"""`train`, `offline` and `evaluate` from end to end, and how they refuse bad input."""
+
 import csv
 import re
 import runpy
@@ -61,7 +63,7 @@ def test_train_learns_and_writes_a_run_that_evaluate_reproduces(capsys):
 
 
 @pytest.mark.slow
-def test_offline_far_outdoes_the_real_log(capsys, control_data):
+def test_offline_policy_far_outdoes_the_real_log_that_it_learned_from(capsys, control_data):
     jax.config.update("jax_disable_most_optimizations", False)  # This one runs long.
     log = str(control_data / "cartpole.h5")
     assert main(["offline", log, "--env", "CartPole-v0", "--out", "out"]) == 0
@@ -97,7 +99,7 @@ def test_a_run_replaces_only_an_earlier_run_and_a_failed_one_replaces_nothing(ca
 
 
 @pytest.mark.slow
-def test_ctrl_c_keeps_what_was_learned(capsys, monkeypatch):
+def test_ctrl_c_during_training_still_writes_the_policy(capsys, monkeypatch):
     advance, handler = driver._advance, signal.getsignal(signal.SIGINT)
 
     def interrupted(*args):
@@ -158,7 +160,7 @@ def test_evaluate_refuses_an_environment_of_another_shape(capsys):
         ("evaluate text", "not a jaxreplay policy"),
     ],
 )
-def test_a_mistake_gets_one_line_and_leaves_nothing_behind(capsys, command, message):
+def test_a_bad_command_line_gets_a_one_line_error_and_leaves_no_files(capsys, command, message):
     Path("text").write_text("mine")
     assert message in refusal(capsys, *command.split())
     assert list(Path().iterdir()) == [Path("text")]

@@ -1,3 +1,5 @@
+"""The built-in environments and gymnax's take the same steps as their originals."""
+
 import dataclasses
 import functools
 import sys

@@ -83,7 +83,7 @@ def test_bounds_that_stand_for_infinity_are_refused_before_any_step(capsys, monk
     assert received == []
 
 
-def test_an_environment_in_jax_with_such_bounds_is_refused_too():
+def test_a_jax_environment_whose_bounds_stand_for_infinity_is_refused():
     class Wide(type(make_env("Pendulum-v1"))):
         action_bounds = ((-1e30,), (1e30,))
 

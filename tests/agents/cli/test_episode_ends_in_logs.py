@@ -25,7 +25,7 @@ def transitions():
     return json.loads(Path("out/summary.json").read_text())["log"]["transitions"]
 
 
-def test_inspect_says_what_was_concluded(capsys):
+def test_inspect_says_what_it_concluded_about_a_logs_episode_ends(capsys):
     cartpole_log(done="001 01 001")
     facts = json.loads(said(capsys, "inspect log.npz --json"))
     (note,) = facts["notes"]
