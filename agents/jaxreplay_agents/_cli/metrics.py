@@ -81,8 +81,7 @@ class MetricsLog:
             table.rename(earlier)
         remove_matching(self._folder / _TENSORBOARD, "seed-*/events.out.tfevents.*")
         if self._tensorboard:
-            # The writer takes a path with a colon for a URL of cloud storage, unless that is
-            # absolute.
+            # The writer takes a relative path with a colon for a URL of cloud storage.
             folder = (self._folder / _TENSORBOARD).absolute()
             make_writer = require_tensorboard()
             self._writers = [make_writer(str(folder / f"seed-{seed}")) for seed in self._seeds]

@@ -21,7 +21,8 @@ Optimizer: TypeAlias = optax.GradientTransformation | None
 class CountingState(NamedTuple):
     """The state of a user's optimizer, with the count of updates that Adam's has of its own."""
 
-    count: Any  # int32[]. The name hides `tuple.count`, so no other type passes a type checker.
+    # The name hides `tuple.count`, so a type checker would refuse `jax.Array`.
+    count: Any  # int32[]
     inner: optax.OptState
 
 

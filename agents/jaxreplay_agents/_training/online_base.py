@@ -127,11 +127,11 @@ class OnlineTrainerBase:
         untrained = self.agent.init(key, tree_index(obs, slice(1)))
         if start is None:
             return untrained
-        if isinstance(self.agent, SupportsWarmStart) and not is_same_kind(
-            untrained, start.agent_state
-        ):
-            return self.agent.warm_start(untrained, start.params)
-        return start.agent_state
+        if not isinstance(self.agent, SupportsWarmStart):
+            return start.agent_state
+        if is_same_kind(untrained, start.agent_state):
+            return start.agent_state
+        return self.agent.warm_start(untrained, start.params)
 
     def _buffer_state(self, example: jxr.Step, start: Run | None) -> ReplayState:
         """Returns an empty buffer's state, or one with the steps of `start`."""
@@ -161,6 +161,7 @@ class OnlineTrainerBase:
         return space.explore(key, actions, self._epsilon_at(progress)), next_memory
 
     def _epsilon_at(self, progress: jax.Array) -> jax.Array:
+        """Returns how much to explore, which falls over the first `exploration_share` of the run."""
         default_first, default_last = (0.0, 0.0) if isinstance(self.agent, SAC) else (1.0, 0.1)
         first = default_first if self.epsilon is None else self.epsilon
         last = default_last if self.final_epsilon is None else self.final_epsilon

@@ -7,8 +7,8 @@ import numpy as np
 from jaxreplay_agents.robot._record import Fields, finite, flag, number, require, vector
 
 _BINS = 20
-_NO_RETURN_RANGE = 7.0  # In metres, this stands for a ray that hit nothing.
-_SAFE_RANGE = 1.35  # In metres. A nearer obstacle costs reward.
+_NO_RETURN_RANGE = 7.0  # A ray that hit nothing counts as so many metres.
+_SAFE_RANGE = 1.35  # An obstacle nearer than so many metres costs reward.
 
 
 def default_state(record: Fields) -> tuple[np.ndarray, bool]:
