@@ -1,7 +1,6 @@
 """What the two online loops share: their hyperparameters, exploration and the stored step."""
 
 import dataclasses
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +34,8 @@ from jaxreplay_agents._learners.train_state import anneal
 from jaxreplay_agents._learners.warm_start import is_same_kind
 from jaxreplay_agents._training.buffers import check_buffer, view_of
 from jaxreplay_agents._training.run import Run
+
+_MIXED_NEEDS_A_START = "A Mixed needs a run to start from, whose buffer is its second."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +123,7 @@ class OnlineTrainerBase:
     def _agent_state(self, key: jax.Array, obs: Observation, start: Run | None) -> AgentState:
         """Returns an untrained agent's state, or one that goes on from the agent of `start`."""
         if start is None and isinstance(self.buffer, jxr.Mixed):
-            raise ValueError("A Mixed needs a run to start from, whose buffer is its second.")
+            raise ValueError(_MIXED_NEEDS_A_START)
         # It sees one observation, since how little the first ones vary is no guide to the rest.
         untrained = self.agent.init(key, tree_index(obs, slice(1)))
         if start is None:
@@ -136,7 +137,9 @@ class OnlineTrainerBase:
     def _buffer_state(self, example: jxr.Step, start: Run | None) -> ReplayState:
         """Returns an empty buffer's state, or one with the steps of `start`."""
         if start is None or start.buffer_state is None:
-            return cast(PlainBuffer, self.buffer).init(example)
+            if isinstance(self.buffer, jxr.Mixed):
+                raise ValueError(_MIXED_NEEDS_A_START)
+            return self.buffer.init(example)
         if isinstance(self.buffer, jxr.Mixed) and not isinstance(start.buffer_state, tuple):
             # The one buffer of `start` becomes the second of the mix.
             return self._online_buffer.init(example), start.buffer_state

@@ -187,6 +187,13 @@ def test_fine_tuning_on_a_mix_learns_from_both_buffers_and_keeps_the_log():
     assert int(shown.stats(run.buffer_state[1]).added) == 2
 
 
+def test_a_mix_refuses_to_start_from_a_run_without_a_buffer():
+    start = probe_trainer(jxr.uniform(8)).init(KEY)._replace(buffer_state=None)
+    trainer = probe_trainer(jxr.Mixed([jxr.uniform(8), jxr.uniform(8)]))
+    with pytest.raises(ValueError, match="A Mixed needs a run to start from, whose buffer"):
+        trainer.init(KEY, start)
+
+
 @jax.tree_util.register_static
 class Steady:
     """Always pushes with a torque of 1."""
