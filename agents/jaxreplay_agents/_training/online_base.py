@@ -164,7 +164,7 @@ class OnlineTrainerBase:
         return space.explore(key, actions, self._epsilon_at(progress)), next_memory
 
     def _epsilon_at(self, progress: jax.Array) -> jax.Array:
-        """Returns how much to explore, which falls over the first `exploration_share` of the run."""
+        """Returns how much to explore, which falls over the run's `exploration_share`."""
         default_first, default_last = (0.0, 0.0) if isinstance(self.agent, SAC) else (1.0, 0.1)
         first = default_first if self.epsilon is None else self.epsilon
         last = default_last if self.final_epsilon is None else self.final_epsilon
