@@ -1,26 +1,25 @@
 """Checks what XLA's TPU and H100 compilers make of our steps and flashbax's. Nothing is timed.
 
-It keeps the figures for this JAX, rewrites their table in docs/performance.md, and fails if one
-misses its limit. Name some groups of checks to run and replace only those. With `--check` it writes
-nothing, and fails if a figure is worse than the one that is kept.
+It records the figures for this JAX, rewrites their tables, and fails if one misses its limit. Name
+some groups of checks to run and replace only those. With `--check` it writes nothing, and fails if
+a figure is worse than the recorded one.
 """
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pages
 import steps
 from compiled import Compiled, Step, placed, tpu_mesh
 from jax import ShapeDtypeStruct as Spec
-from race import newest_first
+from pages import CompilerFigure as Figure
 from steps import ADDED, VECTOR_STEP, VECTORS, ours, theirs
 
 import jaxreplay as jxr
@@ -28,8 +27,6 @@ from jaxreplay._backend import cpu
 from jaxreplay._buffers import buffer_core
 
 TPU, GPU, CAPACITY = "tpu-v5e", "h100", 2**20
-RESULTS = Path(__file__).with_name("results") / "compilers"
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 ITEMS = {
     "100,000 of uint8[84, 84, 4]": (100_000, Spec((84, 84, 4), jnp.uint8)),
     "40,000 of uint8[224, 224, 3]": (40_000, Spec((224, 224, 3), jnp.uint8)),
@@ -40,18 +37,6 @@ ITEMS = {
     "2^20 of uint8[9]": (CAPACITY, Spec((9,), jnp.uint8)),
     "2^20 of vectors": (CAPACITY, VECTORS),
 }
-
-
-class Figure(NamedTuple):
-    table: str
-    case: str
-    ours: float
-    limit: float | None
-    flashbax: float | str | None = None
-
-    @property
-    def missed(self) -> bool:
-        return self.limit is not None and self.ours > self.limit
 
 
 def memory() -> Iterator[Figure]:
@@ -114,7 +99,7 @@ def launches() -> Iterator[Figure]:
     def count(step: Step) -> int:
         return Compiled(step.looped(), GPU).launches
 
-    table, weighted = "H100: kernel launches in a step", jxr.Prioritized()
+    table = pages.LAUNCHES
     step = ours(jxr.uniform(CAPACITY), VECTORS, update=False)
     yield Figure(table, "Uniform", count(step), 11, count(theirs(CAPACITY, VECTORS, tree=None)))
     step, other = ours(jxr.prioritized(CAPACITY), VECTORS), theirs(CAPACITY, VECTORS, tree="gpu")
@@ -124,7 +109,7 @@ def launches() -> Iterator[Figure]:
         ("Trajectories, prioritized", 1, "gpu", 38),
         ("Trajectories, prioritized, 3 steps", 3, "gpu", 38),
     ):
-        sampler = weighted if tree else jxr.Uniform()
+        sampler = jxr.Prioritized() if tree else jxr.Uniform()
         buffer = jxr.TrajectoryBuffer(CAPACITY, num_envs=ADDED, view=jxr.NStep(n), sampler=sampler)
         other = theirs(CAPACITY, VECTOR_STEP, tree=tree, window=n + 1)
         yield Figure(
@@ -224,41 +209,10 @@ GROUPS = {
 }
 
 
-def page(runs: list[dict[str, Any]]) -> str:
-    def cell(figure: Figure | None) -> str:
-        if figure is None:
-            return "not compiled"
-        ours = f"**{figure.ours:g}, missed**" if figure.missed else f"{figure.ours:g}"
-        return ours if figure.flashbax is None else f"{ours} (flashbax: {figure.flashbax})"
-
-    tables: dict[str, dict[str, dict[int, Figure]]] = {}
-    for group in GROUPS:
-        for number, run in enumerate(runs):
-            for figure in map(Figure._make, run.get(group, [])):
-                tables.setdefault(figure.table, {}).setdefault(figure.case, {})[number] = figure
-    lines = []
-    for table, cases in tables.items():
-        head = [table, "Limit", *(f"JAX {run['jax']}" for run in runs)]
-        lines += ["", f"| {' | '.join(head)} |", "|---" * len(head) + "|"]
-        for case, row in cases.items():
-            limits = dict.fromkeys(f"{f.limit:g}" for f in row.values() if f.limit is not None)
-            cells = (cell(row.get(number)) for number in range(len(runs)))
-            lines.append(f"| {' | '.join([case, ' / '.join(limits), *cells])} |")
-    return "\n".join(lines)
-
-
-def record(file: Path, run: dict[str, Any]) -> None:
-    file.write_text(json.dumps(run).replace("], [", "],\n[") + "\n")
-    tables = page([json.loads(each.read_bytes()) for each in newest_first(RESULTS)])
-    between = r"(?s)(?<=<!-- compilers -->\n).*(?=<!-- end of compilers -->)"
-    text = re.sub(between, lambda _: f"{tables}\n\n", PAGE.read_text(encoding="utf-8"))
-    PAGE.write_text(text, encoding="utf-8")
-
-
-def held_to_kept(figure: Figure, kept: list[Any]) -> Figure:
-    """Returns the figure, with the one that is kept for its case as its limit."""
-    amounts = {(each.table, each.case): each.ours for each in map(Figure._make, kept)}
-    return figure._replace(limit=amounts[figure.table, figure.case])
+def recorded_amount(figure: Figure, recorded_rows: list[list[Any]]) -> float:
+    """Returns the amount that was recorded for the figure's case."""
+    amounts = {(each.table, each.case): each.ours for each in map(Figure._make, recorded_rows)}
+    return amounts[figure.table, figure.case]
 
 
 def main() -> None:
@@ -267,20 +221,27 @@ def main() -> None:
     parser.add_argument("--check", action="store_true")
     options = parser.parse_args()
 
-    file = RESULTS / "jax-{}.{}.json".format(*jax.__version_info__)
-    kept = json.loads(file.read_bytes()) if file.exists() or options.check else {}
-    run = kept | {"jax": jax.__version__}
+    major, minor = jax.__version_info__[:2]
+    file = pages.COMPILER_RESULTS / f"jax-{major}.{minor}.json"
+    recorded = {}
+    if options.check or file.exists():
+        recorded = json.loads(file.read_bytes())
+
+    run = recorded | {"jax": jax.__version__}
     missed = False
     for group in options.groups or GROUPS:
         run[group] = []
         for figure in GROUPS[group]():
             if options.check:
-                figure = held_to_kept(figure, kept[group])
-            print(*figure[1:], "MISSED" * figure.missed, sep=" | ", flush=True)
+                figure = figure._replace(limit=recorded_amount(figure, recorded[group]))
+            print(*figure[1:], "MISSED" if figure.missed else "", sep=" | ", flush=True)
             run[group].append(figure)
             missed |= figure.missed
+
     if not options.check:
-        record(file, run)
+        one_figure_a_line = json.dumps(run).replace("], [", "],\n[")
+        file.write_text(one_figure_a_line + "\n")
+        pages.write_compiler_figures()
     sys.exit(missed)
 
 

@@ -6,7 +6,6 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -94,15 +93,6 @@ def race(
 
 def is_installed(peer: str) -> bool:
     return importlib.util.find_spec(peer) is not None
-
-
-def newest_first(folder: Path) -> list[Path]:
-    """Returns the files of results in a folder, by the JAX version in their names."""
-
-    def version(file: Path) -> list[int]:
-        return [int(number) for number in file.stem.rpartition("jax-")[2].split(".")]
-
-    return sorted(sorted(folder.glob("*.json")), key=version, reverse=True)
 
 
 def machine() -> str:

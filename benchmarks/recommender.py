@@ -1,4 +1,4 @@
-"""The figures in docs/recommender.md.
+"""Measures the figures of docs/recommender.md and benchmarks/README.md.
 
 python benchmarks/recommender.py kuairand kuairand.parquet
 python benchmarks/recommender.py movielens u.data

@@ -1,18 +1,17 @@
-"""Runs every benchmark, keeps the results, and redraws the table and plot of docs/performance.md.
+"""Runs the benchmarks, records the results, and rewrites their tables and their plot.
 
-Results are kept for each kind of device and each JAX, and a run replaces only its own. Name
+Results are recorded for each kind of device and each JAX, and a run replaces only its own. Name
 some benchmarks to run only those, or pass `--redraw` to run none.
 """
 
 import importlib
 import json
-import re
 import sys
-from pathlib import Path
 
 import jax
+import pages
 from matplotlib.figure import Figure
-from race import Result, machine, newest_first
+from race import Result, machine
 
 BENCHMARKS = [
     "cycle",
@@ -31,81 +30,62 @@ BENCHMARKS = [
     "adapter",
     "brax_queue",
 ]
-RESULTS, DOCS = Path(__file__).with_name("results"), Path(__file__).parent.parent / "docs"
-
-Runs = dict[str, dict[tuple[str, str], Result]]  # By machine, and then by case and peer.
 
 
-def measure(names: list[str]) -> None:
+def measure(names: list[str]) -> list[Result]:
+    """Returns the results of the named benchmarks, and prints each as it comes."""
     results = []
     for name in names:
         for result in importlib.import_module(name).results():
             print(result, flush=True)
-            results.append([float(f"{x:.4g}") if isinstance(x, float) else x for x in result])
+            results.append(result)
+    return results
+
+
+def record(results: list[Result], *, keep_others: bool) -> None:
+    """Writes the results to the file of this device and JAX, with four significant digits."""
     version = ".".join(jax.__version__.split(".")[:2])
-    RESULTS.mkdir(exist_ok=True)
-    file = RESULTS / f"{jax.default_backend()}-jax-{version}.json"
-    if names != BENCHMARKS and file.exists():
-        earlier = json.loads(file.read_bytes())
-        results = list({(row[0], row[3]): row for row in earlier["results"] + results}.values())
-    rows = ",\n".join(json.dumps(row, ensure_ascii=False) for row in results)
+    file = pages.RESULTS / f"{jax.default_backend()}-jax-{version}.json"
+    if keep_others and file.exists():
+        earlier = [Result(*row) for row in json.loads(file.read_bytes())["results"]]
+        latest = {(result.case, result.peer): result for result in earlier + results}
+        results = list(latest.values())
+    lines = []
+    for result in results:
+        row = [float(f"{value:.4g}") if isinstance(value, float) else value for value in result]
+        lines.append(json.dumps(row, ensure_ascii=False))
+    rows = ",\n".join(lines)
     file.write_text(f'{{"machine": "{machine()}", "results": [\n{rows}\n]}}\n', encoding="utf-8")
 
 
-def kept() -> Runs:
-    runs = [json.loads(file.read_bytes()) for file in newest_first(RESULTS)]
-    return {
-        run["machine"]: {
-            (result.case, result.peer): result for result in map(Result._make, run["results"])
-        }
-        for run in runs
-    }
-
-
-def table(runs: Runs) -> str:
-    def number(value: float) -> str:
-        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-    def cell(result: Result | None) -> str:
-        if result is None:
-            return "not measured"
-        ratio = f"**{result.shown_ratio}**"
-        floor = f"; floor {number(result.floor)}" if result.floor else ""
-        return f"{ratio} ({number(result.ours)} / {number(result.theirs)} {result.unit}{floor})"
-
-    rows = [["Case", "Against", *runs], ["---"] * (2 + len(runs))]
-    for key in _cases(runs):
-        rows.append([*key, *(cell(run.get(key)) for run in runs.values())])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def plot(runs: Runs) -> Figure:
-    cases = {key: first for key, first in _cases(runs).items() if first.unit in ("µs", "ms", "s")}
-    figure = Figure(figsize=(8, 1.6 + 0.33 * len(cases)), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(runs)
-    for i, (name, run) in enumerate(runs.items()):
-        bars = {y - 0.4 + (i + 0.5) * height: run[key] for y, key in enumerate(cases) if key in run}
-        axes.barh(list(bars), [result.ratio for result in bars.values()], height, label=name)
+def plot(runs: pages.Runs) -> Figure:
+    """Returns a bar chart of our time over the peer's, with a bar for each comparison and run."""
+    timed = [
+        comparison
+        for comparison, result in pages.all_comparisons(runs).items()
+        if result.unit in pages.TIME_UNITS
+    ]
+    figure = Figure(figsize=(8, 1.6 + 0.33 * len(timed)), layout="constrained")
+    axes = figure.subplots()
+    bar_height = 0.8 / len(runs)
+    for number, (name, run) in enumerate(runs.items()):
+        offset = (number + 0.5) * bar_height - 0.4
+        positions = [row + offset for row, comparison in enumerate(timed) if comparison in run]
+        ratios = [run[comparison].ratio for comparison in timed if comparison in run]
+        axes.barh(positions, ratios, bar_height, label=name)
     axes.axvline(1, color="0.6", linewidth=0.8, zorder=0)
-    axes.set_yticks(range(len(cases)), [f"{case} / {peer}" for case, peer in cases])
-    axes.set(xlabel="our time over theirs: shorter is better", ylim=(len(cases) - 0.5, -0.5))
+    axes.set_yticks(range(len(timed)), [f"{case} / {peer}" for case, peer in timed])
+    axes.set(xlabel="our time over theirs: shorter is better", ylim=(len(timed) - 0.5, -0.5))
     figure.legend(loc="outside upper right", frameon=False)
     return figure
 
 
-def _cases(runs: Runs) -> dict[tuple[str, str], Result]:
-    fullest_first = sorted(runs.values(), key=len, reverse=True)
-    return {key: result for run in fullest_first for key, result in run.items()}
-
-
 def main() -> None:
-    if sys.argv[1:] != ["--redraw"]:
-        measure(sys.argv[1:] or BENCHMARKS)
-    runs, page = kept(), DOCS / "performance.md"
-    between = r"(?s)(?<=<!-- results -->\n).*(?=<!-- end -->)"
-    text = re.sub(between, lambda _: f"\n{table(runs)}\n", page.read_text(encoding="utf-8"))
-    page.write_text(text, encoding="utf-8")
-    plot(runs).savefig(DOCS / "performance.png", dpi=100)
+    names = sys.argv[1:] or BENCHMARKS
+    if names != ["--redraw"]:
+        record(measure(names), keep_others=names != BENCHMARKS)
+    pages.write_timings()
+    plot(pages.recorded_runs()).savefig(pages.RESULTS / "times.png", dpi=100)
 
 
 if __name__ == "__main__":

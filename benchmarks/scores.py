@@ -10,7 +10,6 @@ import csv
 import json
 import math
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -18,8 +17,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pages
+
 PAGE = Path(__file__).parent.parent / "docs" / "agents.md"
-TABLE = re.compile(r"(?s)(?<=<!-- scores -->\n).*(?=<!-- end -->)")
 HEADER = "| `jaxreplay ...` | Steps | Target | Score | Reached after | Time | Memory |"
 SEEDS = 5
 
@@ -45,11 +45,13 @@ TIMED = ["train --env ALE/Pong-v5 --steps 20000"]
 class Outcome(NamedTuple):
     summary: dict[str, Any]
     curve: list[dict[str, str]]
-    seconds: float  # Of processor time.
+    processor_seconds: float
     peak_bytes: int
 
 
 def run(command: str, seeds: int, keep_in: str | None = None) -> Outcome:
+    """Runs a command of jaxreplay in a child process, and returns what it wrote and cost."""
+
     def located(word: str) -> str:
         if not word.endswith(".h5"):
             return word
@@ -73,7 +75,7 @@ def run(command: str, seeds: int, keep_in: str | None = None) -> Outcome:
 
 
 def steps_to_reach(target: float, curve: list[dict[str, str]]) -> float:
-    """The median, over the seeds, of the first point of the curve that is at least `target`."""
+    """Returns the median, over the seeds, of the first step whose return is at least `target`."""
     first = dict.fromkeys((point["seed"] for point in curve), math.inf)
     for point in curve:
         if float(point["greedy_return"]) >= target:
@@ -81,27 +83,39 @@ def steps_to_reach(target: float, curve: list[dict[str, str]]) -> float:
     return statistics.median(first.values())
 
 
-def row(command: str) -> str:
-    summary, curve, seconds, peak = run(command, SEEDS if command in SCORED else 1)
-    target, returns = SCORED.get(command), summary["final_return"]
-    median, time, reached = statistics.median(returns), f"{seconds:,.0f} s", ""
+def table_row(command: str) -> str:
+    """Runs a command, and returns its line of the table."""
+    summary, curve, seconds, peak_bytes = run(command, SEEDS if command in SCORED else 1)
+    returns = summary["final_return"]
+    median = statistics.median(returns)
     score = f"{median:.1f} ({min(returns):.1f} to {max(returns):.1f})"
+    time = f"{seconds:,.0f} s"
+
+    target = SCORED.get(command)
+    goal = ""
+    reached = ""
     if target is not None:
-        score = score if median >= target else f"**{score}, missed**"
-        reached = f"{steps_to_reach(target, curve):,}".replace("inf", "never")
+        goal = str(target)
+        steps = steps_to_reach(target, curve)
+        reached = "never" if math.isinf(steps) else f"{steps:,}"
+        if not median >= target:  # A median of NaN misses too.
+            score = f"**{score}, missed**"
     if command in TIMED:
-        score, time = "", f"{time}, or {summary['steps'] / seconds:.0f} steps a second"
-    goal = "" if target is None else target
-    cells = f"`{command}`", f"{summary['steps']:,}", goal, score, reached, time
-    return f"| {' | '.join(map(str, cells))} | {peak / 1e9:.1f} GB |"
+        score = ""
+        time += f", or {summary['steps'] / seconds:.0f} steps a second"
+
+    memory = f"{peak_bytes / 1e9:.1f} GB"
+    cells = [f"`{command}`", f"{summary['steps']:,}", goal, score, reached, time, memory]
+    return f"| {' | '.join(cells)} |"
 
 
-def write(line: str) -> None:
-    page = PAGE.read_text(encoding="utf-8")
-    lines = [*TABLE.findall(page)[0].splitlines(), line]
-    rows = {each.split("`")[1]: each for each in lines if "`" in each}
-    table = [HEADER, "|---" * 7 + "|", *(rows[each] for each in [*SCORED, *TIMED] if each in rows)]
-    PAGE.write_text(TABLE.sub(lambda _: "\n".join(["", *table, "", ""]), page), encoding="utf-8")
+def write_row(new_line: str) -> None:
+    """Puts a line into the page's table, in place of any earlier one for the same command."""
+    _, table, _ = pages.split_page(PAGE, "scores")
+    lines = [*table.splitlines(), new_line]
+    by_command = {line.split("`")[1]: line for line in lines if "`" in line}
+    rows = [by_command[command] for command in [*SCORED, *TIMED] if command in by_command]
+    pages.write_section(PAGE, "scores", "\n".join([HEADER, "|---" * 7 + "|", *rows]))
 
 
 def main() -> None:
@@ -110,8 +124,9 @@ def main() -> None:
     if not commands:
         sys.exit(f"No command contains {' or '.join(words)}.")
     for command in commands:
-        print(line := row(command), flush=True)
-        write(line)
+        line = table_row(command)
+        print(line, flush=True)
+        write_row(line)
 
 
 if __name__ == "__main__":

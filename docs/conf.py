@@ -6,7 +6,7 @@ import re
 project = html_title = "jaxreplay"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "README"
-include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*"]
+include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*", "benchmarks/*.md"]
 exclude_patterns = [".*", "runs", "site"]  # So that these are not even searched.
 
 html_theme = "furo"  # It uses system fonts, and loads nothing from another host.
