@@ -62,7 +62,7 @@ def main() -> None:
         write_log(small, RECORDS // 10)
         write_log(large, RECORDS)
         print(f"Logs of {small.stat().st_size / 1e6:.1f} and {large.stat().st_size / 1e6:.1f} MB")
-        robot.to_command(np.zeros(2))  # Starts JAX's backend.
+        robot.to_command(np.zeros(2), low=(0, -1), high=(1, 1))  # Starts JAX's backend.
         rounds = [[seconds(load, path) for path in (small, large)] for _ in range(ROUNDS)]
         (short, long), parsed = np.median(rounds, axis=0), seconds(parse, large)
         print(f"CSafeLoader {parsed:.1f} s, robot.load {long:.1f} s: {long / parsed:.2f} times")
