@@ -26,7 +26,9 @@ import jaxreplay as jxr
 from jaxreplay._backend import cpu
 from jaxreplay._buffers import buffer_core
 
-TPU, GPU, CAPACITY = "tpu-v5e", "h100", 2**20
+TPU = "tpu-v5e"
+GPU = "h100"
+CAPACITY = 2**20
 ITEMS = {
     "100,000 of uint8[84, 84, 4]": (100_000, Spec((84, 84, 4), jnp.uint8)),
     "40,000 of uint8[224, 224, 3]": (40_000, Spec((224, 224, 3), jnp.uint8)),
@@ -59,7 +61,8 @@ def memory() -> Iterator[Figure]:
     small = ours(jxr.prioritized(2**16), VECTORS), theirs(2**16, VECTORS, tree="tpu")
     cases["16 buffers of 2^16 vectors"] = *(step.mapped(16) for step in small), CAPACITY
 
-    table, copies = "TPU v5e: held and temporary bytes, over the state's own", 0
+    table = "TPU v5e: held and temporary bytes, over the state's own"
+    copies = 0
     for name, (step, other, slots) in cases.items():
         ratio, programs = need(step)
         copies += sum(program.copies(slots) for program in programs)
@@ -143,7 +146,8 @@ def rounds() -> Iterator[Figure]:
         for items, scores in batches:
             passes.clear()
             state = buffer.add(state, items, priority=np.float32(scores))
-            jax.block_until_ready(state), jax.effects_barrier()
+            jax.block_until_ready(state)
+            jax.effects_barrier()
             counts.append(len(passes))
         return max(counts)
 
@@ -172,7 +176,8 @@ def rounds() -> Iterator[Figure]:
 
 
 def sharded() -> Iterator[Figure]:
-    mesh, table = tpu_mesh(), "16 TPU v5e chips, with a prioritized `Sharded`"
+    mesh = tpu_mesh()
+    table = "16 TPU v5e chips, with a prioritized `Sharded`"
     split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("data"), jax.P()))
     atari = jxr.TrajectoryBuffer(
         62_500, num_envs=2, view=steps.ATARI.view, sampler=jxr.Prioritized()

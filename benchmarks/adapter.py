@@ -1,4 +1,4 @@
-"""`interop.flashbax` against the same cycle written with our own API."""
+"""Races `interop.flashbax` against the same cycle in our own API."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -12,15 +12,22 @@ from race import Contender, Result, race, show
 import jaxreplay as jxr
 from jaxreplay.interop import flashbax as fbx
 
-CAPACITY, ENVS, DRAWN, WINDOWS, LENGTH, STEPS = 2**20, 32, 256, 64, 16, 300
+CAPACITY = 2**20
+ENVS = 32
+DRAWN = 256
+WINDOWS = 64
+LENGTH = 16
+STEPS = 300
 LIMIT = 1.1
 PRIORITIZED = jxr.Prioritized(0.6, epsilon=0)
 
 
-class Player(NamedTuple):
+class Methods(NamedTuple):
+    """A buffer behind one interface. `draw` samples, and updates any priorities."""
+
     init: Callable[[Any], Any]
     add: Callable[[Any, Any], Any]  # It takes one step of all environments.
-    rest: Callable[[Any, jax.Array], Any]  # (state, key) -> (state, the data of a batch)
+    draw: Callable[[Any, jax.Array], Any]  # (state, key) -> (state, the data of a batch)
 
 
 def errors(data: Any) -> jax.Array:
@@ -36,37 +43,38 @@ def with_time_axis(step: Any) -> Any:
     return jax.tree.map(lambda field: field[:, None], step)
 
 
-def own(buffer: Any, n: int, arrange: Callable[[Any], Any] = lambda data: data) -> Player:
-    def rest(state: Any, key: jax.Array) -> Any:
+def own(buffer: Any, n: int, arrange: Callable[[Any], Any] = lambda data: data) -> Methods:
+    def draw(state: Any, key: jax.Array) -> Any:
         batch = buffer.sample(state, key, n)
         data = arrange(batch.data)
         if buffer.sampler == PRIORITIZED:
             state = buffer.update_priorities(state, batch.ids, errors(data))
         return state, data
 
-    return Player(buffer.init, buffer.add, rest)
+    return Methods(buffer.init, buffer.add, draw)
 
 
-def adapted(buffer: Any, arrange: Callable[[Any], Any] = lambda step: step) -> Player:
-    def rest(state: Any, key: jax.Array) -> Any:
+def adapted(buffer: Any, arrange: Callable[[Any], Any] = lambda step: step) -> Methods:
+    def draw(state: Any, key: jax.Array) -> Any:
         sample = buffer.sample(state, key)
         if hasattr(buffer, "set_priorities"):
             state = buffer.set_priorities(state, sample.indices, errors(sample.experience))
         return state, sample.experience
 
-    return Player(buffer.init, lambda state, step: buffer.add(state, arrange(step)), rest)
+    return Methods(buffer.init, lambda state, step: buffer.add(state, arrange(step)), draw)
 
 
-def queues() -> tuple[Player, Player]:
-    """Each step adds one step of all environments, and takes the oldest."""
+def queues() -> tuple[Methods, Methods]:
+    """Returns the adapter's queue and ours. A cycle adds one step, and takes the oldest."""
     length = CAPACITY // ENVS
-    adapter, fifo = fbx.make_trajectory_queue(length, ENVS, 1, 1), jxr.fifo(length)
+    adapter = fbx.make_trajectory_queue(length, ENVS, 1, 1)
+    fifo = jxr.fifo(length)
 
-    def adapter_rest(state: Any, _: jax.Array) -> Any:
+    def adapter_draw(state: Any, _: jax.Array) -> Any:
         state, sample = adapter.sample(state)
         return state, sample.experience
 
-    def own_rest(state: Any, _: jax.Array) -> Any:
+    def own_draw(state: Any, _: jax.Array) -> Any:
         state, batch = fifo.pop(state, None, 1, partial=False)
         return state, batch.data
 
@@ -76,16 +84,18 @@ def queues() -> tuple[Player, Player]:
     def adapter_add(state: Any, step: Any) -> Any:
         return adapter.add(state, with_time_axis(step))
 
-    return Player(adapter.init, adapter_add, adapter_rest), Player(own_init, fifo.add, own_rest)
+    return Methods(adapter.init, adapter_add, adapter_draw), Methods(own_init, fifo.add, own_draw)
 
 
-def mixes() -> tuple[Player, Player]:
-    """Half of each batch comes from each of two buffers."""
-    part, own_part = fbx.make_item_buffer(CAPACITY, 1, DRAWN, False, True), jxr.uniform(CAPACITY)
-    mixer, mixed = fbx.make_mixer([part, part], DRAWN, [1, 1]), jxr.Mixed([own_part, own_part])
+def mixes() -> tuple[Methods, Methods]:
+    """Returns the adapter's mixer and ours, which draw half of a batch from each of two buffers."""
+    part = fbx.make_item_buffer(CAPACITY, 1, DRAWN, add_sequences=False, add_batches=True)
+    mixer = fbx.make_mixer([part, part], DRAWN, [1, 1])
+    own_part = jxr.uniform(CAPACITY)
+    mixed = jxr.Mixed([own_part, own_part])
 
-    def both(buffer: Any, draw: Callable[[Any, jax.Array], Any]) -> Player:
-        return Player(
+    def both(buffer: Any, draw: Callable[[Any, jax.Array], Any]) -> Methods:
+        return Methods(
             lambda example: (buffer.init(example), buffer.init(example)),
             lambda states, step: tuple(buffer.add(state, step) for state in states),
             lambda states, key: (states, draw(states, key)),
@@ -97,7 +107,7 @@ def mixes() -> tuple[Player, Player]:
     )
 
 
-def cases() -> Iterator[tuple[str, tuple[Player, Player]]]:
+def cases() -> Iterator[tuple[str, tuple[Methods, Methods]]]:
     for kind, sampler in [("", jxr.Uniform()), ("prioritised_", PRIORITIZED)]:
         name = kind.replace("_", " ")
         items = getattr(fbx, f"make_{kind}item_buffer")(CAPACITY, 1, DRAWN, add_batches=True)
@@ -113,22 +123,25 @@ def cases() -> Iterator[tuple[str, tuple[Player, Player]]]:
         make = getattr(fbx, f"make_{kind}trajectory_buffer")
         trajectories = make(ENVS, WINDOWS, LENGTH, 1, LENGTH, max_size=CAPACITY)
         windows = jxr.SequenceBuffer(CAPACITY, length=LENGTH, num_envs=ENVS, sampler=sampler)
-        players = adapted(trajectories, with_time_axis), own(windows, WINDOWS)
-        yield f"{name}trajectory buffer", players
+        candidates = adapted(trajectories, with_time_axis), own(windows, WINDOWS)
+        yield f"{name}trajectory buffer", candidates
     yield "queue", queues()
     yield "mixer", mixes()
 
 
-def contender(player: Player, steps: int) -> Contender:
-    """A buffer after so many steps. Each batch is written out whole."""
+def contender(methods: Methods, steps: int) -> Contender:
+    """Returns the cycle on a buffer that has had so many steps. It writes each batch out."""
 
     def start(key: jax.Array) -> Any:
-        step, state = vectors(key, ENVS), player.init(vectors(key))
-        state = jax.lax.fori_loop(0, steps, lambda _, state: player.add(state, step), state)
-        return player.rest(state, key)
+        step = vectors(key, ENVS)
+        state = methods.init(vectors(key))
+        state = jax.lax.fori_loop(0, steps, lambda _, state: methods.add(state, step), state)
+        return methods.draw(state, key)
 
     def step(carry: Any, x: Any) -> Any:
-        return player.rest(player.add(carry[0], x[1]), x[0])
+        state, _ = carry
+        key, new = x
+        return methods.draw(methods.add(state, new), key)
 
     return Contender(step, jax.tree.map(jnp.copy, jax.jit(start)(jax.random.key(0))))
 

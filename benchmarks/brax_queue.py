@@ -1,4 +1,4 @@
-"""The recipe in docs/recipes.md against Brax's `UniformSamplingQueue`, once both are full."""
+"""Races the recipe in docs/recipes.md against Brax's `UniformSamplingQueue`, when full."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,10 @@ from race import Contender, Result, race, show
 
 import jaxreplay as jxr
 
-CAPACITY, ADDED, DRAWN, STEPS = 2**20, 128, 256, 20
+CAPACITY = 2**20
+ADDED = 128
+DRAWN = 256
+STEPS = 20
 KEY = jax.random.key(0)
 
 
@@ -18,8 +21,10 @@ def ours() -> Contender:
     buffer = jxr.uniform(CAPACITY)
 
     def step(carry: Any, x: Any) -> Any:
-        state = buffer.add(carry[0], x[1])
-        return state, buffer.sample(state, x[0], DRAWN).data
+        state, _ = carry
+        key, items = x
+        state = buffer.add(state, items)
+        return state, buffer.sample(state, key, DRAWN).data
 
     state = buffer.add(buffer.init(vectors(KEY)), vectors(KEY, CAPACITY))
     return Contender(step, (state, buffer.sample(state, KEY, DRAWN).data))
@@ -29,7 +34,9 @@ def brax() -> Contender:
     queue = UniformSamplingQueue(CAPACITY, vectors(KEY), DRAWN)
 
     def step(carry: Any, x: Any) -> Any:
-        return queue.sample(queue.insert(carry[0], x[1]))
+        state, _ = carry
+        _, items = x
+        return queue.sample(queue.insert(state, items))
 
     state = queue.insert(queue.init(jax.random.PRNGKey(0)), vectors(KEY, CAPACITY))
     return Contender(step, queue.sample(state))

@@ -15,7 +15,7 @@ _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", 
 
 
 class Step(NamedTuple):
-    """`fn(state, inputs) -> (state, outputs)`, and the shapes of its arguments."""
+    """A function `fn(state, inputs) -> (state, outputs)`, with the shapes of its arguments."""
 
     fn: Callable[[Any, Any], Any]
     state: Any
@@ -25,7 +25,7 @@ class Step(NamedTuple):
         return Step(lambda *args: jax.lax.scan(self.fn, *args), self.state, stack(self.inputs, 4))
 
     def looped(self) -> "Step":
-        """A scan that writes each step's outputs over the last one's, as `cycle.py` does."""
+        """Returns a scan that writes each step's outputs over the last one's, as in `cycle.py`."""
 
         def loop(carry: Any, inputs: Any) -> Any:
             return jax.lax.scan(lambda carry, x: (self.fn(carry[0], x), None), carry, inputs)
@@ -42,21 +42,23 @@ class Step(NamedTuple):
 
 class Compiled:
     def __init__(self, step: Step, target: str | None) -> None:
-        """With no target, the arguments' own shardings say where."""
+        """Compiles the step for `target`, or without one, for its arguments' own shardings."""
         arguments = step.state, step.inputs
         if target:
             arguments = placed(
                 arguments, jax.sharding.make_single_device_sharding(targets.devices(target)[0])
             )
         compiled = jax.jit(step.fn, donate_argnums=0, keep_unused=True).lower(*arguments).compile()
-        memory, self.step = compiled.memory_analysis(), step
-        self.held, self.temporary = memory.alias_size_in_bytes, memory.temp_size_in_bytes
+        memory = compiled.memory_analysis()
+        self.step = step
+        self.held = memory.alias_size_in_bytes
+        self.temporary = memory.temp_size_in_bytes
         self.program = Program(compiled.as_text())
 
-    def copies(self, least: int) -> int:
-        """How many of the state's arrays with so many elements are copied or laid out anew."""
+    def copies(self, min_size: int) -> int:
+        """Returns how many of the state's arrays of at least `min_size` elements are copied."""
         leaves = jax.tree.leaves(self.step.state)
-        watched = {i: str(i) for i, leaf in enumerate(leaves) if leaf.size >= least}
+        watched = {i: str(i) for i, leaf in enumerate(leaves) if leaf.size >= min_size}
         assert watched
         return len(find_copies(self.program, watched))
 
@@ -69,7 +71,10 @@ class Compiled:
         return self._in_loop(lambda step: step.opcode.removesuffix("-start") in _COLLECTIVES)
 
     def _in_loop(self, counts: Callable[[Instruction], bool]) -> int:
-        """In one turn of the scan. An inner loop whose length depends on the data counts once."""
+        """Returns how many instructions in one turn of the scan satisfy `counts`.
+
+        An inner loop whose length depends on the data counts once.
+        """
 
         def within(computation: str) -> int:
             return sum(map(cost, self.program.computations[computation]))
@@ -96,5 +101,5 @@ def placed(specs: Any, sharding: Any) -> Any:
 
 
 def tpu_mesh() -> jax.sharding.Mesh:
-    """The 16 chips of a v5e slice."""
+    """Returns a mesh over the 16 chips of a v5e slice."""
     return jax.sharding.Mesh(np.array(targets.devices("tpu-v5e", "4x4")), ("data",))

@@ -13,18 +13,18 @@ from race import Contender, Result, alternate, compiled_loop, is_installed, race
 import jaxreplay as jxr
 
 
-def vectors(key: jax.Array, *lead: int) -> dict[str, jax.Array]:
-    values = jax.random.uniform(key, (*lead, 41))
+def vectors(key: jax.Array, *batch_shape: int) -> dict[str, jax.Array]:
+    values = jax.random.uniform(key, (*batch_shape, 41))
     fields = {"obs": values[..., :17], "action": values[..., 17:23], "next_obs": values[..., 23:40]}
     return fields | {"reward": values[..., 40], "done": values[..., 0] > 0.99}
 
 
-def constants(key: jax.Array, *lead: int) -> dict[str, jax.Array]:
-    return jax.tree.map(jnp.ones_like, vectors(key, *lead))
+def constants(key: jax.Array, *batch_shape: int) -> dict[str, jax.Array]:
+    return jax.tree.map(jnp.ones_like, vectors(key, *batch_shape))
 
 
-def frames(key: jax.Array, *lead: int) -> dict[str, jax.Array]:
-    row = jax.random.bits(key, (*lead, 1, 32, 3), jnp.uint8)
+def frames(key: jax.Array, *batch_shape: int) -> dict[str, jax.Array]:
+    row = jax.random.bits(key, (*batch_shape, 1, 32, 3), jnp.uint8)
     return {"obs": row + jnp.arange(32, dtype=jnp.uint8)[:, None, None]}
 
 
@@ -36,7 +36,7 @@ class Case(NamedTuple):
     name: str
     prioritized: bool
     capacity: int
-    lead: float  # How many times as fast as flashbax it should be.
+    target_speedup: float  # How many times as fast as flashbax it should be.
     items: Callable[..., Any] = vectors
     added: int = 32
     drawn: int = 256
@@ -44,10 +44,12 @@ class Case(NamedTuple):
     steps: int = 500
 
     def inputs(self, turn: int) -> Any:
-        """For each step: a key, new items, and for the floor, which slots to read."""
-        keys, lead = jax.random.split(jax.random.key(turn), 3), (self.steps, *self.buffers)
-        slots = jax.random.randint(keys[0], (*lead, self.drawn), 0, self.capacity)
-        return jax.random.split(keys[1], lead), self.items(keys[2], *lead, self.added), slots
+        """Returns, for each step, a key, the new items, and the slots that the floor reads."""
+        slots_key, steps_key, items_key = jax.random.split(jax.random.key(turn), 3)
+        shape = (self.steps, *self.buffers)
+        slots = jax.random.randint(slots_key, (*shape, self.drawn), 0, self.capacity)
+        items = self.items(items_key, *shape, self.added)
+        return jax.random.split(steps_key, shape), items, slots
 
 
 CASES = [
@@ -60,92 +62,100 @@ CASES = [
     Case("Prioritized, 2^20, sample 32,768", True, 2**20, 1, drawn=2**15, steps=10),
     Case("Uniform, 2^20, sample 32,768", False, 2**20, 1, drawn=2**15, steps=10),
 ]
+LARGE_PRIORITIZED = CASES[0]
+LARGE_UNIFORM = CASES[4]
 
 
-class Player(NamedTuple):
+class Methods(NamedTuple):
+    """A buffer behind one interface. `draw` samples, and updates any priorities."""
+
     init: Callable[[Any], Any]
     add: Callable[[Any, Any], Any]
-    rest: Callable[[Any, jax.Array, jax.Array], Any]  # (state, key, slots) -> (state, batch)
+    draw: Callable[[Any, jax.Array, jax.Array], Any]  # (state, key, slots) -> (state, batch)
 
 
-def ours(case: Case) -> Player:
+def ours(case: Case) -> Methods:
     buffer = (jxr.prioritized if case.prioritized else jxr.uniform)(case.capacity)
 
-    def rest(state: Any, key: jax.Array, _: jax.Array) -> Any:
+    def draw(state: Any, key: jax.Array, _: jax.Array) -> Any:
         batch = buffer.sample(state, key, case.drawn)
         if case.prioritized:
             state = buffer.update_priorities(state, batch.ids, errors(batch.data))
         return state, batch.data
 
-    return Player(buffer.init, buffer.add, rest)
+    return Methods(buffer.init, buffer.add, draw)
 
 
-def theirs(case: Case) -> Player:
-    """flashbax has a tree for CPUs, and another for accelerators."""
+def theirs(case: Case) -> Methods:
+    """Returns the methods of flashbax's item buffer, with the tree that it has for this device."""
     import flashbax
 
     tree = {"device": jax.default_backend()} if case.prioritized else {}
     make = flashbax.make_prioritised_item_buffer if case.prioritized else flashbax.make_item_buffer
     buffer = make(case.capacity, 1, case.drawn, add_batches=True, **tree)
 
-    def rest(state: Any, key: jax.Array, _: jax.Array) -> Any:
+    def draw(state: Any, key: jax.Array, _: jax.Array) -> Any:
         batch = buffer.sample(state, key)
         if case.prioritized:
             state = buffer.set_priorities(state, batch.indices, errors(batch.experience))
         return state, batch.experience
 
-    return Player(buffer.init, buffer.add, rest)
+    return Methods(buffer.init, buffer.add, draw)
 
 
-def floor(capacity: int) -> Player:
-    """Scatters to the next slots, and gathers from given ones. It keeps no metadata."""
+def floor(capacity: int) -> Methods:
+    """Returns methods that scatter to the next slots and gather given ones, with no metadata."""
 
     def init(item: Any) -> Any:
         return 0, jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), item)
 
     def add(state: Any, new: Any) -> Any:
-        (head, store), n = state, len(jax.tree.leaves(new)[0])
+        head, store = state
+        n = len(jax.tree.leaves(new)[0])
         at = (head + jnp.arange(n)) % capacity
         store = jax.tree.map(lambda old, rows: old.at[at].set(rows), store, new)
         return (head + n) % capacity, store
 
-    def rest(state: Any, _: jax.Array, slots: jax.Array) -> Any:
-        return state, jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state[1])
+    def draw(state: Any, key: jax.Array, slots: jax.Array) -> Any:
+        _, store = state
+        return state, jax.tree.map(lambda field: field.at[slots].get(mode="clip"), store)
 
-    return Player(init, add, rest)
+    return Methods(init, add, draw)
 
 
-def packed(player: Player, example: Any) -> Player:
-    """The same player, with each item's fields side by side in one row."""
+def packed(methods: Methods, example: Any) -> Methods:
+    """Returns the same methods, on items whose fields lie side by side in one row."""
     row, unravel = ravel_pytree(example)
 
     def add(state: Any, new: Any) -> Any:
-        return player.add(state, jax.vmap(lambda item: ravel_pytree(item)[0])(new))
+        return methods.add(state, jax.vmap(lambda item: ravel_pytree(item)[0])(new))
 
-    def rest(*args: Any) -> Any:
-        state, rows = player.rest(*args)
+    def draw(*args: Any) -> Any:
+        state, rows = methods.draw(*args)
         return state, jax.vmap(unravel)(jax.lax.optimization_barrier(rows))
 
-    return Player(lambda _: player.init(row), add, rest)
+    return Methods(lambda _: methods.init(row), add, draw)
 
 
-def floors(capacity: int, items: Callable[..., Any]) -> list[Player]:
-    """Both layouts, of which the faster counts."""
+def floors(capacity: int, items: Callable[..., Any]) -> list[Methods]:
+    """Returns the floor in both layouts, of which the faster counts."""
     return [floor(capacity), packed(floor(capacity), items(jax.random.key(0)))]
 
 
-def contender(case: Case, player: Player) -> Contender:
-    """A full buffer. Each batch is written out whole, as it would be for a network to read."""
+def contender(case: Case, methods: Methods) -> Contender:
+    """Returns the cycle on a full buffer. It writes each batch out, as if for a network."""
 
     def start(key: jax.Array) -> Any:
-        state, part = player.init(case.items(key)), case.items(key, case.capacity // 16)
+        state = methods.init(case.items(key))
+        part = case.items(key, case.capacity // 16)
         state = jax.tree.map(jnp.asarray, state)
-        state = jax.lax.fori_loop(0, 16, lambda _, state: player.add(state, part), state)
+        state = jax.lax.fori_loop(0, 16, lambda _, state: methods.add(state, part), state)
         return state, case.items(key, case.drawn)
 
     def step(carry: Any, x: Any) -> Any:
+        state, _ = carry
         key, new, slots = x
-        return player.rest(player.add(carry[0], new), key, slots)
+        return methods.draw(methods.add(state, new), key, slots)
 
     for _ in case.buffers:
         start, step = jax.vmap(start), jax.vmap(step)
@@ -155,23 +165,37 @@ def contender(case: Case, player: Player) -> Contender:
 
 def cycle(case: Case) -> Iterator[Result]:
     apart, together = floors(case.capacity, case.items)
-    players = {"ours": ours(case), "apart": apart, "together": together}
+    candidates = {"ours": ours(case), "apart": apart, "together": together}
     if is_installed("flashbax"):
-        players["flashbax"] = theirs(case)
-    times = race({name: contender(case, each) for name, each in players.items()}, case.inputs)
-    we, least = times["ours"], min(times["apart"], times["together"])
+        candidates["flashbax"] = theirs(case)
+    times = race({name: contender(case, each) for name, each in candidates.items()}, case.inputs)
+    our_cost = times["ours"]
+    floor_cost = min(times["apart"], times["together"])
     if "flashbax" in times:
-        yield Result(case.name, "µs", we, "flashbax", times["flashbax"], 1 / case.lead, least)
+        yield Result(
+            case.name,
+            "µs",
+            our_cost,
+            "flashbax",
+            times["flashbax"],
+            1 / case.target_speedup,
+            floor_cost,
+        )
     if not case.prioritized:
-        yield Result(case.name, "µs", we, "the floor", least, 1.3)
+        yield Result(case.name, "µs", our_cost, "the floor", floor_cost, 1.3)
     elif "flashbax" not in times:
-        yield Result(case.name, "µs", we, "the floor", least, None)
+        yield Result(case.name, "µs", our_cost, "the floor", floor_cost, None)
 
 
 def compile_time(case: Case) -> Result:
-    def job(player: Player) -> Callable[[Any], Any]:
-        step, carry = contender(case, player)
-        return lambda xs: (jax.clear_caches(), compiled_loop(step).lower(carry, xs).compile())[0]
+    def job(methods: Methods) -> Callable[[Any], Any]:
+        step, carry = contender(case, methods)
+
+        def compile_anew(xs: Any) -> None:
+            jax.clear_caches()
+            compiled_loop(step).lower(carry, xs).compile()
+
+        return compile_anew
 
     jobs = {"ours": job(ours(case)), "peer": job(theirs(case))}
     times = alternate(jobs, functools.cache(lambda _: case.inputs(0)), rounds=5)
@@ -181,8 +205,9 @@ def compile_time(case: Case) -> Result:
 
 
 def memory(case: Case) -> Result:
-    """All that a slot takes beside its item: in the state, and as temporaries of the cycle."""
-    (step, carry), example = contender(case, ours(case)), case.items(jax.random.key(0))
+    """Returns the bytes that a slot takes beside its item, with the cycle's temporaries."""
+    step, carry = contender(case, ours(case))
+    example = case.items(jax.random.key(0))
     program = compiled_loop(step).lower(carry, case.inputs(0)).compile()
     held = sum(leaf.nbytes for leaf in jax.tree.leaves(carry[0]))
     used = (held + program.memory_analysis().temp_size_in_bytes) / case.capacity
@@ -195,7 +220,9 @@ def results(only: str = "") -> Iterator[Result]:
         if only in case.name:
             yield from cycle(case)
     if not only:
-        yield from (memory(CASES[0]), memory(CASES[4]), compile_time(CASES[0]))
+        yield memory(LARGE_PRIORITIZED)
+        yield memory(LARGE_UNIFORM)
+        yield compile_time(LARGE_PRIORITIZED)
 
 
 if __name__ == "__main__":

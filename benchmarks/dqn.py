@@ -11,20 +11,24 @@ import jaxreplay as jxr
 from jaxreplay_agents import DQN, OnlineTrainer, QNetwork, make_env
 
 # rejax scans its buffer for every batch, so a small buffer is its best case.
-ENVS, BATCH, CAPACITY, ITERATIONS = 16, 64, 1024, 300
+ENVS = 16
+BATCH = 64
+CAPACITY = 1024
+ITERATIONS = 300
 
 
 def ours(key: jax.Array) -> Any:
-    env, sizes = make_env("CartPole-v1"), {"num_envs": ENVS, "batch_size": BATCH}
     trainer = OnlineTrainer(
         DQN(QNetwork(2)),
         jxr.uniform(CAPACITY),
-        env,
+        make_env("CartPole-v1"),
         steps=ENVS * ITERATIONS,
         warmup_steps=BATCH,
-        **sizes,
+        num_envs=ENVS,
+        batch_size=BATCH,
     )
-    return trainer.advance(trainer.init(key), ITERATIONS)[0].params
+    run, _ = trainer.advance(trainer.init(key), ITERATIONS)
+    return run.params
 
 
 def theirs() -> Callable[[jax.Array], Any]:
@@ -50,9 +54,12 @@ def results() -> Iterator[Result]:
         def keys(turn: int, seeds: int = seeds) -> jax.Array:
             return jax.random.split(jax.random.PRNGKey(turn), seeds).squeeze()
 
-        we, they = (s / ITERATIONS * 1e6 for s in alternate(jobs, keys, rounds=9).values())
-        name = f"DQN, {seeds} seed{'s' * (seeds > 1)}, an iteration"
-        yield Result(name, "µs", we, "rejax", they, 1 / 1.2)
+        our_cost, their_cost = (
+            s / ITERATIONS * 1e6 for s in alternate(jobs, keys, rounds=9).values()
+        )
+        noun = "seed" if seeds == 1 else "seeds"
+        name = f"DQN, {seeds} {noun}, an iteration"
+        yield Result(name, "µs", our_cost, "rejax", their_cost, 1 / 1.2)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How the cost of each preset's methods grows from 2^12 slots to 2^20, beside that of the floor."""
+"""Measures how each preset's cost grows from 2^12 slots to 2^20, beside that of the floor."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from cycle import Player, floors, vectors
+from cycle import Methods, floors, vectors
 from race import Contender, Result, race, show
 
 import jaxreplay as jxr
 from jaxreplay._buffers.snapshot import snapshot_of, state_of
 
-SIZES, ADDED, DRAWN, STEPS = (2**12, 2**20), 32, 256, 50
+SIZES = (2**12, 2**20)
+ADDED = 32
+DRAWN = 256
+STEPS = 50
 PRESETS: dict[str, Callable[[int], jxr.Buffer]] = {
     "uniform": jxr.uniform,
     "prioritized": jxr.prioritized,
@@ -27,7 +30,10 @@ PRESETS: dict[str, Callable[[int], jxr.Buffer]] = {
 
 
 def inputs(turn: int) -> Any:
-    """Scores rise from step to step, so that `DropLowest` has to take every row."""
+    """Returns, for each step, a key, the new items, their score, and the floor's slots.
+
+    Scores rise from step to step, so that `DropLowest` has to take every row.
+    """
     keys = jax.random.split(jax.random.key(turn), 3)
     scores = 1 + (turn + jnp.arange(STEPS) / STEPS) / 100
     slots = jax.random.randint(keys[0], (STEPS, DRAWN), 0, max(SIZES))
@@ -35,16 +41,21 @@ def inputs(turn: int) -> Any:
 
 
 def full(buffer: jxr.Buffer) -> Any:
-    """Filled as a uniform buffer and then indexed, since `DropLowest` takes one row at a time."""
-    items, plain = vectors(jax.random.key(99), buffer.capacity), jxr.uniform(buffer.capacity)
+    """Returns a full state of the buffer.
+
+    It is filled as a uniform buffer and then indexed, since `DropLowest` takes one row at a time.
+    """
+    items = vectors(jax.random.key(99), buffer.capacity)
+    plain = jxr.uniform(buffer.capacity)
     state = plain.add(plain.init(vectors(jax.random.key(0))), items, priority=items["reward"])
     return state_of(buffer._core, snapshot_of(plain._core, state.index), state.stores)
 
 
 def contender(buffer: jxr.Buffer, state: Any, pops: bool) -> Contender:
     def step(carry: Any, x: Any) -> Any:
+        state, _ = carry
         key, items, score, _ = x
-        state = buffer.add(carry[0], items, priority=score, key=key)
+        state = buffer.add(state, items, priority=score, key=key)
         if pops:
             state, batch = buffer.pop(state, key, ADDED)
         else:
@@ -56,13 +67,15 @@ def contender(buffer: jxr.Buffer, state: Any, pops: bool) -> Contender:
     return Contender(step, (jax.tree.map(jnp.copy, state), batch))
 
 
-def bare(player: Player, capacity: int, drawn: int) -> Contender:
+def floor_contender(methods: Methods, capacity: int, drawn: int) -> Contender:
     key = jax.random.key(0)
 
     def step(carry: Any, x: Any) -> Any:
-        return player.rest(player.add(carry[0], x[1]), x[0], x[3][:drawn] % capacity)
+        state, _ = carry
+        key, items, _, slots = x
+        return methods.draw(methods.add(state, items), key, slots[:drawn] % capacity)
 
-    state = player.add(player.init(vectors(key)), vectors(key, capacity))
+    state = methods.add(methods.init(vectors(key)), vectors(key, capacity))
     return Contender(step, (state, vectors(key, drawn)))
 
 
@@ -75,14 +88,14 @@ def results(only: str = "") -> Iterator[Result]:
         for pops in (False,) if name in ("uniform", "prioritized") else (False, True):
             contenders = {f"ours {n}": contender(preset(n), states[n], pops) for n in SIZES}
             contenders |= {
-                f"floor {i} {n}": bare(player, n, ADDED if pops else DRAWN)
+                f"floor {i} {n}": floor_contender(methods, n, ADDED if pops else DRAWN)
                 for n in SIZES
-                for i, player in enumerate(floors(n, vectors))
+                for i, methods in enumerate(floors(n, vectors))
             }
-            small, large, *least = race(contenders, inputs, rounds=15).values()
-            least_small, least_large = min(least[:2]), min(least[2:])
+            small, large, *floor_times = race(contenders, inputs, rounds=15).values()
+            floor_growth = min(floor_times[2:]) / min(floor_times[:2])
             case = f"Growth of {name}: add, {'pop' if pops else 'sample, update'}"
-            yield Result(case, "times", large / small, "the floor", least_large / least_small, 2)
+            yield Result(case, "times", large / small, "the floor", floor_growth, 2)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import Any
 from unittest import mock
 
 import jax
-from cycle import CASES, Case, contender, ours
+from cycle import LARGE_PRIORITIZED, LARGE_UNIFORM, Case, contender, ours
 from race import Result, alternate, compiled_loop, job_of, show
 
 from jaxreplay._backend import library
@@ -21,11 +21,11 @@ def job(case: Case, *, native: bool) -> Callable[[Any], Any]:
 def results() -> Iterator[Result]:
     if jax.default_backend() != "cpu" or library.why_unusable():
         return
-    for case in CASES[0], CASES[4]:
+    for case in (LARGE_PRIORITIZED, LARGE_UNIFORM):
         jobs = {"kernels": job(case, native=True), "JAX": job(case, native=False)}
         times = alternate(jobs, case.inputs, rounds=21)
-        we, they = (seconds / case.steps * 1e6 for seconds in times.values())
-        yield Result(case.name, "µs", we, "our JAX code", they, 1)
+        our_cost, their_cost = (seconds / case.steps * 1e6 for seconds in times.values())
+        yield Result(case.name, "µs", our_cost, "our JAX code", their_cost, 1)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""What storages, saves and journals take of a process's memory. Each case has its own process.
+"""Measures the memory that storages, saves and journals take, each in a process of its own.
 
 This needs Linux, and 12 GB in TMPDIR.
 """
 
 import json
+import math
 import os
 import resource
 import subprocess
@@ -24,13 +25,13 @@ GAMES = ["pong", "breakout", "seaquest", "space_invaders", "ms_pacman"]
 
 
 def status(name: str) -> float:
-    """GB"""
+    """Returns a field of /proc/self/status, in GB."""
     text = Path("/proc/self/status").read_text()
     return int(text.partition(f"{name}:")[2].split()[0]) * 1024 / 1e9
 
 
 def rise(call: Callable[[], Any]) -> float:
-    """How far the resident memory peaks above where it was."""
+    """Returns how far the resident memory peaks above its start during the call, in GB."""
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     jax.block_until_ready(call())
@@ -38,10 +39,13 @@ def rise(call: Callable[[], Any]) -> float:
 
 
 def atari(folder: Path) -> Iterator[Result]:
-    """Random play, in equal parts of five games, with the usual frame skip and scaling."""
+    """Measures a compressed store of random play in five games, with the usual preprocessing."""
     from ale_py.vector_env import AtariVectorEnv
 
-    envs, time, total, rng = 8, 100, 1_000_000, np.random.default_rng(0)
+    envs = 8
+    time = 100  # The steps in each add.
+    total = 1_000_000
+    rng = np.random.default_rng(0)
     example = jxr.Step(FRAME, 0, 0.0, FRAME, False, False)
     buffer = jxr.TrajectoryBuffer(total, num_envs=envs, view=jxr.NStep(history=4))
     before = status("VmRSS")
@@ -59,15 +63,17 @@ def atari(folder: Path) -> Iterator[Result]:
         env.close()
     assert replay.stats().added == total
     assert np.array_equal(replay.sample(1, by=jxr.Newest()).data.next_obs[0, -1], obs[-1, 0])
-    used, plain = status("VmRSS") - before, total * FRAME.nbytes / 1e9
+    used = status("VmRSS") - before
+    plain = total * FRAME.nbytes / 1e9
     yield Result("A million Atari frames, compressed", "GB", used, "plain", plain, 1.5 / 7)
 
 
 def capped(folder: Path) -> Iterator[Result]:
     """Fills, draws from, saves and loads a store, while RLIMIT_DATA caps the process."""
-    cap, rows = 2**30, np.random.default_rng(0).integers(256, size=(1000, 84, 84), dtype=np.uint8)
+    cap = 2**30
+    rows = np.random.default_rng(0).integers(256, size=(1000, 84, 84), dtype=np.uint8)
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-    capacity = -(-4 * cap // rows.nbytes) * len(rows)
+    capacity = math.ceil(4 * cap / rows.nbytes) * len(rows)
     replay = jxr.Stateful(
         jxr.prioritized(capacity), {"frame": FRAME, "row": 0}, storage=jxr.DiskStorage(folder / "d")
     )
@@ -85,20 +91,22 @@ def capped(folder: Path) -> Iterator[Result]:
 
 
 def streams(folder: Path, kind: str) -> Iterator[Result]:
-    """A store of 1 GB. A restore is not charged for the state that it returns."""
-    buffer, rng = jxr.prioritized(142_000), np.random.default_rng(0)
+    """Measures the saving and loading of 1 GB. A restore is not charged for its result."""
+    buffer = jxr.prioritized(142_000)
+    rng = np.random.default_rng(0)
     storage = {"host": jxr.HostStorage(), "disk": jxr.DiskStorage(folder / "d")}.get(kind)
-    replay, size = jxr.Stateful(buffer, FRAME, storage=storage), buffer.nbytes(FRAME) / 1e9
+    replay = jxr.Stateful(buffer, FRAME, storage=storage)
+    size = buffer.nbytes(FRAME) / 1e9
     for _ in range(buffer.capacity // 1000):
         replay.add(rng.integers(256, size=(1000, 84, 84), dtype=np.uint8))
-        len(replay)  # Which waits for the add.
+        len(replay)  # This waits for the add.
     if kind == "journal":
-        state, replay = jax.block_until_ready(replay.state), None
+        state = jax.block_until_ready(replay.state)
+        replay = None  # This frees its copy of the items.
         with jxr.Journal(folder / "journal") as journal:
             used = rise(lambda: journal.append(buffer, state))
-        used = max(
-            used, rise(lambda: jxr.Journal(folder / "journal").restore(buffer, FRAME)) - size
-        )
+        restoring = rise(lambda: jxr.Journal(folder / "journal").restore(buffer, FRAME))
+        used = max(used, restoring - size)
         case = "a journal's append or restore"
     else:
         used = max(rise(lambda: replay.save(folder / "s")), rise(lambda: replay.load(folder / "s")))
@@ -114,7 +122,9 @@ CASES = [
 
 
 def results(only: str = "") -> Iterator[Result]:
-    for case in CASES if sys.platform == "linux" else ():
+    if sys.platform != "linux":
+        return
+    for case in CASES:
         if only in " ".join(case):
             with tempfile.TemporaryDirectory() as folder:
                 command = [sys.executable, __file__, "--in", folder, *case]
@@ -124,6 +134,8 @@ def results(only: str = "") -> Iterator[Result]:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--in"]:
-        print(json.dumps(list(globals()[sys.argv[3]](Path(sys.argv[2]), *sys.argv[4:]))))
+        folder, name, *arguments = sys.argv[2:]
+        measure = {"streams": streams, "capped": capped, "atari": atari}[name]
+        print(json.dumps(list(measure(Path(folder), *arguments))))
     else:
         show(results(*sys.argv[1:]))

@@ -12,6 +12,8 @@ import jax
 
 
 class Contender(NamedTuple):
+    """One side of a comparison: the body of a `lax.scan`, and its first carry."""
+
     step: Callable[[Any, Any], Any]  # (carry, one step's inputs) -> carry
     carry: Any
 
@@ -41,20 +43,28 @@ class Result(NamedTuple):
 
     def __str__(self) -> str:
         floor = f", floor {self.floor:.3g}" if self.floor else ""
+        miss = f", above {self.limit:.2f}" if self.missed else ""
         return (
             f"{self.case}: {self.ours:.4g} {self.unit}, {self.peer} {self.theirs:.4g}{floor}. "
-            f"Ratio {self.shown_ratio}{f', above {self.limit:.2f}' if self.missed else ''}"
+            f"Ratio {self.shown_ratio}{miss}"
         )
 
 
 def alternate(
     jobs: dict[str, Callable[[Any], Any]], inputs: Callable[[int], Any], rounds: int
 ) -> dict[str, float]:
-    """Each job's median seconds. They take turns on the same fresh inputs, after one to warm up."""
+    """Returns each job's median time in seconds.
+
+    The jobs take turns on the same fresh inputs, in an order that reverses each round. One more
+    round comes first, to warm up.
+    """
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for turn in range(rounds + 1):
         given = jax.block_until_ready(inputs(turn))
-        for name in list(jobs)[:: 1 if turn % 2 else -1]:
+        order = list(jobs)
+        if turn % 2 == 0:
+            order.reverse()
+        for name in order:
             start = time.perf_counter()
             result = jax.block_until_ready(jobs[name](given))
             times[name].append(time.perf_counter() - start)
@@ -63,6 +73,8 @@ def alternate(
 
 
 def compiled_loop(step: Callable[[Any, Any], Any]) -> Any:
+    """Returns a jitted function that scans `step` over its inputs, with the carry donated."""
+
     def loop(carry: Any, xs: Any) -> Any:
         return jax.lax.scan(lambda carry, x: (step(carry, x), None), carry, xs)[0]
 
@@ -83,8 +95,7 @@ def job_of(loop: Callable[[Any, Any], Any], carry: Any) -> Callable[[Any], Any]:
 def race(
     contenders: dict[str, Contender], inputs: Callable[[int], Any], rounds: int = 21
 ) -> dict[str, float]:
-    """The median microseconds a step, in a `lax.scan` over the inputs with the carry donated."""
-
+    """Returns each contender's median microseconds a step, in a compiled loop over the inputs."""
     steps = len(jax.tree.leaves(inputs(0))[0])
     jobs = {name: job_of(compiled_loop(each.step), each.carry) for name, each in contenders.items()}
     times = alternate(jobs, inputs, rounds)

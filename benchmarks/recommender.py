@@ -64,10 +64,14 @@ def movielens(path: str) -> None:
 
 
 def tastes(users: int = 2000, visits: int = 40, items: int = 200) -> None:
-    """Items are shown at random. A click's log odds add the user's, the item's and their match."""
+    """Ranks simulated logs in which items are shown at random.
+
+    A click's log odds are the sum of the user's, the item's and the match of their traits.
+    """
     for seed in SEEDS:
         rng = np.random.default_rng(seed)
-        user, item = np.repeat(np.arange(users), visits), rng.integers(items, size=users * visits)
+        user = np.repeat(np.arange(users), visits)
+        item = rng.integers(items, size=users * visits)
         match = (rng.normal(size=(users, 4))[user] * rng.normal(size=(items, 4))[item]).sum(axis=1)
         logit = rng.normal(-1, 0.5, users)[user] + rng.normal(0, 0.5, items)[item] + 0.75 * match
         click = (rng.logistic(size=len(user)) < logit).astype(int)
@@ -95,16 +99,19 @@ History = list[tuple[int, float]]
 def simulate(
     policy: Callable[[History], int], users: int, seed: int
 ) -> tuple[pa.Table, np.ndarray]:
-    """A log, and each user's expected clicks. No policy sees the fatigue itself."""
-    rng, rows, returns = np.random.default_rng(seed), [], np.zeros(users)
+    """Returns a log, and each user's expected clicks. No policy sees the fatigue itself."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    returns = np.zeros(users)
     for user in range(users):
         history: History = []
         fatigue = 0.0
         for visit in range(VISITS):
             ad = policy(history)
             chance = APPEAL[ad] * 0.7**fatigue
-            history.append((ad, float(rng.random() < chance)))
-            rows.append({"user": user, "item": ad, "time": visit, "click": history[-1][1]})
+            click = float(rng.random() < chance)
+            history.append((ad, click))
+            rows.append({"user": user, "item": ad, "time": visit, "click": click})
             returns[user] += chance
             fatigue = 0.8 * fatigue + WEAR[ad]
     return pa.Table.from_pylist(rows), returns
@@ -136,7 +143,8 @@ def load(kind: str, ids: str = "integer") -> None:
     spawn = multiprocessing.get_context("spawn")
     for rows in (100_000, 1_000_000):
         rng = np.random.default_rng(0)
-        users, items = rng.integers(2**62, size=rows // 20), rng.integers(2**62, size=5000)
+        users = rng.integers(2**62, size=rows // 20)
+        items = rng.integers(2**62, size=5000)
         if ids == "text":
             users, items = (np.array([f"id-{n:x}" for n in each]) for each in (users, items))
         columns = {
@@ -146,8 +154,9 @@ def load(kind: str, ids: str = "integer") -> None:
             "click": (rng.random(rows) < 0.1).astype(int),
         }
         with tempfile.TemporaryDirectory() as folder:
-            WRITERS[kind](pa.table(columns), path := Path(folder, "log"))
-            # A fresh process, so that the first call compiles and the peak memory is its own.
+            path = Path(folder, "log")
+            WRITERS[kind](pa.table(columns), path)
+            # In a fresh process, the first call compiles and the peak memory is its own.
             with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
                 print(f"{rows:9,} rows: {pool.submit(time_load, kind, path).result()}")
 
@@ -168,9 +177,12 @@ def time_load(kind: str, path: Path) -> str:
     def megabytes(field: str) -> float:
         return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) / 1000
 
-    pa.array([0]), jax.numpy.zeros(1)  # Starts both libraries.
+    # Both libraries start up before anything is measured.
+    pa.array([0])
+    jax.numpy.zeros(1)
     before = megabytes("VmRSS:")
-    first, peak = seconds(ours), megabytes("VmHWM:") - before
+    first = seconds(ours)
+    peak = megabytes("VmHWM:") - before
     rounds = [(seconds(arrow), seconds(ours)) for _ in range(3)]
     theirs, again = map(statistics.median, zip(*rounds, strict=True))
     return (

@@ -1,4 +1,4 @@
-"""The time and memory that `robot.load` takes, beside `yaml.CSafeLoader`, as the log grows."""
+"""Measures the time and memory of `robot.load` as the log grows, beside `yaml.CSafeLoader`."""
 
 import tempfile
 import time
@@ -12,7 +12,9 @@ from race import machine
 
 from jaxreplay_agents import robot
 
-RECORDS, RANGES, ROUNDS = 10_000, 180, 3
+RECORDS = 10_000
+RANGES = 180
+ROUNDS = 3
 
 
 def load(path: Path) -> object:
@@ -24,11 +26,12 @@ def parse(path: Path) -> object:
 
 
 def write_log(path: Path, records: int) -> None:
-    """A log as `yaml.dump` writes it, of about 4 kB a record."""
+    """Writes a log as `yaml.dump` would, of about 4 kB a record."""
     rng = np.random.default_rng(0)
     with path.open("w") as file:
         for step in range(1, records + 1):
-            angle, ending = rng.uniform(-np.pi, np.pi), rng.random()
+            angle = rng.uniform(-np.pi, np.pi)
+            ending = rng.random()
             scan = np.float32(rng.uniform(0.3, 7.2, RANGES)).tolist()
             file.write(
                 f"{step}:\n  action:\n  - {rng.random()}\n  - {rng.uniform(-1, 1)}\n"
@@ -47,7 +50,7 @@ def seconds(read: Callable[[Path], object], path: Path) -> float:
 
 
 def peak_megabytes(path: Path) -> float:
-    """What Python and NumPy hold at once. Tracing is slow, so this run is not timed."""
+    """Returns the most that Python and NumPy hold during a load. Tracing is too slow to time."""
     tracemalloc.start()
     load(path)
     _, peak = tracemalloc.get_traced_memory()
@@ -64,7 +67,8 @@ def main() -> None:
         print(f"Logs of {small.stat().st_size / 1e6:.1f} and {large.stat().st_size / 1e6:.1f} MB")
         robot.to_command(np.zeros(2), low=(0, -1), high=(1, 1))  # Starts JAX's backend.
         rounds = [[seconds(load, path) for path in (small, large)] for _ in range(ROUNDS)]
-        (short, long), parsed = np.median(rounds, axis=0), seconds(parse, large)
+        short, long = np.median(rounds, axis=0)
+        parsed = seconds(parse, large)
         print(f"CSafeLoader {parsed:.1f} s, robot.load {long:.1f} s: {long / parsed:.2f} times")
         print(f"Time    {short:5.2f} s  and {long:5.2f} s:  {long / short:.1f} times")
         less, more = peak_megabytes(small), peak_megabytes(large)

@@ -17,8 +17,11 @@ from jaxreplay_agents import robot
 Record = dict[str, Any]
 Driver = Callable[[Record], np.ndarray]  # To [v, w], in m/s and rad/s.
 
-STEPS, EPISODES, TIME_LIMIT = 10_000, 100, 150
-LOW, HIGH = np.array([0.0, -1.0]), np.array([0.5, 1.0])
+STEPS = 10_000
+EPISODES = 100
+TIME_LIMIT = 150
+LOW = np.array([0.0, -1.0])
+HIGH = np.array([0.5, 1.0])
 NOISE = np.array([0.1, 0.5])
 BEAMS = np.linspace(-math.pi / 2, math.pi / 2, 180)
 WORLD = {
@@ -56,7 +59,8 @@ class Room:
         for _ in range(TIME_LIMIT):
             action = np.clip(drive(record), LOW, HIGH)
             self.env.step(action.reshape(2, 1))
-            yield (record := self._observe(action))
+            record = self._observe(action)
+            yield record
             if record["goal"] or record["collision"]:
                 break
 
@@ -109,11 +113,15 @@ def noisy(seed: int) -> Driver:
 
 def record_log(room: Room, path: Path) -> None:
     records: dict[int, Record] = {}
-    drive, key, episode = noisy(0), 0, 0
+    drive = noisy(0)
+    key = 0
+    episode = 0
     while len(records) < STEPS:
         for record in room.play(drive, seed=episode):
-            records[key := key + 1] = record
-        key, episode = key + 1, episode + 1  # The gap marks a reset, which a time-out does not.
+            key += 1
+            records[key] = record
+        key += 1  # The gap marks a reset, which a time-out does not.
+        episode += 1
     path.write_text(yaml.dump(dict(list(records.items())[:STEPS]), Dumper=yaml.CSafeDumper))
 
 
@@ -122,9 +130,13 @@ def report(name: str, room: Room, drive: Driver) -> None:
     lengths = []
     for episode in range(EPISODES):
         *earlier, last = room.play(drive, seed=1_000_000 + episode)  # Not the log's rooms.
-        ending = "collision" if last["collision"] else "goal" if last["goal"] else "time-out"
-        endings[ending] += 1
-        lengths += [len(earlier)] * (ending == "goal")
+        if last["collision"]:
+            endings["collision"] += 1
+        elif last["goal"]:
+            endings["goal"] += 1
+            lengths.append(len(earlier))
+        else:
+            endings["time-out"] += 1
     rates = (
         f"{each} {endings[each] / EPISODES:4.0%}" for each in ("goal", "collision", "time-out")
     )
@@ -152,7 +164,8 @@ def main() -> None:
     parser.add_argument("--drivers", nargs="*", choices=DRIVERS, default=DRIVERS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        room, path = Room(Path(folder)), args.log or Path(folder, "log.yml")
+        room = Room(Path(folder))
+        path = args.log or Path(folder, "log.yml")
         if not path.exists():
             record_log(room, path)
             print(robot.load(path, low=LOW, high=HIGH, progress=False))

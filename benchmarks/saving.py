@@ -15,13 +15,15 @@ from race import Result, alternate, show
 
 import jaxreplay as jxr
 
-BUFFER, EXAMPLE = jxr.prioritized(2**17), {"frame": np.zeros((64, 64, 2), np.uint8), "reward": 0.0}
+BUFFER = jxr.prioritized(2**17)
+EXAMPLE = {"frame": np.zeros((64, 64, 2), np.uint8), "reward": 0.0}
 ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu"}  # Where the state counts as the process's memory.
 
 
 @jax.jit(donate_argnums=0)
 def add(state: Any, key: jax.Array) -> Any:
-    frames, rewards = jax.random.bits(key, (64, 64, 2), jnp.uint8), jax.random.uniform(key, 2048)
+    frames = jax.random.bits(key, (64, 64, 2), jnp.uint8)
+    rewards = jax.random.uniform(key, 2048)
     frames = frames + jnp.arange(2048, dtype=jnp.uint8)[:, None, None, None]
     return BUFFER.add(state, {"frame": frames, "reward": rewards}, priority=rewards)
 
@@ -53,7 +55,8 @@ def peak(method: str, folder: Path) -> None:
 
 def results() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as name:
-        folder, size = Path(name), BUFFER.nbytes(EXAMPLE) / 1e9
+        folder = Path(name)
+        size = BUFFER.nbytes(EXAMPLE) / 1e9
         for method in ("save", "load") if sys.platform == "linux" else ():
             used = float(
                 subprocess.check_output([sys.executable, __file__, method, folder], env=ON_CPU)
@@ -69,9 +72,12 @@ def results() -> Iterator[Result]:
             "numpy": lambda _: [np.load(file) for file in folder.glob("*.npy")],
         }
         for case, jobs in {"Saving 1 GB": saves, "Loading 1 GB": loads}.items():
-            we, they = alternate(jobs, lambda _: None, rounds=7).values()
-            yield Result(case, "s", we, "NumPy", they, 2)
+            our_cost, their_cost = alternate(jobs, lambda _: None, rounds=7).values()
+            yield Result(case, "s", our_cost, "NumPy", their_cost, 2)
 
 
 if __name__ == "__main__":
-    peak(sys.argv[1], Path(sys.argv[2])) if sys.argv[1:] else show(results())
+    if sys.argv[1:]:
+        peak(sys.argv[1], Path(sys.argv[2]))
+    else:
+        show(results())

@@ -1,4 +1,4 @@
-"""`SequenceBuffer` beside flashbax's trajectory buffers, and write-back beside a bare scatter."""
+"""Races `SequenceBuffer` against flashbax's, and its write-back against a bare scatter."""
 
 import sys
 from collections.abc import Iterator
@@ -11,8 +11,13 @@ from race import Contender, Result, race, show
 
 import jaxreplay as jxr
 
-CAPACITY, ENVS, DRAWN, LENGTH = 2**20, 32, 64, 16
-LATENTS, WINDOWS, STEPS_BACK = 2**16, 16, 64
+CAPACITY = 2**20
+ENVS = 32
+DRAWN = 64
+LENGTH = 16
+LATENTS = 2**16
+WINDOWS = 16
+STEPS_BACK = 64
 
 
 @jax.jit(static_argnums=1)
@@ -33,8 +38,10 @@ def errors(data: Any) -> jax.Array:
 
 def ours(buffer: jxr.SequenceBuffer, everything: Any) -> Contender:
     def step(carry: Any, x: Any) -> Any:
-        state = buffer.add(carry[0], x[1])
-        batch = buffer.sample(state, x[0], DRAWN)
+        state, _ = carry
+        key, new = x
+        state = buffer.add(state, new)
+        batch = buffer.sample(state, key, DRAWN)
         if isinstance(buffer.sampler, jxr.Prioritized):
             state = buffer.update_priorities(state, batch.ids, errors(batch.data))
         return state, batch.data
@@ -48,8 +55,10 @@ def theirs(buffer: Any, everything: Any) -> Contender:
         return buffer.add(state, jax.tree.map(lambda field: field[:, None], now))
 
     def step(carry: Any, x: Any) -> Any:
-        state = add(carry[0], x[1])
-        batch = buffer.sample(state, x[0])
+        state, _ = carry
+        key, new = x
+        state = add(state, new)
+        batch = buffer.sample(state, key)
         if hasattr(buffer, "set_priorities"):
             state = buffer.set_priorities(state, batch.indices, errors(batch.experience))
         return state, batch.experience
@@ -60,8 +69,9 @@ def theirs(buffer: Any, everything: Any) -> Contender:
 
 
 def cycles() -> Iterator[Result]:
-    """Add a step of 32 environments, draw 64 windows of 16, and update their priorities."""
-    sizes, room = (ENVS, DRAWN, LENGTH, 1, LENGTH), {"max_length_time_axis": CAPACITY // ENVS}
+    """Times the cycle that adds a step of 32 environments, draws 64 windows and updates them."""
+    sizes = (ENVS, DRAWN, LENGTH, 1, LENGTH)
+    room = {"max_length_time_axis": CAPACITY // ENVS}
     weighted = flashbax.make_prioritised_trajectory_buffer
     cases = {
         "uniform": (jxr.Uniform(), flashbax.make_trajectory_buffer(*sizes, **room), 1.0),
@@ -75,13 +85,14 @@ def cycles() -> Iterator[Result]:
     for name, (sampler, peer, limit) in cases.items():
         buffer = jxr.SequenceBuffer(CAPACITY, length=LENGTH, num_envs=ENVS, sampler=sampler)
         both = {"ours": ours(buffer, everything), "peer": theirs(peer, everything)}
-        we, they = race(both, inputs).values()
-        yield Result(f"Sequences, {name}, 2^20", "µs", we, "flashbax", they, limit)
+        our_cost, their_cost = race(both, inputs).values()
+        yield Result(f"Sequences, {name}, 2^20", "µs", our_cost, "flashbax", their_cost, limit)
 
 
 def write_back() -> Iterator[Result]:
-    """Ours includes `window_ids`. The scatter is given its rows' numbers."""
-    buffer, latent = jxr.SequenceBuffer(LATENTS, length=STEPS_BACK), jnp.zeros(1024)
+    """Times `update_items` with `window_ids`, against a scatter that is given its rows' numbers."""
+    buffer = jxr.SequenceBuffer(LATENTS, length=STEPS_BACK)
+    latent = jnp.zeros(1024)
     everything = {"z": jnp.ones((LATENTS, 1, 1024)), "reward": jnp.ones((LATENTS, 1))}
     state, receipt = buffer.offer(buffer.init({"z": latent, "reward": 0.0}), everything)
     starts = receipt.ids[: LATENTS - STEPS_BACK]
@@ -93,19 +104,27 @@ def write_back() -> Iterator[Result]:
         return starts[first], rows, jax.random.normal(value, (20, WINDOWS, STEPS_BACK, 1024))
 
     def update(state: Any, x: Any) -> Any:
-        return buffer.update_items(state, buffer.window_ids(state, x[0]), {"z": x[2]})
+        ids, _, latents = x
+        return buffer.update_items(state, buffer.window_ids(state, ids), {"z": latents})
+
+    def scatter(array: jax.Array, x: Any) -> jax.Array:
+        _, rows, latents = x
+        return array.at[rows].set(latents)
 
     both = {
         "ours": Contender(update, state),
-        "bare": Contender(lambda array, x: array.at[x[1]].set(x[2]), everything["z"][:, 0]),
+        "bare": Contender(scatter, everything["z"][:, 0]),
     }
-    we, they = race(both, inputs).values()
-    yield Result("Write-back of 16 by 64 latents of 4 kB", "µs", we, "a scatter", they, 1.5)
+    our_cost, their_cost = race(both, inputs).values()
+    yield Result(
+        "Write-back of 16 by 64 latents of 4 kB", "µs", our_cost, "a scatter", their_cost, 1.5
+    )
 
 
 def results(only: str = "") -> Iterator[Result]:
     for part in (cycles, write_back):
-        yield from part() if only in part.__name__ else ()
+        if only in part.__name__:
+            yield from part()
 
 
 if __name__ == "__main__":

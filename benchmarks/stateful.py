@@ -19,17 +19,20 @@ from race import Result, alternate, is_installed, show
 
 import jaxreplay as jxr
 
-CAPACITY, STEPS, BETA, ROUNDS = 2**20, 300, 0.4, 41
+CAPACITY = 2**20
+STEPS = 300
+BETA = 0.4
+ROUNDS = 41
 # For each step, the shape of its adds, and how many rows it then draws.
 CASES = {"batches of 32": ((1, 32), 256), "single adds": ((4,), 32)}
 EXAMPLE = vectors(jax.random.key(0))
 Rows = dict[str, np.ndarray]
 
 
-def inputs(lead: tuple[int, ...], turn: int, steps: int = STEPS) -> list[list[Rows]]:
-    rows = jax.device_get(vectors(jax.random.key(turn), steps, *lead))
+def inputs(shape: tuple[int, ...], turn: int, steps: int = STEPS) -> list[list[Rows]]:
+    rows = jax.device_get(vectors(jax.random.key(turn), steps, *shape))
     return [
-        [{name: field[step, i] for name, field in rows.items()} for i in range(lead[0])]
+        [{name: field[step, i] for name, field in rows.items()} for i in range(shape[0])]
         for step in range(steps)
     ]
 
@@ -106,14 +109,15 @@ def prioritized() -> Iterator[Result]:
         batch = replay.sample(drawn)
         return [learn_from(batch) for _ in steps][-1]
 
-    rival, run, limit = ("cpprb", theirs, 1)
-    if not is_installed("cpprb"):
-        rival, run, limit = ("the learner alone", learner_alone, None)
-    for name, (lead, drawn) in CASES.items():
+    if is_installed("cpprb"):
+        rival, run, limit = "cpprb", theirs, 1
+    else:
+        rival, run, limit = "the learner alone", learner_alone, None
+    for name, (shape, drawn) in CASES.items():
         jobs = {"ours": partial(ours, drawn), "peer": partial(run, drawn)}
-        times = alternate(jobs, partial(inputs, lead), ROUNDS)
-        we, they = (seconds / STEPS * 1e6 for seconds in times.values())
-        yield Result(f"Stateful, prioritized, {name}", "µs", we, rival, they, limit)
+        times = alternate(jobs, partial(inputs, shape), ROUNDS)
+        our_cost, their_cost = (seconds / STEPS * 1e6 for seconds in times.values())
+        yield Result(f"Stateful, prioritized, {name}", "µs", our_cost, rival, their_cost, limit)
 
 
 def uniform() -> Iterator[Result]:
@@ -133,8 +137,8 @@ def uniform() -> Iterator[Result]:
         "ring": partial(loop, ring.add, lambda: ring.sample(32)),
     }
     times = alternate(jobs, partial(inputs, (4,)), ROUNDS)
-    we, they = (seconds / STEPS * 1e6 for seconds in times.values())
-    yield Result("Stateful, uniform, single adds", "µs", we, "a NumPy ring", they, 1.3)
+    our_cost, their_cost = (seconds / STEPS * 1e6 for seconds in times.values())
+    yield Result("Stateful, uniform, single adds", "µs", our_cost, "a NumPy ring", their_cost, 1.3)
 
 
 def adds() -> Iterator[Result]:
@@ -181,8 +185,8 @@ def adds() -> Iterator[Result]:
         times = alternate(jobs, episode, 15)
     micros = {name: seconds / count * 1e6 for name, seconds in times.items()}
     peer = micros.pop("cpprb")
-    for case, we in micros.items():
-        yield Result(case, "µs", we, "cpprb", peer, 1)
+    for case, our_cost in micros.items():
+        yield Result(case, "µs", our_cost, "cpprb", peer, 1)
 
 
 def programs() -> Iterator[Result]:
@@ -201,7 +205,9 @@ def programs() -> Iterator[Result]:
     replay.add(row)
     jax.monitoring.register_event_duration_secs_listener(listen)
     for _ in range(steps):
-        count, n, updates = rng.randint(0, 40), rng.choice([32, 64]), rng.random() < 0.5
+        count = rng.randint(0, 40)
+        n = rng.choice([32, 64])
+        updates = rng.random() < 0.5
         patterns.add((count, n, updates))
         for _ in range(count):
             replay.add(row)

@@ -14,10 +14,15 @@ from jax import ShapeDtypeStruct as Spec
 import jaxreplay as jxr
 from jaxreplay_agents import DQN, OfflineTrainer, OnlineTrainer, QNetwork, make_env
 
-ADDED, DRAWN = 32, 256
+ADDED = 32
+DRAWN = 256
 KEY = jax.eval_shape(jax.random.key, 0)
-FLAG, NUMBER, CHOICE = Spec((), bool), Spec((), jnp.float32), Spec((), jnp.int32)
-OBS, ACTION, FRAME = Spec((17,), jnp.float32), Spec((6,), jnp.float32), Spec((84, 84), jnp.uint8)
+FLAG = Spec((), bool)
+NUMBER = Spec((), jnp.float32)
+CHOICE = Spec((), jnp.int32)
+OBS = Spec((17,), jnp.float32)
+ACTION = Spec((6,), jnp.float32)
+FRAME = Spec((84, 84), jnp.uint8)
 VECTORS = {"obs": OBS, "action": ACTION, "next_obs": OBS, "reward": NUMBER, "done": FLAG}
 VECTOR_STEP = jxr.Step(OBS, ACTION, NUMBER, OBS, FLAG, FLAG)
 ATARI_STEP = jxr.Step(FRAME, CHOICE, NUMBER, FRAME, FLAG, FLAG)
@@ -27,7 +32,7 @@ ATARI = jxr.TrajectoryBuffer(
 
 
 def errors(data: Any) -> jax.Array:
-    """Priorities that depend on the batch."""
+    """Returns priorities that depend on the batch."""
     return jnp.abs(
         sum(x.reshape(len(x), -1)[:, 0].astype(float) for x in jax.tree.leaves(data)[-2:])
     )
@@ -47,16 +52,25 @@ def ours(buffer: Any, example: Any, *, update: bool = True, added: int = ADDED, 
 
 
 def theirs(capacity: int, example: Any, *, tree: str | None, window: int = 0) -> Step:
-    """flashbax's item buffer or, for a `window` of steps, its trajectory buffer."""
+    """Returns the cycle of flashbax's item buffer or, with a `window`, of its trajectory buffer.
+
+    `tree` names the device whose priority tree it takes. Without one, the buffer is uniform.
+    """
     if window:
         example = example._replace(next_obs=None)
-    kind = ("prioritised_" if tree else "") + ("trajectory" if window else "item")
-    sizes = (ADDED, DRAWN, window, 1, window) if window else (capacity, 1, DRAWN)
-    options = {"max_length_time_axis": capacity // ADDED} if window else {"add_batches": True}
-    # It gives its accelerators' tree only to a machine that has one.
+        kind = "trajectory"
+        sizes = (ADDED, DRAWN, window, 1, window)
+        options = {"max_length_time_axis": capacity // ADDED}
+    else:
+        kind = "item"
+        sizes = (capacity, 1, DRAWN)
+        options = {"add_batches": True}
+    if tree:
+        kind = f"prioritised_{kind}"
+        options["device"] = tree
+    # flashbax gives its accelerators' tree only to a machine that has one.
     with mock.patch("jax.devices", return_value=[mock.Mock(platform=tree)]):
-        make = getattr(flashbax, f"make_{kind}_buffer")
-        buffer = make(*sizes, **options, **({"device": tree} if tree else {}))
+        buffer = getattr(flashbax, f"make_{kind}_buffer")(*sizes, **options)
 
     def step(state: Any, inputs: Any) -> Any:
         key, items = inputs
@@ -70,7 +84,7 @@ def theirs(capacity: int, example: Any, *, tree: str | None, window: int = 0) ->
 
 
 def trainers() -> dict[str, Step]:
-    """Whole training steps. The first two have the settings of the command line on CartPole."""
+    """Returns whole training steps. The first two have the command line's settings on CartPole."""
     network = QNetwork(2, layer_norm=True, dueling=True, value_scale=10.0)
     online = OnlineTrainer(
         DQN(network), jxr.prioritized(400_000), make_env("CartPole-v1"), steps=400_000
@@ -98,7 +112,8 @@ class Convolutions(nn.Module):
 
 
 def atari_dqn() -> Step:
-    network, adam = Convolutions(), optax.adam(1e-4)
+    network = Convolutions()
+    adam = optax.adam(1e-4)
 
     def init(key: jax.Array) -> Any:
         params = network.init(key, jnp.zeros((1, 4, 84, 84), jnp.uint8))
@@ -111,7 +126,8 @@ def atari_dqn() -> Step:
         return (batch.importance_weights(0.4) * optax.huber_loss(error)).mean(), jnp.abs(error)
 
     def step(state: Any, inputs: Any) -> Any:
-        (replay, learner), (key, steps) = state, inputs
+        replay, learner = state
+        key, steps = inputs
         replay = ATARI.add(replay, steps)
         batch = ATARI.sample(replay, key, 32)
         grads, error = jax.grad(loss, has_aux=True)(learner["params"], learner["target"], batch)

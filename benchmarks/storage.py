@@ -1,4 +1,4 @@
-"""Host and disk storage on Atari's frames: speed beside cpprb and TorchRL, and prefetching.
+"""Races host and disk storage against cpprb and TorchRL on Atari's frames, and times prefetching.
 
 TMPDIR picks the disk.
 """
@@ -20,21 +20,27 @@ from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 
 import jaxreplay as jxr
 
-CAPACITY, ADDED, DRAWN, STEPS, SHAPE = 50_000, 4, 512, 10, (84, 84)
+CAPACITY = 50_000
+ADDED = 4
+DRAWN = 512
+STEPS = 10
+SHAPE = (84, 84)
 BUFFER = jxr.TrajectoryBuffer(CAPACITY, view=jxr.NStep(history=4))
 EXAMPLE = jxr.Step(np.zeros(SHAPE, np.uint8), 0, 0.0, np.zeros(SHAPE, np.uint8), False, False)
-Player = tuple[Callable[[Any], Any], Callable[[int], Any]]  # Add, and sample.
+Methods = tuple[Callable[[Any], Any], Callable[[int], Any]]  # Add, and sample.
 
 
 class Frames:
     """One endless episode of random frames, in the form that each contender takes."""
 
     def __init__(self) -> None:
-        self._rng, self._last = np.random.default_rng(0), np.zeros((4, *SHAPE), np.uint8)
+        self._rng = np.random.default_rng(0)
+        self._last = np.zeros((4, *SHAPE), np.uint8)
 
     def next(self, n: int) -> dict[str, Any]:
         frames = np.concatenate([self._last, self._rng.integers(256, size=(n, *SHAPE), dtype="u1")])
-        self._last, no = frames[-4:], np.zeros(n, bool)
+        self._last = frames[-4:]
+        no = np.zeros(n, bool)
         stacks = np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0)
         rest = {"action": np.zeros(n, np.int32), "reward": np.ones(n, np.float32), "done": no}
         last = {"obs": stacks[:-1].copy(), "next_obs": stacks[1:].copy(), **rest}
@@ -47,32 +53,32 @@ class Frames:
         }
 
 
-def ours(storage: Any) -> Player:
+def ours(storage: Any) -> Methods:
     replay = jxr.Stateful(BUFFER, EXAMPLE, storage=storage)
     return lambda rows: replay.add(rows["ours"]), lambda n: replay.sample(n).data
 
 
-def of_cpprb() -> Player:
-    """It too stores each frame once."""
+def of_cpprb() -> Methods:
+    """Returns the methods of cpprb's buffer, which also stores each frame once."""
     fields = {"obs": {"shape": (*SHAPE, 4), "dtype": np.uint8}, "action": {"dtype": np.int32}}
     fields |= {"reward": {}, "done": {"dtype": bool}}
     peer = cpprb.ReplayBuffer(CAPACITY, fields, next_of="obs", stack_compress="obs")
     return lambda rows: peer.add(**rows["cpprb"]), peer.sample
 
 
-def of_torchrl(storage: Any) -> Player:
-    """With whole stacks, which is its quickest way, at eight times the memory."""
+def of_torchrl(storage: Any) -> Methods:
+    """Returns the methods of TorchRL's buffer. It stores whole stacks, as is quickest."""
     peer = ReplayBuffer(storage=storage)
     return lambda rows: peer.extend(rows["torchrl"]), peer.sample
 
 
-def for_jax(add: Any, sample: Any) -> Player:
-    """Its batches go to the device, as ours do."""
+def for_jax(add: Any, sample: Any) -> Methods:
+    """Returns methods whose batches go to the device, as ours do."""
     return add, lambda n: jax.device_put(sample(n))
 
 
 def speed() -> Iterator[Result]:
-    """DQN's cycle: add four steps, and sample 512 or 32."""
+    """Times DQN's cycle, which adds four steps and samples 512 or 32."""
 
     def cycle(add: Any, sample: Any, n: int) -> Callable[[Any], Any]:
         def run(steps: list[Any]) -> Any:
@@ -94,7 +100,7 @@ def speed() -> Iterator[Result]:
         return run
 
     with tempfile.TemporaryDirectory() as folder:
-        players = {
+        candidates = {
             "host": ours(jxr.HostStorage()),
             "disk": ours(jxr.DiskStorage(f"{folder}/ours")),
             "cpprb": of_cpprb(),
@@ -104,14 +110,14 @@ def speed() -> Iterator[Result]:
         frames = Frames()
         for _ in range(CAPACITY // 1000):
             rows = frames.next(1000)
-            for add, _ in players.values():
+            for add, _ in candidates.values():
                 add(rows)
-        players["cpprb to JAX"] = for_jax(*players["cpprb"])
-        jobs = {name: cycle(*player, DRAWN) for name, player in players.items()}
-        jobs |= {f"{name} 32": cycle(*players[name], 32) for name in ("host", "cpprb to JAX")}
+        candidates["cpprb to JAX"] = for_jax(*candidates["cpprb"])
+        jobs = {name: cycle(*methods, DRAWN) for name, methods in candidates.items()}
+        jobs |= {f"{name} 32": cycle(*candidates[name], 32) for name in ("host", "cpprb to JAX")}
         times = alternate(jobs, lambda _: [frames.next(ADDED) for _ in range(STEPS)], rounds=21)
         singly = {
-            f"{name} singly": one_at_a_time(*players[name]) for name in ("host", "cpprb to JAX")
+            f"{name} singly": one_at_a_time(*candidates[name]) for name in ("host", "cpprb to JAX")
         }
         times |= alternate(singly, lambda _: [frames.next(1) for _ in range(STEPS * ADDED)], 41)
     ms = {name: seconds / STEPS * 1e3 for name, seconds in times.items()}
@@ -127,12 +133,14 @@ def speed() -> Iterator[Result]:
 
 
 def prefetch() -> Iterator[Result]:
-    """A learner multiplies matrices, or sleeps as if for an accelerator, for about 10 ms."""
-    replay, frames = jxr.Stateful(BUFFER, EXAMPLE, storage=jxr.HostStorage()), Frames()
+    """Times what sampling adds to a learner that computes or sleeps for about 10 ms a step."""
+    replay = jxr.Stateful(BUFFER, EXAMPLE, storage=jxr.HostStorage())
+    frames = Frames()
     for _ in range(CAPACITY // 1000):
         replay.add(frames.next(1000)["ours"])
     torch.set_num_threads(1)
-    weights, draws = torch.randn(700, 700), 200
+    weights = torch.randn(700, 700)
+    draws = 200
     kept = replay.sample(DRAWN)
 
     def loop(learn: Callable[[], Any], batches: Callable[[], Any]) -> Callable[[Any], Any]:
@@ -158,7 +166,8 @@ def prefetch() -> Iterator[Result]:
 
 def results(only: str = "") -> Iterator[Result]:
     for part in (speed, prefetch):
-        yield from part() if only in part.__name__ else ()
+        if only in part.__name__:
+            yield from part()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The time and memory that a data set takes to stream into a `DiskStorage`, as it grows tenfold.
+"""Measures the time and memory of streaming a data set into a `DiskStorage`, at two sizes.
 
 TMPDIR picks the disk, which needs 5 GB. Linux only.
 """
@@ -52,8 +52,9 @@ def write(path: Path, rows: int, width: int) -> None:
 
 
 def stream(path: Path, rows: int) -> tuple[float, float]:
-    """Processor seconds, with compilation, and the process's peak resident megabytes."""
-    start, source = time.process_time(), datasets.Stream(path)
+    """Returns the processor seconds, with compilation, and the process's peak megabytes."""
+    start = time.process_time()
+    source = datasets.Stream(path)
     buffer = jxr.TrajectoryBuffer(rows + rows // LENGTH)
     replay = jxr.Stateful(buffer, source.example, storage=jxr.DiskStorage(path.parent / "rows"))
     assert len(source.fill(replay)) == rows
@@ -67,7 +68,8 @@ def main() -> None:
         for kind, (rows, width) in SIZES.items():
             for count in (rows, 10 * rows):
                 with tempfile.TemporaryDirectory() as folder:
-                    fresh.apply(write, (path := Path(folder, f"log.{kind}"), count, width))
+                    path = Path(folder, f"log.{kind}")
+                    fresh.apply(write, (path, count, width))
                     size = sum(file.stat().st_size for file in Path(folder).rglob("*")) / 1e6
                     seconds, peak = fresh.apply(stream, (path, count))
                 print(f"{kind:8} {count:9,} rows {size:6,.0f} MB: {seconds:5.1f} s, {peak:,.0f} MB")

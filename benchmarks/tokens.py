@@ -1,4 +1,4 @@
-"""How full `pack` makes its rows and how quickly, and what compression leaves of padding."""
+"""Measures how full and how fast `pack` is, and what compression leaves of padding."""
 
 from collections.abc import Iterator
 
@@ -9,12 +9,14 @@ from race import Result, alternate, show
 
 import jaxreplay as jxr
 
-PROMPT, GENERATED, VOCABULARY = 1024, 7168, 150_000
+PROMPT = 1024
+GENERATED = 7168
+VOCABULARY = 150_000
 ROOM = PROMPT + GENERATED
 
 
 def rollouts(n: int, seed: int) -> jxr.Rollout:
-    """Log-normal lengths, with sigma 1, that fill 17% of 8,192. Tokens and scores are random."""
+    """Returns random rollouts, whose log-normal lengths fill 17% of 8,192 tokens."""
     rng = np.random.default_rng(seed)
     sizes = np.clip(rng.lognormal(np.log(880), 1, n).astype(int), 2, ROOM)
     prompts = sizes // 8
@@ -30,13 +32,16 @@ def rollouts(n: int, seed: int) -> jxr.Rollout:
 
 
 def results() -> Iterator[Result]:
-    batch, before = rollouts(4096, 0), status("VmRSS")
+    batch = rollouts(4096, 0)
+    before = status("VmRSS")
     share = np.mean(batch.prompt_length + batch.generated_length) / ROOM
-    storage, example = jxr.HostStorage(compress=True), jxr.Rollout.example(PROMPT, GENERATED)
+    storage = jxr.HostStorage(compress=True)
+    example = jxr.Rollout.example(PROMPT, GENERATED)
     replay = jxr.Stateful(jxr.fifo(16 * 4096), example, storage=storage)
     for start in range(0, replay.buffer.capacity, 64):
         replay.add(jxr.Rollout(*(field[start % 4096 :][:64] for field in batch)))
-    used, padded = status("VmRSS") - before, replay.buffer.nbytes(example) / 1e9
+    used = status("VmRSS") - before
+    padded = replay.buffer.nbytes(example) / 1e9
     yield Result(f"Compressed rollouts, {share:.0%} full", "GB", used, "padded", padded, 1 / 3)
 
     packed = (jxr.pack(rollouts(512, seed), ROOM).segment_ids for seed in range(20))
@@ -48,8 +53,8 @@ def results() -> Iterator[Result]:
         "pack": lambda _: jxr.pack(batch, ROOM),
         "copy": lambda _: jax.tree.map(np.copy, batch),
     }
-    we, they = alternate(jobs, lambda _: None, rounds=11).values()
-    yield Result("Packing 4,096 rollouts", "ms", we * 1e3, "a copy", they * 1e3, 5)
+    our_cost, their_cost = alternate(jobs, lambda _: None, rounds=11).values()
+    yield Result("Packing 4,096 rollouts", "ms", our_cost * 1e3, "a copy", their_cost * 1e3, 5)
 
 
 if __name__ == "__main__":

@@ -11,14 +11,18 @@ from race import Contender, Result, race, show
 
 import jaxreplay as jxr
 
-CAPACITY, ENVS, DRAWN, STEPS = 2**20, 32, 256, 500
+CAPACITY = 2**20
+ENVS = 32
+DRAWN = 256
+STEPS = 500
 
 
 @jax.jit(static_argnums=1)
 def rollout(key: jax.Array, time: int) -> jxr.Step:
-    """[time, ENVS] steps. One in a hundred ends its episode, and so does the last."""
+    """Returns [time, ENVS] steps. One in a hundred ends its episode, and so does the last."""
     values = jax.random.normal(key, (time + 1, ENVS, 25))
-    seen, now = values[..., :17], values[:-1]
+    seen = values[..., :17]
+    now = values[:-1]
     terminated = now[..., 24] > 2.33
     next_obs = jnp.where(terminated[..., None], -seen[1:], seen[1:])
     truncated = jnp.zeros_like(terminated).at[-1].set(True)
@@ -35,12 +39,12 @@ def errors(data: jxr.Transition) -> jax.Array:
 
 
 def flat(step: jxr.Step) -> dict[str, jax.Array]:
-    """flashbax takes the next row's observation for `next_obs`, also after an episode's end."""
+    """Returns the step as flashbax stores it, which takes `next_obs` from the next row."""
     return {"obs": step.obs, "action": step.action, "reward": step.reward, "done": step.terminated}
 
 
 def contender(buffer: Any, stored: Callable[[Any], Any], cycle: Callable[..., Any]) -> Contender:
-    """A full buffer. Each batch is written out whole, as it would be for a network to read."""
+    """Returns the cycle on a full buffer. It writes each batch out, as if for a network."""
     key = jax.random.key(0)
     steps = stored(rollout(key, CAPACITY // ENVS))
     state = jax.tree.map(jnp.copy, buffer.init(jax.tree.map(lambda rows: rows[0, 0], steps)))
@@ -71,7 +75,7 @@ def theirs(buffer: Any, state: Any, key: jax.Array, step: jxr.Step) -> Any:
 
 
 def windows() -> Iterator[Result]:
-    """An add of 1,024 environments' steps, with long windows and with short ones."""
+    """Times an add of 1,024 environments' steps, with long windows and with short ones."""
     many = 1024 // ENVS
 
     def steps(turn: int, time: int = 200) -> jxr.Step:
@@ -104,14 +108,15 @@ def cycles() -> Iterator[Result]:
             "ours": contender(buffer, lambda step: step, ours),
             "peer": contender(peer, flat, theirs),
         }
-        we, they = race(contenders, inputs).values()
+        our_cost, their_cost = race(contenders, inputs).values()
         limit = 1 / (1.5 if name == "prioritized" else 0.8)
-        yield Result(f"Trajectories, {name}, 2^20", "µs", we, "flashbax", they, limit)
+        yield Result(f"Trajectories, {name}, 2^20", "µs", our_cost, "flashbax", their_cost, limit)
 
 
 def results(only: str = "") -> Iterator[Result]:
     for part in (cycles, windows):
-        yield from part() if only in part.__name__ else ()
+        if only in part.__name__:
+            yield from part()
 
 
 if __name__ == "__main__":
