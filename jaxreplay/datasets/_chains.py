@@ -6,19 +6,14 @@ environments that each give a row to every add lie a fixed number of rows apart,
 """
 
 import bisect
-import functools
 
-import jax
 import numpy as np
 
-from jaxreplay._base.matching import observations_match
 from jaxreplay._common.pytrees import PyTree
+from jaxreplay.datasets._observation_index import NO_STEP, ObservationIndex
+from jaxreplay.datasets._strides import Stride
 
-_NO_STEP = -1
-_PROBES = 64  # How many steps are tried against every stride.
-_BY_CHANCE = 3  # So many matches of recurring observations prove nothing.
-_BLOCK_VALUES = 2**20
-_SEARCH_EPSILONS = 16  # More than `observations_match` allows, so that no match is overlooked.
+_WaitingStep = tuple[float, int]  # The key of a step's `next_obs`, and the step.
 
 _OTHER_WAYS = (
     "A TrajectoryBuffer keeps environments apart, and unrelated=True gives each step as an episode "
@@ -34,41 +29,121 @@ def find_chains(
     The steps are in the order in which they were added. Steps with the same number follow each
     other in time, and an episode ends wherever one does not continue the one before.
     """
-    rows = _Rows(obs, next_obs, ended)
-    stride = num_envs or 1
-    if num_envs is None and rows.is_regular(1) and rows.is_regular(2):
-        raise _undecidable(num_envs)  # The observations never change, so they tell nothing.
-    if rows.is_regular(stride) or not rows.has_stray_continuation(stride):
-        return np.arange(rows.count) % stride
+    index = ObservationIndex(obs, next_obs, ended)
+    stride = Stride(index, num_envs or 1)
+    if num_envs is None and stride.fits_exactly() and Stride(index, 2).fits_exactly():
+        raise _ambiguity_error(num_envs)  # The observations never change, so they tell nothing.
 
-    rival = rows.rival_of(stride)
-    if rival is not None and rows.is_regular(rival) and rows.links(rival) > rows.links(stride):
+    # The expected stride is taken unless some step speaks against it.
+    if stride.fits_exactly() or not stride.may_cut_an_episode():
+        return stride.chains()
+
+    # Another number of environments may explain every step.
+    other = stride.best_alternative()
+    if other is not None and other.fits_exactly() and other.count_links() > stride.count_links():
         if num_envs is not None:
-            raise _wrong_count(num_envs, str(rival))
-        return np.arange(rows.count) % rival
+            raise _wrong_num_envs_error(num_envs, str(other.distance))
+        return other.chains()
 
-    previous = rows.link_by_observation()
-    is_sure = previous is not None and rows.has_sure_continuation(stride)
-    if not is_sure and rows.is_cut_by_resets(stride, rival):
-        return np.arange(rows.count) % stride
+    # The expected stride may still be right, if environments were reset with no flag.
+    previous = _link_by_observation(index)
+    stride_is_refuted = previous is not None and stride.surely_cuts_an_episode()
+    if not stride_is_refuted and stride.breaks_only_at_resets(other):
+        return stride.chains()
+
+    # No stride fits, so the observations alone must tell.
     if previous is None:
-        raise _undecidable(num_envs)
-    if rows.is_shuffled(previous):
+        raise _ambiguity_error(num_envs)
+    if _is_shuffled(index, previous):
         raise ValueError(f"the buffer's steps are not in order of time. {_OTHER_WAYS}")
-    at_once = _most_open_episodes(previous)
-    if num_envs is not None and at_once > num_envs:
-        raise _wrong_count(num_envs, f"at least {at_once}")
+    min_num_envs = _max_concurrent_episodes(previous)
+    if num_envs is not None and min_num_envs > num_envs:
+        raise _wrong_num_envs_error(num_envs, f"at least {min_num_envs}")
     return _first_steps(previous)
 
 
-def _wrong_count(num_envs: int, found: str) -> ValueError:
+def _link_by_observation(index: ObservationIndex) -> np.ndarray | None:
+    """Returns int[steps], the step that each continues or `NO_STEP`, or None if that is unclear."""
+    keys = index.keys
+    previous = np.full(index.num_steps, NO_STEP)
+    waiting: list[_WaitingStep] = []  # The steps that nothing continues yet, kept sorted.
+    last_continued: dict[float, int] = {}  # For each key, the last step that was continued by it.
+    shortest_other_link = np.inf
+
+    for step, key in enumerate(keys.obs.tolist()):
+        matches = _matching_steps(index, waiting, step, key)
+        if len(matches) > 1:
+            return None
+        if matches:
+            del waiting[bisect.bisect_left(waiting, matches[0])]
+            _, earlier_step = matches[0]
+            previous[step] = earlier_step
+            last_continued[key] = earlier_step
+        elif key in last_continued:
+            # This step too could continue the one that an earlier step was linked to.
+            shortest_other_link = min(shortest_other_link, step - last_continued[key])
+        if not index.ended[step]:
+            bisect.insort(waiting, (float(keys.next_obs[step]), step))
+
+    # Such a link is ruled out only if it is much longer than any that was made.
+    linked = np.flatnonzero(previous != NO_STEP)
+    longest_link = (linked - previous[linked]).max(initial=0)
+    return previous if shortest_other_link > 2 * longest_link else None
+
+
+def _matching_steps(
+    index: ObservationIndex, waiting: list[_WaitingStep], step: int, key: float
+) -> list[_WaitingStep]:
+    """Returns the waiting steps that `step` continues. If some match exactly, it returns those."""
+    radius = index.keys.radius
+    start = bisect.bisect_left(waiting, (key - radius, 0))
+    stop = bisect.bisect_right(waiting, (key + radius, index.num_steps))
+    near = waiting[start:stop]
+    exact = [(near_key, near_step) for near_key, near_step in near if near_key == key]
+    if exact or not near:
+        return exact
+    near_steps = np.array([near_step for _, near_step in near])
+    matches = index.match(near_steps, np.full(len(near), step))
+    return [entry for entry, is_match in zip(near, matches, strict=True) if is_match]
+
+
+def _is_shuffled(index: ObservationIndex, previous: np.ndarray) -> bool:
+    """Returns whether over a tenth of the steps are continued only by an earlier one."""
+    loose_ends = np.setdiff1d(np.flatnonzero(~index.ended), previous)
+    candidates = index.search(loose_ends)
+    has_one_earlier = (candidates.number == 1) & (candidates.latest < loose_ends)
+    candidate_is_unlinked = previous[candidates.latest] == NO_STEP
+    return bool((has_one_earlier & candidate_is_unlinked).sum() > index.num_steps / 10)
+
+
+def _max_concurrent_episodes(previous: np.ndarray) -> int:
+    """Returns the most episodes that were under way at once, and so the fewest environments."""
+    linked = np.flatnonzero(previous != NO_STEP)
+    change = np.zeros(len(previous), int)
+    change[previous[linked]] += 1  # From this row on, a step waits to be continued.
+    change[linked] -= 1
+    num_waiting = np.cumsum(change)
+    # A step that nothing continues still takes an environment while the others wait.
+    is_last = ~np.isin(np.arange(len(previous)), previous)
+    return int((num_waiting + is_last).max())
+
+
+def _first_steps(previous: np.ndarray) -> np.ndarray:
+    """Returns int[steps], the first step of each one's episode."""
+    first = np.where(previous == NO_STEP, np.arange(len(previous)), previous)
+    while (first != first[first]).any():  # Each round doubles how far back a step points.
+        first = first[first]
+    return first
+
+
+def _wrong_num_envs_error(num_envs: int, found: str) -> ValueError:
     return ValueError(
         f"num_envs is {num_envs}, but the steps continue each other as those of {found} "
         "environments do. Leave num_envs out."
     )
 
 
-def _undecidable(num_envs: int | None) -> ValueError:
+def _ambiguity_error(num_envs: int | None) -> ValueError:
     if num_envs is None:
         advice = "If each environment gave a row to every add, pass their number as num_envs."
     else:
@@ -77,221 +152,3 @@ def _undecidable(num_envs: int | None) -> ValueError:
         "the buffer's episodes cannot be told apart, since several steps share an observation. "
         f"{advice} {_OTHER_WAYS}"
     )
-
-
-class _Rows:
-    """The steps in the order of their adds, and the evidence of how they chain."""
-
-    def __init__(self, obs: PyTree, next_obs: PyTree, ended: np.ndarray) -> None:
-        self.count = len(ended)
-        self._obs = obs
-        self._next_obs = next_obs
-        self._ended = ended
-        self._continued: dict[int, np.ndarray] = {}
-
-    def is_regular(self, stride: int) -> bool:
-        """Whether every step that did not end is continued `stride` rows later, if there is one."""
-        if 2 * stride > self.count or not self.links(stride) or len(self._breaks(stride)):
-            return False
-        # A row that was masked in the last add leaves no break.
-        return stride == 1 or not self.has_sure_continuation(stride)
-
-    def links(self, stride: int) -> int:
-        """Returns how many steps are continued `stride` rows later."""
-        return int(self._is_continued(stride).sum())
-
-    def has_stray_continuation(self, stride: int) -> bool:
-        """Whether a step that `stride` cuts off may go on in a later one that it takes as first."""
-        starts = np.flatnonzero(self._is_start(stride))
-        loose_ends = self._loose_ends(stride)
-        _, latest = self._search(loose_ends, starts)
-        return bool((latest > loose_ends).any())
-
-    def rival_of(self, stride: int) -> int | None:
-        """Returns the stride that continues most of the steps that `stride` does not."""
-        breaks = self._breaks(stride)
-        hits = np.zeros(self.count // 2 + 1, int)
-        for step in breaks[:: len(breaks) // _PROBES + 1]:
-            ahead = self._keys.obs[step + 1 : step + len(hits)]
-            hits[1 : len(ahead) + 1] += abs(ahead - self._keys.next_obs[step]) <= self._keys.radius
-        return int(hits.argmax()) if hits.any() else None
-
-    def is_cut_by_resets(self, stride: int, rival: int | None) -> bool:
-        """Whether the breaks of `stride` are unflagged resets, so that other matches are chance."""
-        breaks = self._breaks(stride)
-        if not len(breaks):
-            return True
-
-        # If the rows were of other environments, another stride would do about as well.
-        others = [other for other in (stride + 1, rival) if other and other < self.count]
-        if any(1.5 * self._break_rate(stride) > self._break_rate(other) for other in others):
-            return False
-
-        # By chance, few breaks would match just one first step, and a later one.
-        matches, latest = self._search(breaks, np.flatnonzero(self._is_start(stride)))
-        if np.sum((matches == 1) & (latest > breaks)) > len(breaks) / 2 + _BY_CHANCE:
-            return False
-        if rival is None:
-            return True
-
-        # Nor would they resume at one distance. It is shorter than the stride after a masked row,
-        # and longer if each environment adds several steps at a time.
-        tested = breaks[breaks + rival < self.count]
-        is_continued = self._is_continued(rival)[tested]
-        resumed = np.sum(is_continued & self._is_start(stride)[tested + rival])
-        if rival < stride:
-            return bool(resumed < len(tested) / 2)
-        return not (is_continued.all() and resumed > _BY_CHANCE)
-
-    def link_by_observation(self) -> np.ndarray | None:
-        """Returns int[steps], the step that each continues, or None if there is a choice."""
-        keys = self._keys
-        previous = np.full(self.count, _NO_STEP)
-        waiting: list[tuple[float, int]] = []  # Steps that nothing continues yet, by `next_obs`.
-        last_linked: dict[float, int] = {}
-        nearest_contest = np.inf
-        for step, key in enumerate(keys.obs.tolist()):
-            low = bisect.bisect_left(waiting, (key - keys.radius, 0))
-            high = bisect.bisect_right(waiting, (key + keys.radius, self.count))
-            found = self._matching(step, key, waiting[low:high])
-            if len(found) > 1:
-                return None
-            if found:
-                del waiting[bisect.bisect_left(waiting, found[0])]
-                previous[step] = last_linked[key] = found[0][1]
-            elif key in last_linked:
-                # This step too could continue the one that an earlier step was linked to.
-                nearest_contest = min(nearest_contest, step - last_linked[key])
-            if not self._ended[step]:
-                bisect.insort(waiting, (float(keys.next_obs[step]), step))
-
-        linked = np.flatnonzero(previous != _NO_STEP)
-        longest_wait = (linked - previous[linked]).max(initial=0)
-        return None if nearest_contest <= 2 * longest_wait else previous
-
-    def has_sure_continuation(self, stride: int) -> bool:
-        """As `has_stray_continuation`, by an observation that occurs only once."""
-        loose_ends = self._loose_ends(stride)
-        matches, latest = self._search(loose_ends, np.arange(self.count))
-        return bool(((matches == 1) & (latest > loose_ends) & self._is_start(stride)[latest]).any())
-
-    def is_shuffled(self, previous: np.ndarray) -> bool:
-        """Whether many steps are continued only by one that was added before them."""
-        loose_ends = np.setdiff1d(np.flatnonzero(~self._ended), previous)
-        matches, latest = self._search(loose_ends, np.arange(self.count))
-        is_backward = (matches == 1) & (latest < loose_ends) & (previous[latest] == _NO_STEP)
-        return bool(is_backward.sum() > self.count / 10)
-
-    @functools.cached_property
-    def _keys(self) -> "_Keys":
-        return _Keys(self._obs, self._next_obs)
-
-    def _is_continued(self, stride: int) -> np.ndarray:
-        """Returns bool[steps]: whether the step `stride` rows later continues each."""
-        if stride not in self._continued:
-            is_continued = np.zeros(self.count, bool)
-            is_continued[:-stride] = self._match(slice(None, -stride), slice(stride, None))
-            self._continued[stride] = is_continued & ~self._ended
-        return self._continued[stride]
-
-    def _is_start(self, stride: int) -> np.ndarray:
-        """Returns bool[steps]: whether each does not continue the step `stride` rows earlier."""
-        is_start = np.ones(self.count, bool)
-        is_start[stride:] = ~self._is_continued(stride)[:-stride]
-        return is_start
-
-    def _breaks(self, stride: int) -> np.ndarray:
-        """Returns the steps that did not end, yet the row `stride` later does not continue."""
-        return np.flatnonzero((~self._ended & ~self._is_continued(stride))[:-stride])
-
-    def _break_rate(self, stride: int) -> float:
-        breaks = len(self._breaks(stride))
-        return breaks / max(breaks + self.links(stride), 1)
-
-    def _loose_ends(self, stride: int) -> np.ndarray:
-        """Returns the breaks, and the steps of the last `stride` rows that did not end."""
-        return np.flatnonzero(~self._ended & ~self._is_continued(stride))
-
-    def _match(self, earlier: slice | np.ndarray, later: slice | np.ndarray) -> np.ndarray:
-        reached = jax.tree.map(lambda column: column[earlier], self._next_obs)
-        following = jax.tree.map(lambda column: column[later], self._obs)
-        return np.asarray(observations_match(reached, following, np))
-
-    def _matching(
-        self, step: int, key: float, near: list[tuple[float, int]]
-    ) -> list[tuple[float, int]]:
-        """Returns those of the waiting steps that `step` continues. Exact matches come first."""
-        exact = [entry for entry in near if entry[0] == key]
-        if exact or not near:
-            return exact
-        earlier = np.array([entry[1] for entry in near])
-        matches = self._match(earlier, np.full(len(near), step))
-        return [entry for entry, is_match in zip(near, matches, strict=True) if is_match]
-
-    def _search(self, steps: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns, for each step, how many of `among` may continue it, and the latest of those."""
-        if not len(steps):
-            return steps, steps
-        keys = self._keys
-        by_key = among[np.argsort(keys.obs[among])]
-        low = np.searchsorted(keys.obs[by_key], keys.next_obs[steps] - keys.radius, "left")
-        high = np.searchsorted(keys.obs[by_key], keys.next_obs[steps] + keys.radius, "right")
-        # Where observations recur, many steps share a range, which is then reduced only once.
-        ranges, which = np.unique(low * (len(among) + 1) + high, return_inverse=True)
-        edges = np.stack(np.divmod(ranges, len(among) + 1), axis=1).ravel()
-        latest = np.maximum.reduceat(np.append(by_key, _NO_STEP), edges)[::2][which]
-        return high - low, np.where(high > low, latest, _NO_STEP)
-
-
-class _Keys:
-    """One number for each observation, by which to sort and search them: a random projection.
-
-    Attributes:
-        obs: float64[steps].
-        next_obs: float64[steps].
-        radius: The keys of observations that match lie no further apart.
-    """
-
-    def __init__(self, obs: PyTree, next_obs: PyTree) -> None:
-        rng = np.random.default_rng(0)
-        fields = list(zip(jax.tree.leaves(obs), jax.tree.leaves(next_obs), strict=True))
-        self.obs = np.zeros(len(fields[0][0]))
-        self.next_obs = np.zeros(len(fields[0][0]))
-        self.radius = 0.0
-        for column, next_column in fields:
-            weights = rng.normal(size=column[0].size)
-            if column.dtype.kind == "f":
-                # In units of the field's magnitude, so that a large field drowns no other.
-                magnitude = max(next_column.max(initial=1), -next_column.min(initial=0))
-                tolerance = _SEARCH_EPSILONS * float(np.finfo(column.dtype).eps)
-                self.radius += tolerance * float(abs(weights).sum())
-                weights /= float(magnitude)
-            self.obs += _project(column, weights)
-            self.next_obs += _project(next_column, weights)
-
-
-def _project(column: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Returns each row's weighted sum. A matrix product could round equal rows differently."""
-    rows = column.reshape(len(column), len(weights))
-    blocks = np.array_split(rows, rows.size // _BLOCK_VALUES + 1)
-    return np.concatenate([(block * weights).sum(axis=1) for block in blocks])
-
-
-def _most_open_episodes(previous: np.ndarray) -> int:
-    """Returns the most episodes that were under way at once, and so the fewest environments."""
-    linked = np.flatnonzero(previous != _NO_STEP)
-    change = np.zeros(len(previous), int)
-    change[previous[linked]] += 1
-    change[linked] -= 1
-    waiting = np.cumsum(change)
-    # A step that nothing continues still takes an environment while the others wait.
-    is_last = ~np.isin(np.arange(len(previous)), previous)
-    return int((waiting + is_last).max())
-
-
-def _first_steps(previous: np.ndarray) -> np.ndarray:
-    """Returns int[steps], the first step of each one's episode."""
-    first = np.where(previous == _NO_STEP, np.arange(len(previous)), previous)
-    while (first != first[first]).any():
-        first = first[first]
-    return first

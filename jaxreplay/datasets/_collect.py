@@ -1,31 +1,39 @@
-"""The steps that a buffer holds, each environment's in order of time."""
+"""Reads the steps that a buffer holds, each environment's in order of time."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxreplay._backend.indexing import gather_fill
 from jaxreplay._base import checks
 from jaxreplay._base.records import Step
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.sequence import SequenceBuffer
-from jaxreplay._buffers.trajectory import TrajectoryBuffer
+from jaxreplay._buffers.changes import engine_of
+from jaxreplay._buffers.state import BufferState, SequenceState, TrajectoryState
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host.stateful import Stateful
 from jaxreplay._parts.cursor import Reads
 from jaxreplay._parts.overflow import DropLowest, Reservoir
 from jaxreplay._wrappers.mixed import Mixed
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._chains import find_chains
+from jaxreplay.datasets._fill import StepBuffer
+
+# The state that goes with a buffer. A type cannot say that the two are of the same kind.
+StateOfBuffer = PyTree
 
 
-def unwrap(buffer: Any, state: Any, source: int | None) -> tuple[Any, Any]:
+def unwrap(
+    buffer: object, state: StateOfBuffer, source: int | None
+) -> tuple[StepBuffer, StateOfBuffer]:
     """Returns the one buffer of `Step`s that `from_buffer` is to read, and its state."""
     if isinstance(buffer, Stateful) and state is None:
         state = buffer.state
         buffer = buffer.buffer
+
     if isinstance(buffer, Mixed) and state is not None:
         last = len(buffer.buffers) - 1
         if source is None:
@@ -36,7 +44,8 @@ def unwrap(buffer: Any, state: Any, source: int | None) -> tuple[Any, Any]:
         buffer = buffer.buffers[source]
     elif source not in (None, 0):
         raise ValueError(f"source is {source!r}, but only a Mixed has sources.")
-    if not isinstance(buffer, Buffer | TrajectoryBuffer | SequenceBuffer) or state is None:
+
+    if not isinstance(buffer, StepBuffer) or state is None:
         raise ValueError(
             "from_buffer takes a Buffer, a TrajectoryBuffer, a SequenceBuffer or a Mixed with its "
             f"state, or a Stateful of one alone, but has a {type(buffer).__name__} "
@@ -48,28 +57,32 @@ def unwrap(buffer: Any, state: Any, source: int | None) -> tuple[Any, Any]:
     return buffer, state
 
 
-def collect(buffer: Any, state: Any, num_envs: int | None, unrelated: bool) -> Step:
-    """An environment's newest step is flagged as truncated, so that no episode spans two."""
+def read_steps(
+    buffer: StepBuffer, state: StateOfBuffer, num_envs: int | None, unrelated: bool
+) -> Step:
+    """Returns the buffer's steps, one chain after another.
+
+    A chain is steps that follow each other in time, such as one environment's. Its newest step is
+    flagged as truncated, so that no episode spans two.
+    """
     if num_envs is not None:
         num_envs = checks.whole_number("num_envs", num_envs)
     if not buffer.size(state):
         raise ValueError("the buffer holds no step.")
+
     if isinstance(buffer, Buffer):
-        steps = buffer.contents(state).trim().data
-        env = np.arange(len(steps.reward))
-        if not unrelated:
-            _refuse_a_sample(buffer, state)
-            steps, env = _sorted_by_chain(steps, num_envs)
-    elif num_envs not in (None, buffer.num_envs):
-        raise ValueError(f"num_envs is {num_envs}, but the buffer has {buffer.num_envs}.")
+        steps, chain = _read_items(buffer, state, num_envs, unrelated)
+    elif num_envs in (None, buffer.num_envs):
+        steps, chain = _read_environments(state)
     else:
-        steps, env = _from_rings(state, isinstance(buffer, TrajectoryBuffer))
-    newest = np.append(env[1:] != env[:-1], True) | unrelated
-    newest = newest.reshape(-1, *[1] * (steps.truncated.ndim - 1))
-    return steps._replace(truncated=np.logical_or(steps.truncated, newest))
+        raise ValueError(f"num_envs is {num_envs}, but the buffer has {buffer.num_envs}.")
+
+    is_newest = np.append(chain[1:] != chain[:-1], True) | unrelated
+    is_newest = np.expand_dims(is_newest, tuple(range(1, steps.truncated.ndim)))
+    return steps._replace(truncated=np.logical_or(steps.truncated, is_newest))
 
 
-def describe_removed(buffer: Any, state: Any) -> tuple[str, ...]:
+def describe_removed(buffer: StepBuffer, state: StateOfBuffer) -> tuple[str, ...]:
     """Returns what `Episodes.missing` says of the steps that have left the buffer."""
     added = int(buffer.stats(state).added)
     removed = added - int(buffer.size(state))
@@ -80,8 +93,21 @@ def describe_removed(buffer: Any, state: Any) -> tuple[str, ...]:
     )
 
 
-def _refuse_a_sample(buffer: Buffer, state: Any) -> None:
-    """Raises if the buffer has chosen among its rows, since then no episode is whole."""
+def _read_items(
+    buffer: Buffer, state: BufferState, num_envs: int | None, unrelated: bool
+) -> tuple[Step, np.ndarray]:
+    """Returns a `Buffer`'s steps, sorted by chain, and int[steps], the chain of each."""
+    steps = buffer.contents(state).trim().data
+    if unrelated:
+        return steps, np.arange(len(steps.reward))
+    _require_none_dropped_within_episodes(buffer, state)
+    chain = _chain_of_each_step(steps, num_envs)
+    order = np.argsort(chain, kind="stable")
+    return _columns.take_rows(steps, order), chain[order]
+
+
+def _require_none_dropped_within_episodes(buffer: Buffer, state: BufferState) -> None:
+    """Raises if the buffer has chosen among its rows, since then no episode is complete."""
     stats = buffer.stats(state)
     dropped = int(stats.displaced) + int(stats.refused_full)
     if dropped and isinstance(buffer.overflow, Reservoir | DropLowest):
@@ -91,37 +117,44 @@ def _refuse_a_sample(buffer: Buffer, state: Any) -> None:
         )
 
 
-def _sorted_by_chain(steps: Step, num_envs: int | None) -> tuple[Step, np.ndarray]:
-    """Returns a `Buffer`'s steps with each episode's together, and each step's chain."""
+def _chain_of_each_step(steps: Step, num_envs: int | None) -> np.ndarray:
+    """Checks the steps' observations and flags, and returns what `find_chains` makes of them."""
+
+    def shapes_and_dtypes(columns: PyTree) -> PyTree:
+        return jax.tree.map(lambda column: (column.shape, column.dtype), columns)
+
     rows = len(steps.reward)
-    obs = _columns.fields("obs", steps.obs, rows)
-    next_obs = _columns.fields("next_obs", steps.next_obs, rows)
-    types = functools.partial(jax.tree.map, lambda column: (column.shape, column.dtype))
-    if types(obs) != types(next_obs):
+    obs = _columns.as_arrays("obs", steps.obs, rows)
+    next_obs = _columns.as_arrays("next_obs", steps.next_obs, rows)
+    if shapes_and_dtypes(obs) != shapes_and_dtypes(next_obs):
         raise ValueError("the steps' obs and next_obs differ in their fields, shapes or types.")
-    terminated = _columns.flags("terminated", steps.terminated, rows)
-    truncated = _columns.flags("truncated", steps.truncated, rows)
-    chain = find_chains(obs, next_obs, terminated | truncated, num_envs)
-    order = np.argsort(chain, kind="stable")
-    return jax.tree.map(lambda column: column[order], steps), chain[order]
+    terminated = _columns.as_flags("terminated", steps.terminated, rows)
+    truncated = _columns.as_flags("truncated", steps.truncated, rows)
+    return find_chains(obs, next_obs, terminated | truncated, num_envs)
 
 
-def _from_rings(state: Any, obs_apart: bool) -> tuple[Step, np.ndarray]:
-    """Also the steps that no view can draw yet, or any more; and each step's environment."""
-    read, slot = jax.device_get(_read_rings(state, obs_apart))
-    env, turn = np.nonzero(slot.size > slot.T)
-    return jax.tree.map(lambda column: column[turn, env], read), env
+def _read_environments(state: TrajectoryState | SequenceState) -> tuple[Step, np.ndarray]:
+    """Returns all stored steps, sorted by environment, and int[steps], the environment of each.
+
+    They include the steps that no view can draw yet, or any more.
+    """
+    stores_obs_apart = isinstance(state, TrajectoryState)
+    steps, slot = jax.device_get(_read_rings(state, stores_obs_apart))
+    is_stored = slot < slot.size  # A position that holds no step has the capacity as its slot.
+    env, time = np.nonzero(is_stored.T)
+    return jax.tree.map(lambda column: column[time, env], steps), env
 
 
-@functools.partial(jax.jit, static_argnames="obs_apart")
-def _read_rings(state: Any, obs_apart: bool) -> tuple[Step, jax.Array]:
+@functools.partial(jax.jit, static_argnames="stores_obs_apart")
+def _read_rings(state: StateOfBuffer, stores_obs_apart: bool) -> tuple[Step, Array]:
+    """Returns the step and the slot at each position of the rings, as [time, num_envs, ...]."""
     rings = state.index.ring
-    slot = rings.slots_by_age()
-    if not obs_apart:
-        steps = state.store.read(slot)
-        is_cut = gather_fill(rings.cuts(), slot)
-        is_cut = jnp.expand_dims(is_cut, range(slot.ndim, steps.truncated.ndim))
-        return steps._replace(truncated=jnp.logical_or(steps.truncated, is_cut)), slot
-    info = rings.read(slot)
-    reads = Reads(slot, (rings.slot_of(info.obs_index), rings.slot_of(info.obs_index + 1)), info)
-    return reads.from_storage(state.store, state.obs).as_steps(), slot
+    slot = rings.at(rings.turns(rings.length))
+    if stores_obs_apart:
+        info = rings.read(slot)
+        reads = Reads(slot, (rings.slot(info.row), rings.slot(info.row + 1)), info)
+        return reads.from_storage(state.store, state.obs).steps(), slot
+    steps = state.store.read(slot)
+    is_cut = take(rings.cuts(), slot)
+    is_cut = jnp.expand_dims(is_cut, range(slot.ndim, steps.truncated.ndim))
+    return steps._replace(truncated=jnp.logical_or(steps.truncated, is_cut)), slot

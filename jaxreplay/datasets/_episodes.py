@@ -1,31 +1,37 @@
-"""`Episodes`, the one structure that every reader gives, and how rows become it."""
+"""`Episodes`, the one structure that every reader gives, and how logged rows become it."""
 
 import functools
-from collections.abc import Generator, Iterable
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TypeVar, overload
 
 import jax
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay._base.items import field_names
-from jaxreplay._base.matching import observations_match
 from jaxreplay._base.records import Step
+from jaxreplay._buffers.replay import Replay
+from jaxreplay._buffers.state import State
 from jaxreplay._common.disk import PathLike
 from jaxreplay._common.pytrees import PyTree
+from jaxreplay._host.stateful import Stateful
+from jaxreplay._wrappers.mixed import Mixed
 from jaxreplay.datasets import _collect, _columns, _fill, _holdout, _save
-from jaxreplay.datasets._origins import Origin, join_origins
+from jaxreplay.datasets._episode_data import EpisodeData, count_episodes_with_steps
+from jaxreplay.datasets._fill import StepBuffer
+from jaxreplay.datasets._summary import Summary, summarize
+
+S = TypeVar("S", bound=State)
 
 NO_TRANSITION = "there is no transition: every episode is cut short after one row."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Episodes:
+class Episodes(EpisodeData):
     """Logged episodes, on the host. `len()` is their number.
 
-    Made by `load`, `from_arrays` or `from_buffer`.
+    Make them with `load`, `from_arrays` or `from_buffer`.
 
     Attributes:
         steps: NumPy arrays of `[transitions, ...]`, episode after episode. An episode's last step
@@ -38,28 +44,19 @@ class Episodes:
             rest of a partial download. `save` records them.
     """
 
-    steps: Step
-    returns: np.ndarray
-    rows: int
-    has_rewards: bool = True
-    _: KW_ONLY
-    missing: tuple[str, ...] = ()
-    _origins: tuple[Origin | None, ...] = ()  # For `save`: one an episode, if any is Minari's.
-    _stepless: tuple[int, ...] = ()  # For `holdout`: the episodes whose one row gave no step.
-
     @classmethod
     def from_arrays(
         cls,
         *,
         obs: PyTree,
         action: PyTree,
-        reward: Any,
+        reward: npt.ArrayLike,
         next_obs: PyTree = None,
-        terminated: Any = None,
-        truncated: Any = None,
+        terminated: npt.ArrayLike | None = None,
+        truncated: npt.ArrayLike | None = None,
         extras: PyTree = None,
     ) -> "Episodes":
-        """Episodes from columns with one row a step, in order of time.
+        """Returns the episodes in columns that have one row a step, in order of time.
 
         An episode ends at either flag, at the last row, and wherever `obs` is not the previous
         `next_obs`. Without `next_obs`, the next row's `obs` serves, so the last row of a truncated
@@ -67,33 +64,37 @@ class Episodes:
         """
         rows = _columns.count_rows("obs", obs)
 
-        def flags(name: str, values: Any) -> np.ndarray:
-            return np.zeros(rows, bool) if values is None else _columns.flags(name, values, rows)
+        def optional_arrays(name: str, values: PyTree) -> PyTree:
+            return None if values is None else _columns.as_arrays(name, values, rows)
+
+        def optional_flags(name: str, values: npt.ArrayLike | None) -> np.ndarray:
+            return np.zeros(rows, bool) if values is None else _columns.as_flags(name, values, rows)
 
         logged = Step(
-            obs=_columns.fields("obs", obs, rows),
-            action=_columns.fields("action", action, rows),
-            reward=_columns.rewards("reward", reward, rows),
-            next_obs=None if next_obs is None else _columns.fields("next_obs", next_obs, rows),
-            terminated=flags("terminated", terminated),
-            truncated=flags("truncated", truncated),
-            extras=None if extras is None else _columns.fields("extras", extras, rows),
+            obs=_columns.as_arrays("obs", obs, rows),
+            action=_columns.as_arrays("action", action, rows),
+            reward=_columns.as_floats("reward", reward, rows),
+            next_obs=optional_arrays("next_obs", next_obs),
+            terminated=optional_flags("terminated", terminated),
+            truncated=optional_flags("truncated", truncated),
+            extras=optional_arrays("extras", extras),
         )
-        if not (episodes := split(logged)).transitions:
+        episodes = episodes_from_rows(logged)
+        if not episodes.transitions:
             raise ValueError(NO_TRANSITION)
         return episodes
 
     @classmethod
     def from_buffer(
         cls,
-        buffer: Any,
-        state: Any = None,
+        buffer: StepBuffer | Mixed | Stateful,
+        state: State | tuple[State, ...] | None = None,
         *,
         num_envs: int | None = None,
         source: int | None = None,
         unrelated: bool = False,
     ) -> "Episodes":
-        """The `Step`s that a `Buffer`, `TrajectoryBuffer` or `SequenceBuffer` holds.
+        """Returns the `Step`s that a `Buffer`, `TrajectoryBuffer` or `SequenceBuffer` holds.
 
         They come episode by episode, whatever the buffer's view. An episode that is still open, or
         whose next step has left, is truncated, and its return is that of the steps that are held.
@@ -109,12 +110,9 @@ class Episodes:
             ValueError: If the steps contradict `num_envs`, or their episodes cannot be known.
         """
         buffer, state = _collect.unwrap(buffer, state, source)
-        steps = _collect.collect(buffer, state, num_envs, unrelated)
+        steps = _collect.read_steps(buffer, state, num_envs, unrelated)
         episodes = cls.from_arrays(**steps._asdict())
         return replace(episodes, missing=_collect.describe_removed(buffer, state))
-
-    def __len__(self) -> int:
-        return len(self.returns)
 
     def __repr__(self) -> str:
         returns = f"mean return {self.mean_return:.6g}" if self.has_rewards else "no rewards"
@@ -124,16 +122,15 @@ class Episodes:
         )
 
     @property
-    def transitions(self) -> int:
-        """The length of `steps`."""
-        return len(self.steps.reward)
-
-    @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return float(self.returns.mean())
 
-    def summary(self) -> dict[str, Any]:
-        """Counts, returns and each field's type, as plain values. `steps` is the logged rows."""
+    def summary(self) -> Summary:
+        """Returns counts, returns and each field's type, as plain values.
+
+        Its `steps` is the number of logged rows.
+        """
         return summarize([self])
 
     def holdout(self, fraction: float, seed: int = 0) -> tuple["Episodes", "Episodes"]:
@@ -143,22 +140,45 @@ class Episodes:
         one. An episode that gave no step goes to `train`.
         """
         _holdout.check_arguments(fraction, seed)
-        sides = _holdout.draw(_holdout.count_episodes(self), fraction, seed)
-        (train,), (validation,) = (_holdout.select([self], side) for side in sides)
-        return train, validation
+        count = count_episodes_with_steps(self)
+        for_training, for_validation = _holdout.draw(count, fraction, seed)
+        return _holdout.select(self, for_training), _holdout.select(self, for_validation)
 
+    @overload
     def fill(
         self,
-        buffer: Any,
+        buffer: Replay[S],
         *,
         priority: ArrayLike | None = None,
         key: Array | None = None,
         allow_loss: bool = False,
         source: int = 0,
-    ) -> Any:
-        """A new state of a `Buffer`, `TrajectoryBuffer` or `SequenceBuffer` that holds every step.
+    ) -> S: ...
 
-        Given a new `Stateful` of one, on any storage, this fills and returns that.
+    @overload
+    def fill(
+        self,
+        buffer: Stateful,
+        *,
+        priority: ArrayLike | None = None,
+        key: Array | None = None,
+        allow_loss: bool = False,
+        source: int = 0,
+    ) -> Stateful: ...
+
+    def fill(
+        self,
+        buffer: Replay[S] | Stateful,
+        *,
+        priority: ArrayLike | None = None,
+        key: Array | None = None,
+        allow_loss: bool = False,
+        source: int = 0,
+    ) -> S | Stateful:
+        """Returns a new state of the buffer that holds every step.
+
+        It takes a `Buffer`, `TrajectoryBuffer` or `SequenceBuffer`. Given a new `Stateful` of one,
+        on any storage, this fills and returns that.
 
         Args:
             priority: A scalar or `[transitions]`, as for `add`.
@@ -167,7 +187,9 @@ class Episodes:
                 rules, and counted in its `stats`. Otherwise they raise `ValueError`.
             source: Which buffer to fill, in a `Stateful` of a `Mixed`. Only that one must be new.
         """
-        return _fill.fill(buffer, self.steps, priority, key, allow_loss, source)
+        if isinstance(buffer, Stateful):
+            return _fill.fill_stateful(buffer, self.steps, priority, key, allow_loss, source)
+        return _fill.fill_new_state(buffer, self.steps, priority, key, allow_loss, source)
 
     def save(self, path: PathLike) -> None:
         """Writes a Minari data set to a new folder, from which `load` gives the same episodes.
@@ -183,116 +205,48 @@ class Episodes:
         _save.save(path, [self], self.missing, allow_partial=True)
 
 
-def split(logged: Step) -> Episodes:
-    """Cuts checked columns into episodes. `logged.next_obs` and `logged.reward` may be None."""
-    if not (has_rewards := logged.reward is not None):
-        logged = logged._replace(reward=np.zeros(len(logged.terminated), np.float32))
-    terminated = logged.terminated
-    ends = terminated | logged.truncated
-    ends[-1] = True
-    lacks_next = np.zeros_like(ends)
+def episodes_from_rows(logged: Step) -> Episodes:
+    """Returns the episodes in checked columns. Their `next_obs` and `reward` may be None."""
+    rows = len(logged.terminated)
+    has_rewards = logged.reward is not None
+    if not has_rewards:
+        logged = logged._replace(reward=np.zeros(rows, np.float32))
+
+    is_end = logged.terminated | logged.truncated
+    is_end[-1] = True
     if logged.next_obs is None:
-        lacks_next = ends & ~terminated
-        kept = np.flatnonzero(~lacks_next)
-        # Nothing is bootstrapped from a terminal step's `next_obs`, so its own `obs` stands in.
-        following = np.where(terminated[kept], kept, kept + 1)
-        steps = jax.tree.map(lambda column: column[kept], logged)._replace(
-            next_obs=jax.tree.map(lambda column: column[following], logged.obs),
-            truncated=lacks_next[following],
-        )
+        gives_no_step = is_end & ~logged.terminated
+        steps = _steps_to_next_rows(logged, gives_no_step)
     else:
-        ends[:-1] |= jumps(logged.obs, logged.next_obs)
-        join_rows = functools.partial(_continued, np.flatnonzero(~ends))
-        obs = jax.tree.map(join_rows, logged.obs, logged.next_obs)
-        steps = logged._replace(obs=obs, truncated=ends & ~terminated)
-    starts = np.flatnonzero(np.roll(ends, 1))
-    returns = np.add.reduceat(logged.reward, starts, dtype=np.float64)
-    stepless = tuple(np.flatnonzero(lacks_next[starts]).tolist())
-    return Episodes(steps, returns, len(ends), has_rewards, _stepless=stepless)
+        is_end[:-1] |= _columns.find_jumps(logged.obs, logged.next_obs)
+        gives_no_step = np.zeros(rows, bool)
+        steps = _steps_to_logged_next_obs(logged, is_end)
+
+    first_rows = np.flatnonzero(np.roll(is_end, 1))
+    returns = np.add.reduceat(logged.reward, first_rows, dtype=np.float64)
+    stepless = tuple(np.flatnonzero(gives_no_step[first_rows]).tolist())
+    return Episodes(steps, returns, rows, has_rewards, _stepless=stepless)
 
 
-def alike(parts: Iterable[tuple[str, Episodes]]) -> Generator[Episodes, None, None]:
-    """Yields the parts, and checks that each has the first one's fields, and rewards if it does.
-
-    Their names serve in errors.
-    """
-    first = None
-    for name, part in parts:
-        types = _types(part.steps)
-        first = first or (name, types, part.has_rewards)
-        first_name, first_types, first_has_rewards = first
-        if (difference := _difference(types, first_types)) is not None:
-            raise ValueError(f"{name} has {difference[0]}, but {first_name} has {difference[1]}.")
-        if part.has_rewards != first_has_rewards:
-            having, lacking = (name, first_name) if part.has_rewards else (first_name, name)
-            raise ValueError(
-                f"{having} has rewards, but {lacking} has none. Give its column of rewards a usual "
-                'name. To read all without rewards, for imitation, pass fields={"reward": None} '
-                "(--fields reward=)."
-            )
-        yield part
-
-
-def join(source: Iterable[Episodes]) -> Episodes:
-    """Parts with the same fields, one after another."""
-    if len(parts := list(source)) == 1:
-        return parts[0]
-    count, rows = sum(part.transitions for part in parts), sum(part.rows for part in parts)
-    steps = jax.tree.map(
-        lambda like: np.empty((count, *like.shape[1:]), like.dtype), parts[0].steps
+def _steps_to_next_rows(logged: Step, gives_no_step: np.ndarray) -> Step:
+    """Returns the steps of a log without `next_obs`, which each lead to the next row's `obs`."""
+    step_rows = np.flatnonzero(~gives_no_step)
+    # Nothing is bootstrapped from a terminal step's `next_obs`, so its own `obs` stands in.
+    next_rows = np.where(logged.terminated[step_rows], step_rows, step_rows + 1)
+    return _columns.take_rows(logged, step_rows)._replace(
+        next_obs=_columns.take_rows(logged.obs, next_rows),
+        truncated=gives_no_step[next_rows],
     )
-    returns = np.concatenate([part.returns for part in parts])
-    whole = Episodes(steps, returns, rows, parts[0].has_rewards)
-    missing = tuple(dict.fromkeys(text for part in parts for text in part.missing))
-    whole = replace(
-        whole, missing=missing, _origins=join_origins(parts), _stepless=_join_stepless(parts)
-    )
-    while parts:  # Each is freed once it is copied, so that the steps are never held twice.
-        part = parts.pop()
-        for into, column in zip(*map(jax.tree.leaves, (steps, part.steps)), strict=True):
-            into[count - part.transitions : count] = column
-        count -= part.transitions
-    return whole
 
 
-def _join_stepless(parts: list[Episodes]) -> tuple[int, ...]:
-    stepless: list[int] = []
-    first = 0
-    for part in parts:
-        stepless += [first + episode for episode in _holdout.stepless(part)]
-        first += len(part)
-    return tuple(stepless)
+def _steps_to_logged_next_obs(logged: Step, is_end: np.ndarray) -> Step:
+    """Returns the steps of a log that has `next_obs`, in which every row is a step."""
+    make_exact = functools.partial(_copy_from_next_obs, np.flatnonzero(~is_end))
+    obs = jax.tree.map(make_exact, logged.obs, logged.next_obs)
+    return logged._replace(obs=obs, truncated=is_end & ~logged.terminated)
 
 
-def summarize(parts: Iterable[Episodes]) -> dict[str, Any]:
-    counts, each, has_rewards = np.zeros(4, np.int64), [], True
-    for part in parts:
-        counts += len(part), part.steps.terminated.sum(), part.rows, part.transitions
-        each.append(part.returns)
-        has_rewards &= part.has_rewards
-    returns = np.concatenate(each)
-    return {
-        **dict(
-            zip(("episodes", "terminated", "steps", "transitions"), counts.tolist(), strict=True)
-        ),
-        **({} if has_rewards else {"has_rewards": False}),
-        "mean_return": float(returns.mean()),
-        "min_return": float(returns.min()),
-        "max_return": float(returns.max()),
-        "fields": _types(part.steps),
-    }
-
-
-def jumps(obs: PyTree, next_obs: PyTree) -> np.ndarray:
-    """bool[rows - 1]: where a row's `next_obs` is not the next row's `obs`."""
-    if (difference := _difference(_types({"obs": next_obs}), _types({"obs": obs}))) is not None:
-        raise ValueError(f"the next observations have {difference[0]}, but not {difference[1]}.")
-    reached = jax.tree.map(lambda column: column[:-1], next_obs)
-    following = jax.tree.map(lambda column: column[1:], obs)
-    return ~observations_match(reached, following, np)
-
-
-def _continued(rows: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+def _copy_from_next_obs(rows: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
     """Returns `obs`, in which the row after each of `rows` is exactly that row's `next_obs`.
 
     They may differ by rounding, and a trajectory buffer or a saved data set keeps only the first.
@@ -304,23 +258,3 @@ def _continued(rows: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> np.nd
     obs = obs.copy()
     obs[rounded + 1] = next_obs[rounded]
     return obs
-
-
-def _types(columns: Step | dict[str, PyTree]) -> dict[str, str]:
-    """Such as `{"obs": "float32[4]", "reward": "float32"}`."""
-    named = columns._asdict() if isinstance(columns, Step) else columns
-    return {
-        field: f"{leaf.dtype}{list(leaf.shape[1:]) or ''}"
-        for name, tree in named.items()
-        for field, leaf in zip(field_names(tree, name), jax.tree.leaves(tree), strict=True)
-    }
-
-
-def _difference(*types: dict[str, str]) -> list[str] | None:
-    """How each of two sets of fields has the first one in which they differ."""
-    for field in types[0] | types[1]:
-        if types[0].get(field) != types[1].get(field):
-            return [
-                f"{field} as {side[field]}" if field in side else f"no {field}" for side in types
-            ]
-    return None

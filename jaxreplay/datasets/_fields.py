@@ -1,15 +1,20 @@
-"""`fields=`: which of a file's columns are read, and in which role."""
+"""`fields=`: which of a file's columns are read, and in which role.
+
+A role is what a column is used as, such as "obs" or "reward".
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from jaxreplay._common.pytrees import PyTree
+from jaxreplay.datasets._messages import format_names
 
-Given = str | Iterable[str] | Mapping[str, str | Iterable[str] | None] | None
+ColumnNames = str | Iterable[str]
+FieldsArgument = ColumnNames | Mapping[str, ColumnNames | None] | None
+Roles = dict[str, list[str]]  # The names of each role's columns.
 
-# The names that a role's column goes by, in order of preference.
-SPELLINGS = {
+# The names that each role's column goes by, in order of preference.
+USUAL_NAMES = {
     "obs": ("observations", "observation", "obs", "states", "state"),
     "action": ("actions", "action", "acts", "act"),
     "reward": ("rewards", "reward", "rews", "rew", "next.reward"),
@@ -22,102 +27,140 @@ SPELLINGS = {
     "step": (),
     "extras": (),
 }
-_OF_SEVERAL_COLUMNS = ("obs", "action", "next_obs", "env", "extras")
-_GROUPS = {"obs": r"(observations?|obs)[./]", "action": r"actions?[./]"}
+REQUIRED_ROLES = ("obs", "action")
+_ROLES_OF_SEVERAL_COLUMNS = ("obs", "action", "next_obs", "env", "extras")
+_ROLE_PREFIXES = {"obs": r"(observations?|obs)[./]", "action": r"actions?[./]"}
+
+# What may follow a wanted name in a column's, in order of preference: nothing, a member of a
+# group as in `obs/x`, or an index as in `obs_0`.
+_NAME_ENDINGS = ("$", r"[./]", r"[_\[ ]?\d+\]?$")
 
 
 class Fields:
-    """The user's choice. A list is the observation's columns, and a dict has each role's.
+    """The columns that the user has picked. `role in fields` tells whether a role has any.
+
+    Args:
+        argument: A list names the observation's columns, and a dict each role's.
 
     Attributes:
-        declined: The roles that the dict sets to None, for which no column is read.
+        excluded: The roles that the dict sets to None, for which no column is read.
     """
 
-    def __init__(self, given: Given) -> None:
-        self._wanted: dict[str, list[str]] = {}
-        self.declined: set[str] = set()
-        if isinstance(given, Mapping):
-            if unknown := [role for role in given if role not in SPELLINGS]:
-                raise ValueError(
-                    f"fields has the role {unknown[0]!r}, but the roles are {', '.join(SPELLINGS)}."
-                )
-            for role, names in given.items():
-                if names is None and role not in ("obs", "action"):
-                    self.declined.add(role)
-                else:
-                    self._wanted[role] = _names(names)
-        elif given is not None:
-            # An action or a reward is read anyway, and must never become part of the observation.
-            others = {name for role in SPELLINGS.keys() - {"obs"} for name in SPELLINGS[role]}
-            for name in _names(given):
-                if name.lower() not in others:
-                    role = "action" if re.match(r"actions?[./_]", name.lower()) else "obs"
-                    self._wanted.setdefault(role, []).append(name)
+    def __init__(self, argument: FieldsArgument) -> None:
+        self._wanted: Roles = {}
+        self.excluded: set[str] = set()
+        if isinstance(argument, Mapping):
+            self._add_by_role(argument)
+        elif argument is not None:
+            self._add_list(_checked_names(argument))
 
     def __contains__(self, role: str) -> bool:
         return role in self._wanted
 
     @property
     def names(self) -> list[str]:
-        return [name for names in self._wanted.values() for name in names]
+        """The names that the user has given, for any role."""
+        return all_columns(self._wanted)
 
-    def allow(self, *roles: str) -> None:
-        if refused := [role for role in self._wanted if role not in roles]:
-            can = f"only {', '.join(roles)}" if roles else "nothing"
-            raise ValueError(f"fields picks {refused[0]}, but in this format it can pick {can}.")
+    def require_only(self, *roles: str) -> None:
+        """Raises if the user has picked columns for a role that is not among `roles`."""
+        allowed = f"only {', '.join(roles)}" if roles else "nothing"
+        for role in self._wanted:
+            if role not in roles:
+                raise ValueError(f"fields picks {role}, but in this format it can pick {allowed}.")
 
     def pick(self, role: str, present: Sequence[str]) -> list[str]:
-        """The columns that the user named for a role: each by its own name, or by its group's."""
+        """Returns the columns that the user named for a role, by their names or by a group's."""
         picked = []
         for wanted in self._wanted.get(role, ()):
-            if not (found := _matches(role, wanted, present)):
-                raise ValueError(f"it has no field {wanted!r}. It has {listed(present)}.")
-            picked += found
-        if len(picked) > 1 and role not in _OF_SEVERAL_COLUMNS:
-            raise ValueError(f"fields picks {listed(picked)} as {role}, which takes one column.")
+            matches = _matching_columns(role, wanted, present)
+            if not matches:
+                raise ValueError(f"it has no field {wanted!r}. It has {format_names(present)}.")
+            picked += matches
+        if len(picked) > 1 and role not in _ROLES_OF_SEVERAL_COLUMNS:
+            raise ValueError(
+                f"fields picks {format_names(picked)} as {role}, which takes one column."
+            )
         return list(dict.fromkeys(picked))
+
+    def _add_by_role(self, names_by_role: Mapping[str, ColumnNames | None]) -> None:
+        for role in names_by_role:
+            if role not in USUAL_NAMES:
+                raise ValueError(
+                    f"fields has the role {role!r}, but the roles are {', '.join(USUAL_NAMES)}."
+                )
+        for role, names in names_by_role.items():
+            if names is None and role not in REQUIRED_ROLES:
+                self.excluded.add(role)
+            else:
+                self._wanted[role] = _checked_names(names)
+
+    def _add_list(self, names: list[str]) -> None:
+        # An action or a reward is read anyway, and must never become part of the observation.
+        other_roles = USUAL_NAMES.keys() - {"obs"}
+        read_anyway = {name for role in other_roles for name in USUAL_NAMES[role]}
+        for name in names:
+            if name.lower() not in read_anyway:
+                role = "action" if re.match(r"actions?[./_]", name.lower()) else "obs"
+                self._wanted.setdefault(role, []).append(name)
+
+
+def all_columns(roles: Roles) -> list[str]:
+    """Returns the columns of all roles in order, each once."""
+    return list(dict.fromkeys(name for names in roles.values() for name in names))
 
 
 def nest(role: str, columns: Mapping[str, PyTree]) -> PyTree:
-    """Columns as a dict by their names less the role's, or else the role's one column itself."""
-    if len(columns) == 1 and (name := next(iter(columns))) == _key(role, name) and role != "extras":
-        return columns[name]
-    keys = [_key(role, name) for name in columns]
+    """Returns a role's columns as nested dicts: `obs/arm/x` becomes `{"arm": {"x": ...}}`.
+
+    A single column that has no prefix of its role is returned as it is, unless it is an extra.
+    """
+    names = list(columns)
+    paths = [_without_role_prefix(role, name) for name in names]
+    if len(names) == 1 and paths == names and role != "extras":
+        return columns[names[0]]
+    if len(set(paths)) < len(paths):  # Only their prefixes tell some of them apart.
+        paths = names
+
     tree: dict[str, PyTree] = {}
-    for key, column in zip(
-        keys if len(set(keys)) == len(keys) else columns, columns.values(), strict=True
-    ):
-        *groups, last = key.split("/")
+    for path, column in zip(paths, columns.values(), strict=True):
+        *groups, key = path.split("/")
         node = tree
         for group in groups:
             node = node.setdefault(group, {})
-        node[last] = column
+        node[key] = column
     return tree
 
 
-def listed(names: Iterable[str]) -> str:
-    text = " ".join(", ".join(names).split())
-    return text if len(text) <= 400 else f"{text[:400].rpartition(', ')[0] or text[:400]} and more"
+def _without_role_prefix(role: str, name: str) -> str:
+    if role not in _ROLE_PREFIXES:
+        return name
+    return re.sub(f"^{_ROLE_PREFIXES[role]}", "", name)
 
 
-def _key(role: str, name: str) -> str:
-    return re.sub(f"^{_GROUPS[role]}", "", name) if role in _GROUPS else name
-
-
-def _matches(role: str, wanted: str, present: Sequence[str]) -> list[str]:
+def _matching_columns(role: str, wanted: str, present: Sequence[str]) -> list[str]:
+    """Returns the columns that one name in `fields` stands for."""
     if wanted in present:
         return [wanted]
-    for ending in ("$", r"[./]", r"[_\[ ]?\d+\]?$"):
+    for ending in _NAME_ENDINGS:
         pattern = re.compile(re.escape(wanted) + ending, re.IGNORECASE)
-        if found := [n for n in present if pattern.match(n) or pattern.match(_key(role, n))]:
-            return found
+        matches = [
+            name
+            for name in present
+            if pattern.match(name) or pattern.match(_without_role_prefix(role, name))
+        ]
+        if matches:
+            return matches
     return []
 
 
-def _names(given: str | Iterable[str] | None) -> list[str]:
-    names: list[Any] = (
-        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    )
+def _checked_names(given: ColumnNames | None) -> list[str]:
+    """Returns one or more names as a list, and raises for anything else."""
+    names = []
+    if isinstance(given, str):
+        names = [given]
+    elif isinstance(given, Iterable):
+        names = list(given)
     if not names or not all(isinstance(name, str) and name for name in names):
         raise ValueError(f"fields must name one or more columns, but has {given!r}.")
     return names

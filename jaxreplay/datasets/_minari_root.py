@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _NAMESPACE_FILE = "namespace_metadata.json"
-_VERSIONED = r"[-\w]+-v(0|[1-9][0-9]*)"
+_NAME_WITH_VERSION = r"[-\w]+-v(0|[1-9][0-9]*)"
 
 
 class Location(NamedTuple):
@@ -17,25 +17,27 @@ class Location(NamedTuple):
 
 
 def locate(path: Path) -> Location:
-    """Returns the id for a data set at `path`. Raises if Minari would look there and fail."""
+    """Returns the location of a data set at `path`. Raises if Minari would look there and fail."""
     found = _find_root(path)
     if found is None:
-        return Location(_versioned(path.resolve().name), [])
+        return Location(_with_version(path.resolve().name), namespaces=[])
     root, names = found
-    for depth in range(1, len(names)):
+
+    namespaces = [root.joinpath(*names[:depth]) for depth in range(1, len(names))]
+    for folder in namespaces:
         # Minari takes any folder that has a `data` for a data set, and looks no deeper.
-        if (root.joinpath(*names[:depth]) / "data").exists():
+        if (folder / "data").exists():
+            outer_id = folder.relative_to(root).as_posix()
             raise ValueError(
-                f"{path} lies inside the Minari data set {'/'.join(names[:depth])}, where Minari "
-                f"would not list it. Use {root / _versioned(names[-1])}."
+                f"{path} lies inside the Minari data set {outer_id}, where Minari "
+                f"would not list it. Use {root / _with_version(names[-1])}."
             )
-    valid = _valid_names(names)
-    if valid != names:
+    valid_names = _nearest_valid_names(names)
+    if valid_names != names:
         raise ValueError(
             f"{path} is among Minari's data sets, but is not named like (namespace/)name-v0, so "
-            f"Minari could not list it. Use {root.joinpath(*valid)}."
+            f"Minari could not list it. Use {root.joinpath(*valid_names)}."
         )
-    namespaces = [root.joinpath(*names[:depth]) for depth in range(1, len(names))]
     return Location("/".join(names), namespaces)
 
 
@@ -51,26 +53,28 @@ def _find_root(path: Path) -> tuple[Path, tuple[str, ...]] | None:
     # The default counts even while the variable is set, since the next program may not set it.
     roots = [os.environ.get("MINARI_DATASETS_PATH"), os.path.expanduser("~/.minari/datasets")]
     for root in filter(None, roots):
-        for spelling in (Path(os.path.abspath(path)), path.resolve()):
-            for folder in (spelling, *spelling.parents):
+        for absolute_path in (Path(os.path.abspath(path)), path.resolve()):
+            for folder in (absolute_path, *absolute_path.parents):
                 if os.path.realpath(folder) == os.path.realpath(root):
-                    return folder, spelling.relative_to(folder).parts
+                    return folder, absolute_path.relative_to(folder).parts
     return None
 
 
-def _valid_names(names: tuple[str, ...]) -> tuple[str, ...]:
+def _nearest_valid_names(names: tuple[str, ...]) -> tuple[str, ...]:
     """Returns the nearest names that make an id, which are the given ones if those do."""
-    namespaces = [_plain(name) for name in names[:-1]]
+    namespaces = [_with_valid_characters(name) for name in names[:-1]]
     namespaces = ["data_" if name == "data" else name for name in namespaces]
     if len("/".join(namespaces)) == 1:  # A namespace needs two characters.
         namespaces[0] += "_"
-    return (*namespaces, _versioned(names[-1] if names else "name"))
+    name = names[-1] if names else "name"
+    return (*namespaces, _with_version(name))
 
 
-def _versioned(name: str) -> str:
-    name = _plain(name)
-    return name if re.fullmatch(_VERSIONED, name) else f"{name}-v0"
+def _with_version(name: str) -> str:
+    """Returns a valid name for a data set, which ends in a version such as `-v0`."""
+    name = _with_valid_characters(name)
+    return name if re.fullmatch(_NAME_WITH_VERSION, name) else f"{name}-v0"
 
 
-def _plain(name: str) -> str:
+def _with_valid_characters(name: str) -> str:
     return re.sub(r"[^-\w]", "_", name)

@@ -1,19 +1,20 @@
-"""The Gymnasium spaces of a data set that is saved, as Minari spells them in JSON."""
+"""The Gymnasium spaces of a data set that is saved, as Minari spells them in JSON.
 
-import functools
+A column's `bounds` are a pytree like the column. Each leaf is [2, ...], the least row and then the
+greatest.
+"""
+
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxreplay._common.pytrees import PyTree
+from jaxreplay.datasets._files.metadata import JsonObject
 
-Space = dict[str, Any]
-
-# What Minari needs to build each kind of space.
-_ENTRIES = {
+# The entries that Minari needs to build each kind of space.
+_REQUIRED_KEYS = {
     "Box": {"dtype", "shape", "low", "high"},
     "Discrete": {"n", "start"},
     "MultiBinary": {"n"},
@@ -25,80 +26,30 @@ class Bounds:
     """The least and the greatest row of a column so far, in the widest type that it has had.
 
     Args:
-        logged: If true, they are those of the values, and whole numbers are `Discrete`. Otherwise
-            they are those of the type.
+        from_values: If true, they are those of the values, and integers make a `Discrete` space.
+            Otherwise they are those of the dtype.
     """
 
-    def __init__(self, *, logged: bool) -> None:
-        self._logged = logged
-        self._ends: PyTree = None  # Each leaf is [2, ...].
+    def __init__(self, *, from_values: bool) -> None:
+        self._from_values = from_values
+        self._bounds: PyTree = None
 
-    def add(self, columns: PyTree) -> None:
-        ends = jax.tree.map(_extremes if self._logged else _limits, columns)
-        if self._ends is not None:
-            ends = jax.tree.map(lambda *both: _extremes(np.concatenate(both)), ends, self._ends)
-        self._ends = ends
+    def add(self, column: PyTree) -> None:
+        """Widens the bounds so that they hold one more episode's column."""
+        bounds = jax.tree.map(_value_bounds if self._from_values else _dtype_bounds, column)
+        if self._bounds is not None:
+            bounds = jax.tree.map(_union, bounds, self._bounds)
+        self._bounds = bounds
 
-    def space(self, declared: Sequence[Any]) -> str:
-        """Returns the space that the sources declare, or else one that these bounds give."""
-        fitted = [_fit_text(text, self._ends) for text in declared]
+    def space(self, declared: Sequence[str | None]) -> str:
+        """Returns the space that all sources declare, or else one that these bounds give."""
+        fitted = [_parse_and_fit(text, self._bounds) for text in declared]
         if fitted and fitted[0] and all(space == fitted[0] for space in fitted):
             return json.dumps(fitted[0])
-        return json.dumps(_derive(self._ends, discrete=self._logged))
+        return json.dumps(_space_from_bounds(self._bounds, allow_discrete=self._from_values))
 
 
-def _extremes(column: np.ndarray) -> np.ndarray:
-    return np.stack([column.min(axis=0), column.max(axis=0)])
-
-
-def _limits(column: np.ndarray) -> np.ndarray:
-    """Returns the least and the greatest row that the column's type can hold."""
-    if column.dtype.kind in "iu":
-        ends: Any = np.iinfo(column.dtype).min, np.iinfo(column.dtype).max
-    else:
-        ends = (0, 1) if column.dtype == bool else (-np.inf, np.inf)
-    return np.stack([np.full(column.shape[1:], end, column.dtype) for end in ends])
-
-
-def _derive(ends: PyTree, *, discrete: bool) -> Space:
-    derive = functools.partial(_derive, discrete=discrete)
-    if isinstance(ends, dict):
-        return {"type": "Dict", "subspaces": {key: derive(part) for key, part in ends.items()}}
-    if isinstance(ends, tuple):
-        return {"type": "Tuple", "subspaces": [derive(part) for part in ends]}
-    low, high = ends
-    if discrete and low.dtype.kind in "iu" and not low.shape:
-        start = min(int(low), 0)
-        return {"type": "Discrete", "dtype": "int64", "start": start, "n": int(high) + 1 - start}
-    bounds = {"low": low.tolist(), "high": high.tolist()}
-    return {"type": "Box", "dtype": low.dtype.name, "shape": low.shape, **bounds}
-
-
-def _fit_text(text: Any, ends: PyTree) -> Space | None:
-    """Returns None if the text is not a space that describes the column."""
-    try:
-        return _fit(json.loads(text), ends)
-    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
-        return None
-
-
-def _fit(space: Space, ends: PyTree) -> Space:
-    """Returns a declared space with only the column's fields, in the order of the declaration."""
-    if isinstance(ends, dict):
-        parts = space["subspaces"]
-        keys = sorted(ends, key=list(parts).index)
-        return {"type": "Dict", "subspaces": {key: _fit(parts[key], ends[key]) for key in keys}}
-    if isinstance(ends, tuple):
-        pairs = zip(space["subspaces"], ends, strict=True)
-        return {"type": "Tuple", "subspaces": [_fit(*pair) for pair in pairs]}
-    if not _ENTRIES[space["type"]] <= space.keys() or leaf_shape(space) != ends.shape[1:]:
-        raise ValueError("the space is not that of the column.")
-    if space["type"] == "Box" and np.dtype(space["dtype"]).itemsize > ends.dtype.itemsize:
-        return _narrowed(space, ends.dtype)
-    return space
-
-
-def leaf_shape(space: Space) -> tuple[int, ...] | None:
+def value_shape(space: JsonObject) -> tuple[int, ...] | None:
     """Returns the shape of one value, or None for a kind of space whose values are not arrays."""
     match space["type"]:
         case "Box":
@@ -112,11 +63,82 @@ def leaf_shape(space: Space) -> tuple[int, ...] | None:
     return None
 
 
-def _narrowed(box: Space, dtype: np.dtype) -> Space:
+def _value_bounds(column: np.ndarray) -> np.ndarray:
+    return np.stack([column.min(axis=0), column.max(axis=0)])
+
+
+def _union(bounds: np.ndarray, other_bounds: np.ndarray) -> np.ndarray:
+    return _value_bounds(np.concatenate([bounds, other_bounds]))
+
+
+def _dtype_bounds(column: np.ndarray) -> np.ndarray:
+    """Returns the least and the greatest row that the column's dtype can hold."""
+    limits = _dtype_limits(column.dtype)
+    return np.stack([np.full(column.shape[1:], limit, column.dtype) for limit in limits])
+
+
+def _dtype_limits(dtype: np.dtype) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    if dtype.kind == "b":
+        return 0, 1
+    return -np.inf, np.inf
+
+
+def _space_from_bounds(bounds: PyTree, allow_discrete: bool) -> JsonObject:
+    """Returns a space that holds every value within the bounds."""
+    if isinstance(bounds, dict):
+        by_key = {key: _space_from_bounds(child, allow_discrete) for key, child in bounds.items()}
+        return {"type": "Dict", "subspaces": by_key}
+    if isinstance(bounds, tuple):
+        in_order = [_space_from_bounds(child, allow_discrete) for child in bounds]
+        return {"type": "Tuple", "subspaces": in_order}
+    low, high = bounds
+    if allow_discrete and low.dtype.kind in "iu" and not low.shape:
+        start = min(int(low), 0)
+        return {"type": "Discrete", "dtype": "int64", "start": start, "n": int(high) + 1 - start}
+    return {
+        "type": "Box",
+        "dtype": low.dtype.name,
+        "shape": low.shape,
+        "low": low.tolist(),
+        "high": high.tolist(),
+    }
+
+
+def _parse_and_fit(text: str | None, bounds: PyTree) -> JsonObject | None:
+    """Returns a declared space as `_fit` does, or None if it does not describe the column."""
+    if text is None:
+        return None
+    try:
+        return _fit(json.loads(text), bounds)
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
+        return None
+
+
+def _fit(space: JsonObject, bounds: PyTree) -> JsonObject:
+    """Returns a declared space with only the column's fields, in the order of the declaration."""
+    if isinstance(bounds, dict):
+        declared = space["subspaces"]
+        keys = sorted(bounds, key=list(declared).index)
+        by_key = {key: _fit(declared[key], bounds[key]) for key in keys}
+        return {"type": "Dict", "subspaces": by_key}
+    if isinstance(bounds, tuple):
+        pairs = zip(space["subspaces"], bounds, strict=True)
+        return {"type": "Tuple", "subspaces": [_fit(subspace, child) for subspace, child in pairs]}
+    is_complete = _REQUIRED_KEYS[space["type"]] <= space.keys()
+    if not is_complete or value_shape(space) != bounds.shape[1:]:
+        raise ValueError("the space is not that of the column.")
+    if space["type"] == "Box" and np.dtype(space["dtype"]).itemsize > bounds.dtype.itemsize:
+        return _narrow_box(space, bounds.dtype)
+    return space
+
+
+def _narrow_box(box: JsonObject, dtype: np.dtype) -> JsonObject:
     """Returns the box with its bounds rounded as its values were, so that it still holds them."""
     bounds = np.array([box["low"], box["high"]], np.float64)
     if dtype.kind != "f":
-        bounds = bounds.clip(*_limits(np.zeros(0, dtype)))
+        bounds = bounds.clip(*_dtype_limits(dtype))
     with np.errstate(over="ignore"):
         low, high = bounds.astype(dtype).tolist()
     return box | {"dtype": dtype.name, "low": low, "high": high}

@@ -4,10 +4,8 @@ import contextlib
 import copy
 import dataclasses
 import os
-import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -16,10 +14,14 @@ from jaxreplay._base.records import Step
 from jaxreplay._common.disk import PathLike
 from jaxreplay._host.stateful import Stateful
 from jaxreplay.datasets import _fill, _holdout, _save
-from jaxreplay.datasets._episodes import NO_TRANSITION, Episodes, alike, join, summarize
-from jaxreplay.datasets._fields import Fields, Given
+from jaxreplay.datasets._context import ReadContext
+from jaxreplay.datasets._episode_data import count_episodes_with_steps
+from jaxreplay.datasets._episodes import NO_TRANSITION, Episodes
+from jaxreplay.datasets._fields import Fields, FieldsArgument
 from jaxreplay.datasets._formats import detect
-from jaxreplay.datasets._reading import Reading
+from jaxreplay.datasets._joining import join, require_same_fields
+from jaxreplay.datasets._reporting import FileReporter, errors_named_by
+from jaxreplay.datasets._summary import Summary, summarize
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -28,11 +30,11 @@ def load(
     paths: Paths,
     *,
     time_limit: int | None = None,
-    fields: Given = None,
+    fields: FieldsArgument = None,
     done: str | None = None,
     split: str | None = None,
 ) -> Episodes:
-    """The episodes in one or more data sets, in that order.
+    """Returns the episodes in one or more data sets, in that order.
 
     It reads Minari, LeRobot and RLDS folders, and D4RL, d3rlpy, robomimic, OGBench, imitation, NPZ,
     CSV and Parquet files. The format is told from the contents. No episode spans two files, and
@@ -78,19 +80,12 @@ class Stream:
         paths: Paths,
         *,
         time_limit: int | None = None,
-        fields: Given = None,
+        fields: FieldsArgument = None,
         done: str | None = None,
         split: str | None = None,
         env_limit: int | None = None,
     ) -> None:
-        self._paths = list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
-        if not self._paths:
-            raise ValueError("paths is empty. Give at least one file.")
-        seen = set()
-        for path in self._paths:
-            if path in seen:
-                raise ValueError(f"{path} is given twice.")
-            seen.add(path)
+        self._paths = _checked_paths(paths)
         if time_limit is not None:
             time_limit = checks.whole_number("time_limit", time_limit)
         if env_limit is not None:
@@ -99,20 +94,26 @@ class Stream:
             raise ValueError(f"done is {done!r}, but must be 'terminated', 'truncated' or None.")
         if split is not None and not isinstance(split, str):
             raise ValueError(f"split is {split!r}, but must be a split's name, 'all' or None.")
-        self._time_limit = time_limit
-        self._env_limit = None if time_limit or done else env_limit
-        self._vector_columns: dict[str, list[str]] = {}
-        self._fields = Fields(fields)
-        self._done = done
-        self._split = split
-        self._lone_lengths: list[int] | None = None
-        self._warned: set[str] = set()
-        self._missing: list[str] = []  # What the latest pass over the files has found missing.
+
+        # This context reports nothing. `_read_file` adds the ways to report on each file.
+        self._context = ReadContext(
+            fields=Fields(fields),
+            time_limit=time_limit,
+            env_limit=None if time_limit or done else env_limit,
+            done=done,
+            split=split,
+            vector_columns={},
+        )
         self._selections: tuple[_holdout.Selection, ...] = ()  # One for each `holdout`, in turn.
+        self._warned: set[str] = set()
         self.notes: list[str] = []
 
+        # Each pass over the files finds these anew.
+        self._missing: list[str] = []
+        self._single_episode_lengths: list[int] | None = None
+
     def __iter__(self) -> Iterator[Episodes]:
-        return self._read(in_memory=False)
+        return self._read()
 
     def load(self) -> Episodes:
         """Reads all episodes into memory, as `datasets.load` does."""
@@ -124,12 +125,15 @@ class Stream:
     @property
     def example(self) -> Step:
         """The first step, from which to make a `Stateful`."""
-        with self._opened() as parts:
+        with contextlib.closing(self._read()) as parts:
             steps = next(part.steps for part in parts if part.transitions)
         return jax.tree.map(lambda column: column[0].copy(), steps)
 
-    def summary(self) -> dict[str, Any]:
-        """As `Episodes.summary`. Its `transitions` and `episodes` give the capacity for `fill`."""
+    def summary(self) -> Summary:
+        """Returns what `Episodes.summary` does.
+
+        Its `transitions` and `episodes` give the capacity for `fill`.
+        """
         return summarize(self)
 
     def holdout(self, fraction: float, seed: int = 0) -> tuple["Stream", "Stream"]:
@@ -138,9 +142,9 @@ class Stream:
         It reads the files once, to count their episodes.
         """
         _holdout.check_arguments(fraction, seed)
-        count = sum(map(_holdout.count_episodes, self))
-        train, validation = map(self._selecting, _holdout.draw(count, fraction, seed))
-        return train, validation
+        count = sum(map(count_episodes_with_steps, self))
+        for_training, for_validation = _holdout.draw(count, fraction, seed)
+        return self._with_selection(for_training), self._with_selection(for_validation)
 
     def fill(self, replay: Stateful, *, allow_loss: bool = False, source: int = 0) -> Stateful:
         """Adds every step to a new `Stateful` of one environment, and returns that.
@@ -151,11 +155,11 @@ class Stream:
             allow_loss: As for `Episodes.fill`.
             source: As for `Episodes.fill`.
         """
-        with self._opened() as parts:
-            return _fill.pour(replay, (part.steps for part in parts), allow_loss, source)
+        with contextlib.closing(self._read()) as parts:
+            return _fill.fill_streaming(replay, (part.steps for part in parts), allow_loss, source)
 
     def save(self, path: PathLike, *, allow_partial: bool = False) -> None:
-        """As `Episodes.save`.
+        """Writes a Minari data set, as `Episodes.save` does.
 
         Args:
             allow_partial: If true, what is there is written, with a record of what was missing.
@@ -167,133 +171,110 @@ class Stream:
         with contextlib.closing(self._read_to_save(allow_partial)) as parts:
             _save.save(path, parts, self._missing, allow_partial=allow_partial)
 
-    def _selecting(self, selection: _holdout.Selection) -> "Stream":
+    def _with_selection(self, selection: _holdout.Selection) -> "Stream":
+        """Returns a stream of only the selected episodes, which shares this one's notes."""
         stream = copy.copy(self)
         stream._selections = (*self._selections, selection)
         stream._missing = []
         return stream
 
     def _read_to_save(self, allow_partial: bool) -> Generator[Episodes, None, None]:
+        """Yields the parts. Without `allow_partial`, it first raises for any partial folder."""
         if not allow_partial:
             # A folder lists its contents, so a late one need not wait for the others to be written.
             for path in self._paths[1:]:
                 if path.expanduser().is_dir():
-                    with contextlib.closing(self._file(path, False, allow_partial)) as parts:
+                    parts = self._read_file(path, in_memory=False, allow_partial=False)
+                    with contextlib.closing(parts):
                         next(parts)
-        yield from self._read(in_memory=False, allow_partial=allow_partial)
-
-    def _opened(self) -> contextlib.closing[Generator[Episodes, None, None]]:
-        """A traceback keeps generators alive, and a notebook keeps it: their files must close."""
-        return contextlib.closing(self._read(in_memory=False))
+        yield from self._read(allow_partial=allow_partial)
 
     def _read(
-        self, *, in_memory: bool, allow_partial: bool = True
+        self, *, in_memory: bool = False, allow_partial: bool = True
     ) -> Generator[Episodes, None, None]:
+        """Yields the parts of all files, in one pass over them.
+
+        A caller that may stop early must close the generator, so that its file closes. A traceback
+        keeps a generator alive, and a notebook keeps the traceback.
+        """
         self._missing.clear()
-        self._lone_lengths = None
-        files = (
+        self._single_episode_lengths = None
+        named_parts = (
             (str(path), part)
             for path in self._paths
-            for part in self._file(path, in_memory, allow_partial)
+            for part in self._read_file(path, in_memory=in_memory, allow_partial=allow_partial)
         )
-        with contextlib.closing(files):
-            parts = alike(files)
+        with contextlib.closing(named_parts):
+            parts = require_same_fields(named_parts)
             for selection in self._selections:
-                parts = _holdout.select(parts, selection)
+                parts = _holdout.select_streaming(parts, selection)
             yield from parts
 
-    def _file(
-        self, path: Path, in_memory: bool, allow_partial: bool
+    def _read_file(
+        self, path: Path, *, in_memory: bool, allow_partial: bool
     ) -> Generator[Episodes, None, None]:
-        missing: list[str] = []
-
-        def warn(text: str) -> None:
-            if (message := f"{path}: {text}") not in self._warned:
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
-                self._warned.add(message)
-
-        def warn_missing(text: str) -> None:
-            missing.append(text)
-            if allow_partial:
-                warn(text)
-                # A saved data set may be published, so it gets no more of the path than this.
-                self._missing.append(f"{Path(os.path.abspath(path)).name}: {text}")
-
-        def refuse_if_partial() -> None:
-            if missing and not allow_partial:
-                raise _save.partial_error(missing)
-
-        def note(text: str) -> None:
-            if (message := f"{path}: {text}") not in self.notes:
-                self.notes.append(message)
-
-        reading = self._quiet_reading(self._pool_lone_lengths)._replace(
-            in_memory=in_memory, warn=warn, warn_missing=warn_missing, note=note
+        """Yields the parts of one file or folder, and raises if they have no step."""
+        reporter = FileReporter(path, allow_partial, self._warned, self.notes, self._missing)
+        context = self._context._replace(
+            in_memory=in_memory,
+            single_episode_lengths=self._get_single_episode_lengths,
+            warn=reporter.warn,
+            warn_missing=reporter.warn_missing,
+            note=reporter.note,
         )
-        episodes = transitions = 0
-        with _naming(path), contextlib.closing(detect.read(path.expanduser(), reading)) as parts:
-            for part in alike(parts):
-                refuse_if_partial()
+        num_episodes = 0
+        num_steps = 0
+        with (
+            errors_named_by(path),
+            contextlib.closing(detect.read(path.expanduser(), context)) as named_parts,
+        ):
+            for part in require_same_fields(named_parts):
+                reporter.raise_if_partial()
                 if not part.has_rewards:
-                    warn("it has no rewards, so each is 0.")
-                episodes, transitions = episodes + len(part), transitions + part.transitions
+                    reporter.warn("it has no rewards, so each is 0.")
+                num_episodes += len(part)
+                num_steps += part.transitions
                 yield dataclasses.replace(part, missing=(*part.missing, *self._missing))
-            refuse_if_partial()
-            if not transitions:
-                raise ValueError(NO_TRANSITION if episodes else "it holds no episode.")
+            reporter.raise_if_partial()
+            if not num_steps:
+                raise ValueError(NO_TRANSITION if num_episodes else "it holds no episode.")
 
-    def _quiet_reading(self, lone_lengths: Callable[[int], list[int]]) -> Reading:
-        """Returns the user's options, with no warnings or notes."""
-        return Reading(
-            fields=self._fields,
-            time_limit=self._time_limit,
-            env_limit=self._env_limit,
-            vector_columns=self._vector_columns,
-            done=self._done,
-            split=self._split,
-            in_memory=False,
-            lone_lengths=lone_lengths,
-            warn=lambda text: None,
-            warn_missing=lambda text: None,
-            note=lambda text: None,
-        )
-
-    def _pool_lone_lengths(self, length: int) -> list[int]:
-        """Returns the episodes' lengths in all files of one episode. The caller's has `length`."""
+    def _get_single_episode_lengths(self, own_length: int) -> list[int]:
+        """Returns the episode's length in each file that has only one, as the caller's does."""
         if len(self._paths) == 1:
-            return [length]
-        if self._lone_lengths is None:
-            self._lone_lengths = self._find_lone_lengths()
-        return self._lone_lengths
-
-    def _find_lone_lengths(self) -> list[int]:
-        found = []
-
-        def record(length: int) -> list[int]:
-            found.append(length)
-            return [length]
-
-        for path in self._paths:
-            parts = detect.read(path.expanduser(), self._quiet_reading(record))
-            # A file's ends are decided before its first part. Its faults are raised in its turn.
-            with contextlib.suppress(ValueError), _naming(path), contextlib.closing(parts):
-                next(parts, None)
-        return found
+            return [own_length]
+        if self._single_episode_lengths is None:
+            self._single_episode_lengths = _find_single_episode_lengths(self._paths, self._context)
+        return self._single_episode_lengths
 
 
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Warning:  # The user has made it an error.
-        raise
-    except ValueError as error:
-        raise ValueError(f"{path}: {' '.join(str(error).splitlines())}") from error
-    except FileNotFoundError as error:
-        raise ValueError(f"{path}: no such file.") from error
-    except PermissionError as error:
-        raise ValueError(f"{path}: permission to read it is denied.") from error
-    except MemoryError as error:
-        raise ValueError(f"{path}: it is damaged, or does not fit in memory.") from error
-    except Exception as error:  # On damage, the libraries that parse raise almost any type.
-        raise ValueError(f"{path}: it is damaged ({' '.join(str(error).split())}).") from error
+def _checked_paths(given: Paths) -> list[Path]:
+    """Returns one or more paths as a list, and raises if one of them is given twice."""
+    if isinstance(given, str | os.PathLike):
+        return [Path(given)]
+    paths = [Path(path) for path in given]
+    if not paths:
+        raise ValueError("paths is empty. Give at least one file.")
+    seen = set()
+    for path in paths:
+        if path in seen:
+            raise ValueError(f"{path} is given twice.")
+        seen.add(path)
+    return paths
+
+
+def _find_single_episode_lengths(paths: list[Path], context: ReadContext) -> list[int]:
+    """Reads the first part of each file, and returns the lengths that files of one episode give."""
+    lengths = []
+
+    def record(length: int) -> list[int]:
+        lengths.append(length)
+        return [length]
+
+    context = context._replace(single_episode_lengths=record)
+    for path in paths:
+        parts = detect.read(path.expanduser(), context)
+        # A file's ends are decided before its first part. Its errors are raised in its own turn.
+        with contextlib.suppress(ValueError), errors_named_by(path), contextlib.closing(parts):
+            next(parts, None)
+    return lengths

@@ -347,9 +347,9 @@ def test_what_was_missing_is_on_record_in_every_later_copy(tmp_path, way):
 
 @pytest.mark.parametrize("way", SAVES)
 def test_a_gap_found_after_the_last_episode_counts_too(tmp_path, monkeypatch, way):
-    def read(path, reading):
+    def read(path, context):
         yield "all", plain()
-        reading.warn_missing("its end is cut off.")
+        context.warn_missing("its end is cut off.")
 
     with monkeypatch.context() as patch:
         patch.setattr(_stream.detect, "read", read)

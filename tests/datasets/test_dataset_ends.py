@@ -10,7 +10,7 @@ from any_gymnasium import new_gymnasium
 from step_tables import KINDS, digits, numbered, story, write
 
 from jaxreplay import datasets
-from jaxreplay.datasets._files import forward
+from jaxreplay.datasets._files import row_reader
 from jaxreplay.datasets._formats import table
 
 
@@ -441,7 +441,7 @@ def test_masks_that_only_repeat_the_terminals_leave_the_time_limit_its_effect():
 
 def test_interleaved_rows_are_sorted_with_a_small_share_of_them_in_memory(monkeypatch):
     monkeypatch.setattr(table, "_BLOCK_VALUES", 2**15)
-    monkeypatch.setattr(forward, "_BLOCK_BYTES", 2**17)
+    monkeypatch.setattr(row_reader, "_BLOCK_BYTES", 2**17)
     row = np.arange(4000)
     obs = np.zeros((4000, 2048), np.float32)
     stream = datasets.Stream(write(numbered(env=row % 4, terminated=row % 80 >= 76, obs=obs)))

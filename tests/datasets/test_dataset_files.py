@@ -166,7 +166,7 @@ def test_an_npz_member_must_hold_what_its_header_declares(start, message):
 
 @pytest.mark.parametrize("suffix", ["h5", "npz"])
 def test_the_best_that_gzip_can_pack_is_within_the_ratio(monkeypatch, suffix):
-    monkeypatch.setattr("jaxreplay.datasets._allowance._FREE_BYTES", 0)
+    monkeypatch.setattr("jaxreplay.datasets._size_limit._BASE_BYTES", 0)
     black = np.zeros((3, 2048, 4096), np.uint8)
     np.savez_compressed("log.npz", observations=black, **TABLE)
     with h5py.File("log.h5", "w") as file:
@@ -181,7 +181,7 @@ def test_many_names_for_one_array_count_against_the_limit_together(monkeypatch):
         array = file.create_dataset("array", data=np.zeros((3, 2**17)), compression="gzip")
         file.update({f"{name}/{i}": array for i in range(100)})
 
-    monkeypatch.setattr("jaxreplay.datasets._allowance._FREE_BYTES", 0)
+    monkeypatch.setattr("jaxreplay.datasets._size_limit._BASE_BYTES", 0)
     with pytest.raises(ValueError, match="may unpack to at most"):
         load_hdf5("observations", make)
 

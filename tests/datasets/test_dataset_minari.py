@@ -139,7 +139,7 @@ def test_a_malformed_folder_is_refused_with_its_cause(write, observations, optio
 def test_a_small_table_cannot_unpack_to_any_size(write, monkeypatch, kind, store):
     path = write(store(np.zeros((3, 2**20))), kind=kind)
     assert datasets.load(path).steps.obs.shape == (2, 2**20)
-    monkeypatch.setattr("jaxreplay.datasets._allowance._FREE_BYTES", 0)
+    monkeypatch.setattr("jaxreplay.datasets._size_limit._BASE_BYTES", 0)
     with pytest.raises(ValueError, match=r"with episode 0 it would unpack to 25,\d{3},\d{3} bytes"):
         datasets.load(path)
 

@@ -17,7 +17,7 @@ from helpers import bits, slow_but
 import jaxreplay as jxr
 from jaxreplay import datasets
 from jaxreplay.datasets import _fill
-from jaxreplay.datasets._files import delimited, forward
+from jaxreplay.datasets._files import delimited, row_reader
 from jaxreplay.datasets._formats import table
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -29,9 +29,9 @@ KINDS = ["h5", "npz", "parquet", "csv", "minari"]
 def _small_blocks(monkeypatch):
     """Of sizes that divide neither each other nor an episode."""
     monkeypatch.setattr(table, "_BLOCK_VALUES", 16 * 9)
-    monkeypatch.setattr(forward, "_BLOCK_BYTES", 40)
+    monkeypatch.setattr(row_reader, "_BLOCK_BYTES", 40)
     monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 100)
-    monkeypatch.setattr(_fill, "_STREAMED_ROWS", 11)
+    monkeypatch.setattr(_fill, "_MAX_STREAMED_ROWS", 11)
 
 
 def columns(rows=60, width=2, length=4):

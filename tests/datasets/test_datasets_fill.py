@@ -22,7 +22,7 @@ EXAMPLE = jax.tree.map(lambda column: column[0], EPISODES.steps)
 
 @pytest.fixture(autouse=True)
 def several_adds(monkeypatch):
-    monkeypatch.setattr(_fill, "_MOST_ROWS", 3)
+    monkeypatch.setattr(_fill, "_MAX_ADD_ROWS", 3)
 
 
 def test_a_buffer_gets_every_step_once_in_order_and_with_its_priority():

@@ -1,1 +1,1 @@
-"""Kinds of file, read as arrays. These know nothing of episodes."""
+"""Reads each kind of file as arrays. These modules know nothing of episodes."""

@@ -1,37 +1,49 @@
-"""A CSV file as named arrays. It is parsed into a spool, from which the columns are read."""
+"""A CSV file as named arrays. It is parsed into a temporary file, from which columns are read."""
 
 import contextlib
 import functools
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxreplay import tables
 from jaxreplay.datasets import _columns
-from jaxreplay.datasets._allowance import Allowance
-from jaxreplay.datasets._files.forward import Forward
+from jaxreplay.datasets._files.row_reader import RowReader
 from jaxreplay.datasets._progress import progress
+from jaxreplay.datasets._size_limit import SizeLimit
 
 _BLOCK_CHARACTERS = 2**21
-_SPOOL_BYTES = 2**24
+_MAX_BYTES_IN_MEMORY = 2**24  # Beyond this, the temporary file moves to the disk.
+_MAX_INTEGER = 2**62  # A greater float might not convert to int64.
+
+
+class _StoredBlock(NamedTuple):
+    """Where some rows of one column lie in the temporary file, as float64."""
+
+    offset: int
+    shape: tuple[int, ...]
 
 
 class Csv(Mapping[str, np.ndarray]):
-    """Lists the header's names. After `parse`, it gives the columns that were parsed.
+    """A `ColumnFile` that lists the header's names, and gives the columns that `parse` has read.
 
     The header is the line, and the delimiter the one, whose names `score` rates highest.
     """
 
-    def __init__(self, path: Path, allowance: Allowance, score: Callable[[list[str]], int]) -> None:
+    def __init__(
+        self, path: Path, size_limit: SizeLimit, score: Callable[[list[str]], int]
+    ) -> None:
         self._file = tables.CsvFile.with_header(path, score)
-        self._allowance = allowance
-        self._spool = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115
-        self._blocks: dict[str, list[tuple[int, tuple[int, ...]]]] = {}  # Offsets and shapes.
-        self._lines: list[np.ndarray] = []
-        self._fractional: set[str] = set()
-        self._integers: set[str] = set()
+        self._size_limit = size_limit
+        self._parsed = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._blocks: dict[str, list[_StoredBlock]] = {}
+        self._lines: list[np.ndarray] = []  # For each block, the line on which each row starts.
+        self._continuous: set[str] = set()  # The columns whose values cannot be discrete.
+        self._integers: set[str] = set()  # The columns that are read as int64.
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._file.names)
@@ -43,51 +55,47 @@ class Csv(Mapping[str, np.ndarray]):
         return name in self._blocks
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self.forward(name).whole()
+        return self.row_reader(name).read_all()
 
-    def close(self) -> None:
-        self._spool.close()
-
-    def parse(self, names: Sequence[str], labels: Sequence[str]) -> None:
-        """Reads columns of numbers. Those among `labels` hold any text, which gets a number."""
-        numbers = tables.NumberReader(self._file.usual_decimal)
-        self._fill_spool(names, labels, numbers)
-        must_read_again = numbers.finish()
-        if must_read_again:
-            self._fill_spool(names, labels, numbers)
-
-    def as_integers(self, names: Sequence[str]) -> None:
-        """Has these columns read as integers, if all could number discrete values."""
-        if self._fractional.isdisjoint(names):
-            self._integers.update(names)
-
-    def forward(self, name: str) -> Forward:
-        def blocks() -> Iterator[np.ndarray]:
-            for offset, shape in self._blocks[name]:
-                block = np.empty(shape)
-                self._spool.seek(offset)
-                block[...] = np.frombuffer(self._spool.read(block.nbytes)).reshape(shape)
-                yield block
-
-        shapes = [shape for _, shape in self._blocks[name]] or [(0,)]
-        shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
-        if name not in self._integers:
-            return Forward(shape, blocks())
-        return Forward(shape, (np.minimum(block, 2**62).astype(np.int64) for block in blocks()))
+    def row_reader(self, name: str) -> RowReader:
+        shapes = [block.shape for block in self._blocks[name]] or [(0,)]
+        rows = sum(shape[0] for shape in shapes)
+        row_shape = shapes[0][1:]
+        return RowReader((rows, *row_shape), self._read_blocks(name))
 
     def leaves(self, name: str) -> list[str]:
         return [name]
 
+    def close(self) -> None:
+        """Removes the temporary file."""
+        self._parsed.close()
+
+    def parse(self, names: Sequence[str], labels: Sequence[str]) -> None:
+        """Reads columns of numbers. Those among `labels` hold any text, which gets a number."""
+        numbers = tables.NumberReader(self._file.usual_decimal)
+        self._parse_once(names, labels, numbers)
+        must_read_again = numbers.finish()
+        if must_read_again:
+            self._parse_once(names, labels, numbers)
+
+    def use_integers_if_discrete(self, names: Sequence[str]) -> None:
+        """Has these columns read as integers, if all of them could number discrete values."""
+        if self._continuous.isdisjoint(names):
+            self._integers.update(names)
+
     def line_of(self, row: int) -> int:
+        """Returns the line of the file on which a row starts."""
         return int(np.concatenate(self._lines)[row])
 
-    def _fill_spool(
+    def _parse_once(
         self, names: Sequence[str], labels: Sequence[str], numbers: "tables.NumberReader"
     ) -> None:
-        self._spool.seek(0)
+        """Parses the columns into the temporary file, in place of whatever that held."""
+        self._parsed.seek(0)
         self._blocks = {name: [] for name in names}
         self._lines = []
-        self._fractional = set()
+        self._continuous = set()
+
         label_numbers: dict[str, dict[str, int]] = {name: {} for name in labels}
         characters = 0
         places = {name: self._file.names.index(name) for name in names}
@@ -95,27 +103,39 @@ class Csv(Mapping[str, np.ndarray]):
         with progress(None, "rows") as bar, contextlib.closing(blocks):
             for block in blocks:
                 characters += block.characters
-                self._allowance.check("its text", characters)
+                self._size_limit.check("its text", characters)
                 if not len(block.lines):
                     continue
-                locate = functools.partial(_locate, block.lines)
+                locate = functools.partial(_name_line, block.lines)
                 for name in names:
                     column = tables.Column.of(name, block.cells[name], locate).filled()
                     if name in labels:
-                        self._append(name, _number_labels(column, label_numbers[name]))
+                        self._store(name, _number_labels(column, label_numbers[name]))
                     else:
-                        self._append(name, numbers.read(column))
+                        self._store(name, numbers.read(column))
                 self._lines.append(block.lines)
                 bar.update(len(block.lines))
 
-    def _append(self, name: str, values: np.ndarray) -> None:
-        if name not in self._fractional and not _columns.could_be_discrete(values):
-            self._fractional.add(name)
-        self._blocks[name].append((self._spool.tell(), values.shape))
-        self._spool.write(values.tobytes())
+    def _store(self, name: str, values: np.ndarray) -> None:
+        """Appends a block of one column to the temporary file."""
+        if name not in self._continuous and not _columns.could_be_discrete(values):
+            self._continuous.add(name)
+        self._blocks[name].append(_StoredBlock(self._parsed.tell(), values.shape))
+        self._parsed.write(values.tobytes())
+
+    def _read_blocks(self, name: str) -> Iterator[np.ndarray]:
+        """Yields the blocks of one column from the temporary file."""
+        for offset, shape in self._blocks[name]:
+            self._parsed.seek(offset)
+            stored = self._parsed.read(math.prod(shape) * np.dtype(np.float64).itemsize)
+            block = np.frombuffer(stored, np.float64).reshape(shape)
+            if name in self._integers:
+                yield np.minimum(block, _MAX_INTEGER).astype(np.int64)
+            else:
+                yield block.copy()  # A view of bytes would be read-only.
 
 
-def _locate(lines: np.ndarray, row: int) -> str:
+def _name_line(lines: np.ndarray, row: int) -> str:
     return f"line {lines[row]}"
 
 

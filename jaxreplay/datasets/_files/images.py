@@ -1,77 +1,112 @@
-"""A column of JPEG, PNG or TIFF files as one array."""
+"""Decodes a column of JPEG, PNG or TIFF files into one array."""
 
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxreplay.datasets._allowance import Allowance
+from jaxreplay.datasets._size_limit import SizeLimit
 
-_PNG = b"\x89PNG"
-_TIFF = (b"II*\0", b"MM\0*")
-# Bytes 24 and 25 of a PNG are its bit depth and colour type. Pillow reads these in 8 bits.
-_DEEP_PNG_CHANNELS = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}
-_BITS_PER_SAMPLE, _TILE_WIDTH = 258, 322  # Tags of TIFF.
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+    from PIL.TiffImagePlugin import TiffImageFile
+
+_Shape = tuple[int, ...]
+
+_PNG_SIGNATURE = b"\x89PNG"
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
+
+_PNG_BIT_DEPTH = 24  # This is the index of a byte, and the colour type is the next one.
+# The channels for each bit depth and colour type that Pillow would reduce to 8 bits.
+_PNG_16_BIT_CHANNELS = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}
+
+_TIFF_BITS_PER_SAMPLE_TAG = 258
+_TIFF_TILE_WIDTH_TAG = 322
+_PALETTE_MODE = "P"
 
 
-def decode(name: str, files: Sequence[Any] | np.ndarray, allowance: Allowance) -> np.ndarray:
+def decode(name: str, files: Sequence[bytes] | np.ndarray, size_limit: SizeLimit) -> np.ndarray:
     """Returns [files, height, width], with an axis of channels if there are several."""
     for row, stored in enumerate(files):
         file = bytes(stored)
-        kind = _pillow_class(file)
+        image_class = _pillow_class(file)
         try:
-            image = kind(io.BytesIO(file))
-            shape, dtype = _layout(f"{name}[{row}]", image, file)
+            image = image_class(io.BytesIO(file))
+            shape, dtype = _shape_and_dtype(f"{name}[{row}]", image, file)
             if row == 0:
-                what = f"{name}, in frames of shape {shape},"
-                allowance.spend(what, (len(files), *shape), dtype.itemsize)
+                description = f"{name}, in frames of shape {shape},"
+                size_limit.add(description, (len(files), *shape), dtype.itemsize)
                 frames = np.empty((len(files), *shape), dtype)
             if shape != frames.shape[1:]:
                 raise ValueError(f"{name}[{row}] has shape {shape}, unlike the frames before it.")
             if dtype != frames.dtype:
                 raise ValueError(f"{name}[{row}] holds {dtype}, unlike the frames before it.")
-            if image.format == "PNG" and file[24:26] in _DEEP_PNG_CHANNELS:
-                frames[row] = _deep_png(name, file)[..., : shape[-1]]
-            else:
-                frames[row] = np.asarray(image.convert("RGB") if image.mode == "P" else image)
+            frames[row] = _pixels(name, image, file)
         except (OSError, SyntaxError) as error:
             raise ValueError(
-                f"{name}[{row}] is a damaged {kind.format} image ({error})."
+                f"{name}[{row}] is a damaged {image_class.format} image ({error})."
             ) from error
     return frames
 
 
-def _pillow_class(file: bytes) -> Any:
-    # Not `Image.open`, whose own limit on pixels would warn or raise before ours.
+def _pillow_class(file: bytes) -> "type[ImageFile]":
+    """Returns the class that reads a file. `Image.open` would apply its own limit before ours."""
     from PIL.JpegImagePlugin import JpegImageFile
     from PIL.PngImagePlugin import PngImageFile
     from PIL.TiffImagePlugin import TiffImageFile
 
-    if file.startswith(_TIFF):
+    if file.startswith(_TIFF_SIGNATURES):
         return TiffImageFile
-    return PngImageFile if file.startswith(_PNG) else JpegImageFile
+    if file.startswith(_PNG_SIGNATURE):
+        return PngImageFile
+    return JpegImageFile
 
 
-def _layout(name: str, image: Any, file: bytes) -> tuple[tuple[int, ...], np.dtype]:
-    """Returns the shape and type of an image's pixels, from its header."""
-    channels = 3 if image.mode == "P" else len(image.getbands())
+def _shape_and_dtype(name: str, image: "ImageFile", file: bytes) -> tuple[_Shape, np.dtype]:
+    """Returns the shape and dtype of an image's pixels, from its header."""
+    from PIL.TiffImagePlugin import TiffImageFile
+
+    channels = 3 if image.mode == _PALETTE_MODE else len(image.getbands())
     dtype: np.dtype = np.dtype(np.uint8)
-    if image.format == "PNG" and file[24] == 16:
-        channels = _DEEP_PNG_CHANNELS.get(file[24:26], 1)
+    if image.format == "PNG" and file[_PNG_BIT_DEPTH] == 16:
+        channels = _16_bit_png_channels(file) or 1
         dtype = np.dtype(np.uint16)
-    elif image.format == "TIFF":
-        # Tiles may be of any size, whatever the image's, and Pillow reads colours in 8 bits.
-        is_deep = max(image.tag_v2.get(_BITS_PER_SAMPLE, [1])) > 8
-        if _TILE_WIDTH in image.tag_v2 or (is_deep and channels > 1):
-            raise ValueError(f"{name} is a TIFF in tiles or in 16-bit colour. Save it as a PNG.")
-        if is_deep:
-            dtype = np.dtype({"F": np.float32, "I": np.int32}.get(image.mode, np.uint16))
-    size = (image.height, image.width)
-    return (size if channels == 1 else (*size, channels)), dtype
+    elif isinstance(image, TiffImageFile):
+        dtype = _tiff_dtype(name, image, channels)
+    if channels == 1:
+        return (image.height, image.width), dtype
+    return (image.height, image.width, channels), dtype
 
 
-def _deep_png(name: str, file: bytes) -> np.ndarray:
+def _tiff_dtype(name: str, image: "TiffImageFile", channels: int) -> np.dtype:
+    """Returns the dtype of a TIFF's pixels, and raises for a kind of TIFF that is not read."""
+    has_over_8_bits = max(image.tag_v2.get(_TIFF_BITS_PER_SAMPLE_TAG, [1])) > 8
+    # Tiles may be of any size, whatever the image's, and Pillow reads colours in 8 bits.
+    if _TIFF_TILE_WIDTH_TAG in image.tag_v2 or (has_over_8_bits and channels > 1):
+        raise ValueError(f"{name} is a TIFF in tiles or in 16-bit colour. Save it as a PNG.")
+    if not has_over_8_bits:
+        return np.dtype(np.uint8)
+    return np.dtype({"F": np.float32, "I": np.int32}.get(image.mode, np.uint16))
+
+
+def _16_bit_png_channels(file: bytes) -> int | None:
+    """Returns the channels of a PNG that has several of 16 bits, and None for any other PNG."""
+    return _PNG_16_BIT_CHANNELS.get(file[_PNG_BIT_DEPTH : _PNG_BIT_DEPTH + 2])
+
+
+def _pixels(name: str, image: "ImageFile", file: bytes) -> np.ndarray:
+    """Returns the decoded pixels of one image."""
+    if image.format == "PNG":
+        channels = _16_bit_png_channels(file)
+        if channels is not None:
+            return _decode_16_bit_png(name, file)[..., :channels]
+    if image.mode == _PALETTE_MODE:
+        return np.asarray(image.convert("RGB"))
+    return np.asarray(image)
+
+
+def _decode_16_bit_png(name: str, file: bytes) -> np.ndarray:
     """Returns uint16[height, width, channels] of a PNG that has several channels of 16 bits."""
     try:
         import av
@@ -89,7 +124,7 @@ def _deep_png(name: str, file: bytes) -> np.ndarray:
     if not frames:
         raise OSError("it holds no pixels")
     # PyAV has no conversion for grey with alpha, so take FFmpeg's padded big-endian lines.
-    frame: Any = frames[0]
+    frame: Any = frames[0]  # PyAV's types do not say that a plane is a buffer.
     channels = len(frame.format.components)
     lines = np.frombuffer(frame.planes[0], ">u2").reshape(frame.height, -1)
     return lines[:, : frame.width * channels].reshape(frame.height, frame.width, channels)

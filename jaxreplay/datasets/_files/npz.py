@@ -2,20 +2,31 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import IO, NamedTuple
 from zipfile import ZipFile
 
 import numpy as np
 from numpy.lib import format as npy
 
-from jaxreplay.datasets._allowance import Allowance
-from jaxreplay.datasets._files.forward import Forward, block_rows
+from jaxreplay.datasets._files.row_reader import RowReader, rows_per_block
+from jaxreplay.datasets._size_limit import SizeLimit
+
+
+class _Header(NamedTuple):
+    """What the start of an NPY file says of its array."""
+
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype
+    nbytes: int  # The size of the header itself, after which the values start.
 
 
 class Npz(Mapping[str, np.ndarray]):
-    """An open archive."""
+    """A `ColumnFile` of an open archive."""
 
-    def __init__(self, archive: ZipFile, allowance: Allowance) -> None:
-        self._archive, self._allowance = archive, allowance
+    def __init__(self, archive: ZipFile, size_limit: SizeLimit) -> None:
+        self._archive = archive
+        self._size_limit = size_limit
         self._names = [name.removesuffix(".npy") for name in archive.namelist()]
         self._members = dict(zip(self._names, archive.infolist(), strict=True))
 
@@ -29,47 +40,57 @@ class Npz(Mapping[str, np.ndarray]):
         return name in self._members
 
     def __getitem__(self, name: str) -> np.ndarray:
-        self._header(name)
+        self._check_header(name)
         with self._archive.open(self._members[name]) as stream:
             return npy.read_array(stream, allow_pickle=False)
 
-    def forward(self, name: str) -> Forward:
-        shape, by_column, dtype, start = self._header(name)
-
-        def blocks() -> Iterator[np.ndarray]:
-            step = shape[0] if by_column else block_rows(shape, dtype)
-            with self._archive.open(self._members[name]) as stream:
-                stream.read(start)
-                for done in range(0, shape[0], step):
-                    size = (min(step, shape[0] - done), *shape[1:])
-                    values = np.frombuffer(stream.read(math.prod(size) * dtype.itemsize), dtype)
-                    yield values.reshape(size, order="F" if by_column else "C").copy()
-
-        return Forward(shape, blocks())
+    def row_reader(self, name: str) -> RowReader:
+        header = self._check_header(name)
+        return RowReader(header.shape, self._read_blocks(name, header))
 
     def leaves(self, name: str) -> list[str]:
         return [name]
 
-    def _header(self, name: str) -> tuple[tuple[int, ...], bool, np.dtype, int]:
-        """The shape, whether it is stored by column, the type, and where the values start."""
+    def _check_header(self, name: str) -> _Header:
+        """Returns an array's header, and raises if the array is damaged, pickled or too large."""
         member = self._members[name]
-        self._allowance.check(name, member.file_size)
+        self._size_limit.check(name, member.file_size)
         with self._archive.open(member) as stream:
-            try:
-                first = npy.read_magic(stream) == (1, 0)
-                read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-                shape, by_column, dtype = read_header(stream)
-            except ValueError as error:
-                raise ValueError(f"{name} is damaged, or is no NumPy array.") from error
-            if dtype.hasobject:
-                raise ValueError(
-                    f"{name} cannot be read: it holds pickled objects, which could run code."
-                )
-            self._allowance.spend(f"{name} of shape {shape}", shape, dtype.itemsize)
-            # With bytes left over, the read would stop before the archive's checksum is tested.
-            if (held := member.file_size - stream.tell()) != math.prod(shape) * dtype.itemsize:
-                raise ValueError(
-                    f"{name} is damaged: it declares {dtype}{list(shape)}, "
-                    f"but holds {held:,} bytes."
-                )
-            return shape, by_column, dtype, stream.tell()
+            header = _read_header(name, stream)
+        if header.dtype.hasobject:
+            raise ValueError(
+                f"{name} cannot be read: it holds pickled objects, which could run code."
+            )
+        self._size_limit.add(f"{name} of shape {header.shape}", header.shape, header.dtype.itemsize)
+
+        # With bytes left over, the read would stop before the archive's checksum is tested.
+        held_bytes = member.file_size - header.nbytes
+        if held_bytes != math.prod(header.shape) * header.dtype.itemsize:
+            raise ValueError(
+                f"{name} is damaged: it declares {header.dtype}{list(header.shape)}, "
+                f"but holds {held_bytes:,} bytes."
+            )
+        return header
+
+    def _read_blocks(self, name: str, header: _Header) -> Iterator[np.ndarray]:
+        """Yields an array's rows. In Fortran's order, they can only be read all at once."""
+        rows = header.shape[0]
+        block_rows = rows if header.fortran_order else rows_per_block(header.shape, header.dtype)
+        with self._archive.open(self._members[name]) as stream:
+            stream.read(header.nbytes)
+            for start in range(0, rows, block_rows):
+                shape = (min(block_rows, rows - start), *header.shape[1:])
+                stored = stream.read(math.prod(shape) * header.dtype.itemsize)
+                values = np.frombuffer(stored, header.dtype)
+                yield values.reshape(shape, order="F" if header.fortran_order else "C").copy()
+
+
+def _read_header(name: str, stream: IO[bytes]) -> _Header:
+    try:
+        if npy.read_magic(stream) == (1, 0):
+            shape, fortran_order, dtype = npy.read_array_header_1_0(stream)
+        else:
+            shape, fortran_order, dtype = npy.read_array_header_2_0(stream)
+    except ValueError as error:
+        raise ValueError(f"{name} is damaged, or is no NumPy array.") from error
+    return _Header(shape, fortran_order, dtype, nbytes=stream.tell())

@@ -1,49 +1,66 @@
-"""TFRecord files of `tf.train.Example` messages, without TensorFlow."""
+"""Reads TFRecord files of `tf.train.Example` messages, without TensorFlow.
+
+A record is its data's length in 8 bytes, the checksum of those, the data, and the data's checksum.
+"""
 
 import functools
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
+Example = Mapping[str, "Message"]  # One record's features by their keys, for `feature_values`.
+
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
+_HEADER_BYTES = _LENGTH_BYTES + _CHECKSUM_BYTES
+_CHECKSUM_MASK = 0xA282EAD8
+
 # What an example is on the wire. A map is a repeated entry, and a one-of is optional fields.
 _MESSAGES = {
-    "Example": ["Features features"],
+    "Example": ["optional Features features"],
     "Features": ["repeated Entry entries"],
-    "Entry": ["string name", "Feature feature"],
-    "Feature": ["Texts texts", "Floats floats", "Integers integers"],
+    "Entry": ["optional string name", "optional Feature feature"],
+    "Feature": ["optional Texts texts", "optional Floats floats", "optional Integers integers"],
     "Texts": ["repeated bytes values"],
     "Floats": ["repeated float values"],
     "Integers": ["repeated int64 values"],
 }
 
 
-def is_tfrecord(start: bytes) -> bool:
-    """A record starts with its length, and that length's checksum."""
-    return len(start) >= 12 and _checksum(start[:8]) == start[8:12]
+def starts_with_record(data: bytes) -> bool:
+    """Returns whether the bytes start with a record's length and the checksum of that length."""
+    if len(data) < _HEADER_BYTES:
+        return False
+    return _checksum(data[:_LENGTH_BYTES]) == data[_LENGTH_BYTES:_HEADER_BYTES]
 
 
-def records(path: Path) -> Iterator[bytes | None]:
-    """Each record, verified. The last is None if the file stops in the middle of it."""
-    size, number = path.stat().st_size, 0
+def read_records(path: Path) -> Iterator[bytes | None]:
+    """Yields each record's verified data, and at last None if the file stops within a record."""
+    file_bytes = path.stat().st_size
+    number = 0
     with path.open("rb") as file:
-        while head := file.read(12):
-            damaged = ValueError(f"record {number} of {path.name} fails its checksum.")
-            if len(head) == 12 and not is_tfrecord(head):
-                raise damaged
-            if file.tell() + (length := int.from_bytes(head[:8], "little")) + 4 > size:
+        while header := file.read(_HEADER_BYTES):
+            if len(header) == _HEADER_BYTES and not starts_with_record(header):
+                raise _checksum_error(path, number)
+            length = int.from_bytes(header[:_LENGTH_BYTES], "little")
+            if file.tell() + length + _CHECKSUM_BYTES > file_bytes:
                 yield None
                 return
-            if _checksum(record := file.read(length)) != file.read(4):
-                raise damaged
+            record = file.read(length)
+            if _checksum(record) != file.read(_CHECKSUM_BYTES):
+                raise _checksum_error(path, number)
             yield record
             number += 1
 
 
-def features(record: bytes) -> Mapping[str, Any]:
-    """An example's features by name, for `values`."""
+def parse_example(record: bytes) -> Example:
+    """Returns the features in a record's data."""
     from google.protobuf.message import DecodeError
 
     try:
@@ -53,8 +70,8 @@ def features(record: bytes) -> Mapping[str, Any]:
     return {entry.name: entry.feature for entry in example.features.entries}
 
 
-def values(feature: Any) -> list[bytes] | np.ndarray:
-    """A feature's byte strings, or its float32 or int64 numbers."""
+def feature_values(feature: "Message") -> list[bytes] | np.ndarray:
+    """Returns a feature's byte strings, or its float32 or int64 numbers."""
     if feature.HasField("floats"):
         return np.array(feature.floats.values, np.float32)
     if feature.HasField("integers"):
@@ -63,23 +80,33 @@ def values(feature: Any) -> list[bytes] | np.ndarray:
 
 
 @functools.cache
-def _example_class() -> Any:
-    """Made at run time, since a generated module would tie us to some versions of protobuf."""
+def _example_class() -> "type[Message]":
+    """Returns the class of an example. Generated code would tie us to some versions of protobuf."""
     from google.protobuf import descriptor_pb2, message_factory
 
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for number, (*repeated, kind, field_name) in enumerate(map(str.split, fields), 1):
-            typed = {"type_name": kind} if kind in _MESSAGES else {"type": f"TYPE_{kind.upper()}"}
-            label = "LABEL_REPEATED" if repeated else "LABEL_OPTIONAL"
-            message.field.add(name=field_name, number=number, label=label, **typed)
+    for message_name, declarations in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for number, declaration in enumerate(declarations, 1):
+            label, type_name, name = declaration.split()
+            if type_name in _MESSAGES:
+                field_type = {"type_name": type_name}
+            else:
+                field_type = {"type": f"TYPE_{type_name.upper()}"}
+            message.field.add(
+                name=name, number=number, label=f"LABEL_{label.upper()}", **field_type
+            )
     return message_factory.GetMessages([file])["Example"]
 
 
 def _checksum(data: bytes) -> bytes:
-    """CRC-32C, masked as TensorFlow stores it."""
+    """Returns the CRC-32C of the data, masked as TensorFlow stores it."""
     import google_crc32c
 
     crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    rotated = crc >> 15 | crc << 17
+    return struct.pack("<I", (rotated + _CHECKSUM_MASK) & 0xFFFFFFFF)
+
+
+def _checksum_error(path: Path, number: int) -> ValueError:
+    return ValueError(f"record {number} of {path.name} fails its checksum.")

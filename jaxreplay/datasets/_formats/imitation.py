@@ -6,53 +6,69 @@ import numpy as np
 
 from jaxreplay._base.records import Step
 from jaxreplay.datasets import _columns
-from jaxreplay.datasets._episodes import Episodes, split
+from jaxreplay.datasets._context import Parts, ReadContext, read_each_episode
+from jaxreplay.datasets._episodes import Episodes, episodes_from_rows
 from jaxreplay.datasets._files.npz import Npz
-from jaxreplay.datasets._formats import done
-from jaxreplay.datasets._reading import Parts, Reading, each
+from jaxreplay.datasets._formats import done_flag
 
-NAMES = ("obs", "acts", "indices", "terminal")
+REQUIRED_ARRAYS = ("obs", "acts", "indices", "terminal")
+
+_Check = Callable[[str, np.ndarray, int], np.ndarray]  # It takes a name, the values and their rows.
 
 
-def read(file: Npz, reading: Reading) -> Parts:
-    """Its `infos` are pickled, and so are never opened."""
-    reading.fields.allow()
-    columns = {name: file.forward(name) for name in ("obs", "acts", "rews") if name in file}
-    rows = (*columns["acts"].shape, 1)[0]
-    cuts = _columns.convert(
-        "indices", _columns.numbers("indices", file["indices"]), np.int64
-    ).ravel()
-    bounds = np.concatenate([[0], cuts, [rows]])
-    rising = (np.diff(bounds)[:-1] > 0) & (cuts < rows)
-    _columns.require("indices", cuts, rising, f"they must rise from 1 to at most {rows - 1}")
-    if not rows:
-        raise ValueError("acts has no rows.")
+def read(file: Npz, context: ReadContext) -> Parts:
+    """Yields the file's episodes. Its `infos` are pickled, and so are never opened."""
+    context.fields.require_only()
+    columns = {name: file.row_reader(name) for name in ("obs", "acts", "rews") if name in file}
+    num_steps = _columns.rows_of_shape(columns["acts"].shape)
+    bounds = _episode_bounds(file, num_steps)
+    num_episodes = len(bounds) - 1
     for name, column in columns.items():
-        _columns.require_rows(name, column.shape, rows + (len(cuts) + 1) * (name == "obs"))
+        rows = num_steps + num_episodes if name == "obs" else num_steps
+        _columns.require_rows(name, column.shape, rows)
+    terminated = _find_terminations(file, np.diff(bounds), context)
 
-    # `terminal` is true at a time limit too. No row is dropped, since each has a next observation.
-    ended = _columns.flags("terminal", file["terminal"], len(cuts) + 1)
-    lengths = np.diff(bounds)[ended]
-    terminated = np.zeros(len(ended), bool)
-    terminated[ended] = done.terminations(lengths, np.zeros(len(lengths), bool), reading)
+    def read_rows(name: str, check: _Check, start: int, stop: int) -> np.ndarray:
+        with _columns.row_offset(start):
+            return check(name, columns[name].read(start, stop), stop - start)
 
-    def block(name: str, check: Callable[..., np.ndarray], start: int, stop: int) -> np.ndarray:
-        with _columns.counting_from(start):
-            return check(name, columns[name].rows(start, stop), stop - start)
-
-    def episode(i: int) -> Episodes:
+    def read_episode(i: int) -> Episodes:
         start, stop = bounds[i : i + 2].tolist()
-        obs = block("obs", _columns.fields, start + i, stop + i + 1)
-        last = np.arange(start, stop) == stop - 1
-        return split(
-            Step(
-                obs=obs[:-1],
-                action=_columns.squeeze_discrete(block("acts", _columns.fields, start, stop)),
-                reward=block("rews", _columns.rewards, start, stop) if "rews" in file else None,
-                next_obs=obs[1:],
-                terminated=last & terminated[i],
-                truncated=last,
-            )
+        # Each of the `i` episodes before this one has one more observation than it has steps.
+        obs = read_rows("obs", _columns.as_arrays, start + i, stop + i + 1)
+        action = read_rows("acts", _columns.as_arrays, start, stop)
+        reward = read_rows("rews", _columns.as_floats, start, stop) if "rews" in file else None
+        is_last = _columns.last_row_flag(stop - start)
+        logged = Step(
+            obs=obs[:-1],
+            action=_columns.squeeze_discrete(action),
+            reward=reward,
+            next_obs=obs[1:],
+            terminated=is_last & terminated[i],
+            truncated=is_last,
         )
+        return episodes_from_rows(logged)
 
-    return each(episode, range(len(ended)))
+    return read_each_episode(read_episode, range(num_episodes))
+
+
+def _episode_bounds(file: Npz, num_steps: int) -> np.ndarray:
+    """Returns int[episodes + 1]: each episode's first step, and then the number of steps."""
+    stored = _columns.as_numbers("indices", file["indices"])
+    indices = _columns.as_dtype("indices", stored, np.int64).ravel()
+    is_valid = (np.diff(indices, prepend=0) > 0) & (indices < num_steps)
+    rule = f"they must rise from 1 to at most {num_steps - 1}"
+    _columns.require("indices", indices, is_valid, rule)
+    if not num_steps:
+        raise ValueError("acts has no rows.")
+    return np.concatenate([[0], indices, [num_steps]])
+
+
+def _find_terminations(file: Npz, lengths: np.ndarray, context: ReadContext) -> np.ndarray:
+    """Returns bool[episodes], true for those that terminated. `terminal` marks time limits too."""
+    ended = _columns.as_flags("terminal", file["terminal"], len(lengths))
+    # A truncation drops no reward here, since each row has a next observation.
+    only_last_rewarded = np.zeros(ended.sum(), bool)
+    terminated = np.zeros(len(lengths), bool)
+    terminated[ended] = done_flag.infer_terminations(lengths[ended], only_last_rewarded, context)
+    return terminated

@@ -2,178 +2,172 @@
 
 import functools
 import math
-import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxreplay.datasets import _columns
-from jaxreplay.datasets._allowance import Allowance
-from jaxreplay.datasets._episodes import Episodes
-from jaxreplay.datasets._fields import listed
+from jaxreplay.datasets._context import Parts, ReadContext
+from jaxreplay.datasets._fields import Roles, all_columns
 from jaxreplay.datasets._files import arrow, images, metadata, video
-from jaxreplay.datasets._formats import lerobot_meta, lerobot_rows, named, outcomes
-from jaxreplay.datasets._formats.lerobot_meta import Entry, Meta
-from jaxreplay.datasets._progress import progress
-from jaxreplay.datasets._reading import Parts, Reading, ranges
-
-_USUAL = {
-    "obs": ("observation",),
-    "action": ("action", "actions"),
-    "reward": ("next.reward", "reward", "rewards"),
-}
-_PICTURES = ("image", "video")
-# openpi's converters give the observation's features no prefix.
-_OPENPI_STATE = r"state(\..+)?|(joint|gripper|cartesian)_position"
-_NOT_OBSERVED = (
-    r"timestamp|(.+_)?index|actions?([._].+)?|rewards?|discount|done|terminated|truncated|is_.+"
-    r"|(next|complementary_info)\..+"
+from jaxreplay.datasets._formats import (
+    lerobot_meta,
+    lerobot_roles,
+    lerobot_rows,
+    outcomes,
+    separate_episodes,
 )
+from jaxreplay.datasets._formats.lerobot_meta import Entry, Meta
+from jaxreplay.datasets._messages import format_ranges
+from jaxreplay.datasets._progress import progress
+from jaxreplay.datasets._size_limit import SizeLimit
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
-def read(folder: Path, reading: Reading) -> Parts:
+def read(folder: Path, context: ReadContext) -> Parts:
+    """Yields the episodes that have been downloaded, file by file."""
     meta = lerobot_meta.read(folder)
-    roles = _roles(meta, reading)
-    located = lerobot_rows.locate(folder, meta, roles, reading)
-    found = {entry.number: outcome for entry, outcome in located}
-    _report_missing_episodes(meta, set(found), reading)
-    terminations = outcomes.terminations(list(found.values()), reading)
-    terminated = dict(zip(found, terminations.tolist(), strict=True))
-    entries = _with_videos(folder, [entry for entry, _ in located], roles, reading)
+    roles = lerobot_roles.choose(meta, context)
 
-    used = list(dict.fromkeys(name for names in roles.values() for name in names))
-    kinds = {name: meta.features[name]["dtype"] for name in used}
-    cameras = [name for name in used if kinds[name] == "video"]
-    columns = [name for name in used if name not in cameras]
-    if cameras:
-        columns.append("timestamp")
-    frame = sum(math.prod(meta.features[n]["shape"]) for n in used if kinds[n] in _PICTURES)
-    reading.expect("its frames", 2 * frame * sum(entry.length for entry in entries))
-    files = {e.data for e in entries} | {e.videos[c].file for e in entries for c in cameras}
-    allowance = Allowance(folder / name for name in files)
+    # Every episode whose rows are there helps to tell a time limit, even if it has no video.
+    located = lerobot_rows.locate_episodes(folder, meta, roles, context)
+    outcome_by_number = {entry.number: outcome for entry, outcome in located}
+    _report_missing_episodes(meta, set(outcome_by_number), context)
+    terminations = outcomes.find_terminations(list(outcome_by_number.values()), context)
+    terminated_by_number = dict(zip(outcome_by_number, terminations.tolist(), strict=True))
 
-    def episode(entry: Entry, table: Any) -> Episodes:
-        place = f"episode {entry.number}"
+    entries = [entry for entry, _ in located]
+    entries, roles = _without_missing_videos(folder, entries, roles, context)
+    reader = _FeatureReader(folder, meta, all_columns(roles), entries)
+    # Each frame is held twice, as `obs` and as `next_obs`.
+    rows = sum(entry.length for entry in entries)
+    context.require_memory("its frames", 2 * rows * reader.frame_bytes_per_row)
 
-        def column(name: str) -> np.ndarray:
-            if name in cameras:
-                times = _frame_times(entry, name, table, meta.fps)
-                return video.frames(folder, entry.videos[name].file, times, meta.fps, allowance)
-            if kinds[name] != "image":
-                return arrow.to_tree(f"{place}/{name}", table[name])
-            stored = arrow.to_tree(f"{place}/{name}", table[name].combine_chunks().field("bytes"))
-            return images.decode(f"{place}/{name}", stored, allowance)
-
-        return named.episode(place, roles, column, found[entry.number], terminated[entry.number])
-
-    by_file: dict[str, dict[int, Entry]] = {}
-    for entry in entries:
-        by_file.setdefault(entry.data, {})[entry.number] = entry
     with progress(None, "episodes", len(entries)) as bar:
-        for name, wanted in by_file.items():
-            for number, table in lerobot_rows.tables(folder, name, columns, allowance):
-                if number in wanted:
-                    yield f"episode {number}", episode(wanted[number], table)
-                    bar.update()
+        for file, wanted in _group_by_file(entries).items():
+            tables = lerobot_rows.read_tables(folder, file, reader.columns, reader.size_limit)
+            for number, table in tables:
+                if number not in wanted:
+                    continue
+                place = f"episode {number}"
+                read_column = functools.partial(reader.read, wanted[number], table)
+                outcome = outcome_by_number[number]
+                terminated = terminated_by_number[number]
+                episode = separate_episodes.read_episode(
+                    place, roles, read_column, outcome, terminated
+                )
+                yield place, episode
+                bar.update()
 
 
-def _roles(meta: Meta, reading: Reading) -> named.Roles:
-    """Returns each role's features."""
-    depth = [name for name, feature in meta.features.items() if _is_depth_video(feature)]
-    kinds = {
-        name: feature["dtype"]
-        for name, feature in meta.features.items()
-        if feature["dtype"] not in ("string", "language") and name not in depth
-    }
-    present = list(kinds)
-    if "obs" in reading.fields:
-        return named.choose(present, _USUAL, reading.fields)
+class _FeatureReader:
+    """Reads some features of each episode, from its rows or from its videos.
 
-    cameras = [n for n in present if kinds[n] in _PICTURES and not re.fullmatch(_NOT_OBSERVED, n)]
-    unprefixed = [name for name in present if name in cameras or re.fullmatch(_OPENPI_STATE, name)]
-    has_prefix = any(re.match(r"observation($|[./])", name) for name in present)
-    if has_prefix or not unprefixed:
-        roles = named.choose(present, _USUAL, reading.fields)
-    else:
-        roles = named.choose(present, _USUAL | {"obs": unprefixed}, reading.fields)
-        picked = roles["action"] + roles["reward"] + roles["extras"]
-        roles["obs"] = [name for name in unprefixed if name not in picked]
-        others = [name for name in present if name not in unprefixed + picked]
-        unknown = [name for name in others if not re.fullmatch(_NOT_OBSERVED, name)]
-        if unknown or not roles["obs"]:
-            raise ValueError(
-                f"it lacks observation. It has {listed(unprefixed + unknown)}. Pick those that "
-                "are observed with fields."
-            )
+    Attributes:
+        columns: The columns of the Parquet files that it needs.
+        frame_bytes_per_row: The size of one row's images and video frames.
+        size_limit: The limit for all the files that hold the episodes.
+    """
 
-    used = {name for names in roles.values() for name in names}
-    unread = [name for name in cameras if name not in used]
-    if unread:
-        reading.warn_missing(
-            f"cameras outside its observation are not read: {listed(unread)}. Pick them in fields."
-        )
-    if depth:
-        reading.warn_missing(f"depth videos are not read: {', '.join(depth)}.")
-    return roles
+    def __init__(self, folder: Path, meta: Meta, names: list[str], entries: list[Entry]) -> None:
+        self._folder = folder
+        self._meta = meta
+        videos = [name for name in names if meta.kind(name) == "video"]
+        self.columns = [name for name in names if name not in videos]
+        if videos:
+            self.columns.append("timestamp")
 
+        cameras = [name for name in names if meta.is_camera(name)]
+        self.frame_bytes_per_row = sum(math.prod(meta.features[name]["shape"]) for name in cameras)
 
-def _is_depth_video(feature: dict[str, Any]) -> bool:
-    """Its pixels are quantized distances, which would pass for colours."""
-    info = (feature.get("video_info") or {}) | (feature.get("info") or {})
-    return feature["dtype"] == "video" and any(info[k] for k in info if k.endswith("is_depth_map"))
+        files = {entry.file for entry in entries}
+        files |= {entry.clips[name].file for entry in entries for name in videos}
+        self.size_limit = SizeLimit(folder / file for file in files)
+
+    def read(self, entry: Entry, table: "pa.Table", name: str) -> np.ndarray:
+        """Returns one feature of an episode, whose rows are `table`."""
+        place = f"episode {entry.number}/{name}"
+        fps = self._meta.fps
+        match self._meta.kind(name):
+            case "video":
+                times = _frame_times(entry, name, table, fps)
+                file = entry.clips[name].file
+                return video.read_frames(self._folder, file, times, fps, self.size_limit)
+            case "image":
+                files = arrow.to_tree(place, table[name].combine_chunks().field("bytes"))
+                return images.decode(place, files, self.size_limit)
+        return arrow.to_tree(place, table[name])
 
 
-def _report_missing_episodes(meta: Meta, found: set[int], reading: Reading) -> None:
+def _report_missing_episodes(meta: Meta, found: set[int], context: ReadContext) -> None:
+    """Warns of the episodes that the metadata lists and that are missing. Raises if all are."""
     if not found:
-        such = f", such as {meta.entries[0].data}" if meta.entries else ""
-        raise ValueError(f"it has none of its episodes' files{such}.")
-    known = {entry.number for entry in meta.entries}
-    if len(known) < meta.total_episodes:
-        known |= set(range(min(meta.total_episodes, 10**6)))
-    missing = known - found
+        example = f", such as {meta.entries[0].file}" if meta.entries else ""
+        raise ValueError(f"it has none of its episodes' files{example}.")
+    expected = {entry.number for entry in meta.entries}
+    if len(expected) < meta.total_episodes:
+        expected |= set(range(min(meta.total_episodes, metadata.MAX_LISTED_EPISODES)))
+    missing = expected - found
     if missing:
-        reading.warn_missing(
-            f"it lacks {len(missing):,} of {len(known):,} episodes: {ranges(missing)}."
+        context.warn_missing(
+            f"it lacks {len(missing):,} of {len(expected):,} episodes: {format_ranges(missing)}."
         )
 
 
-def _with_videos(
-    folder: Path, entries: list[Entry], roles: named.Roles, reading: Reading
-) -> list[Entry]:
-    """Returns the episodes to read. A camera that some lack leaves `roles`, unless it is picked."""
-    is_there = functools.cache(lambda name: metadata.is_downloaded(folder / name))
+def _without_missing_videos(
+    folder: Path, entries: list[Entry], roles: Roles, context: ReadContext
+) -> tuple[list[Entry], Roles]:
+    """Returns the episodes and the features to read, so that no video that they need is missing.
+
+    A camera that some episodes lack is left out. If the user picked it, or its role has no other
+    feature, those episodes are left out instead.
+    """
+    is_downloaded = functools.cache(lambda file: metadata.is_downloaded(folder / file))
+    roles = {role: list(names) for role, names in roles.items()}
     for role, names in roles.items():
-        for camera in [name for name in names if name in entries[0].videos]:
-            lacking = {e.number: e for e in entries if not is_there(e.videos[camera].file)}
-            if not lacking:
+        for camera in [name for name in names if name in entries[0].clips]:
+            files = {entry.number: entry.clips[camera].file for entry in entries}
+            missing = {number for number, file in files.items() if not is_downloaded(file)}
+            if not missing:
                 continue
-            fault = f"it lacks the videos of {camera} for episodes {ranges(lacking)}"
-            others = [entry for entry in entries if entry.number not in lacking]
-            if role not in reading.fields and len(names) > 1:
+            problem = f"it lacks the videos of {camera} for episodes {format_ranges(missing)}"
+            others = [entry for entry in entries if entry.number not in missing]
+            if role not in context.fields and len(names) > 1:
                 names.remove(camera)
                 advice = " Pick it in fields to read the other episodes." if others else ""
-                reading.warn_missing(f"{fault}, so that camera is left out.{advice}")
+                context.warn_missing(f"{problem}, so that camera is left out.{advice}")
             elif others:
                 entries = others
-                reading.warn_missing(f"{fault}, so those are left out.")
+                context.warn_missing(f"{problem}, so those are left out.")
             else:
-                raise ValueError(f"{fault}, such as {lacking[min(lacking)].videos[camera].file}.")
-    return entries
+                raise ValueError(f"{problem}, such as {files[min(missing)]}.")
+    return entries, roles
 
 
-def _frame_times(entry: Entry, camera: str, table: Any, fps: float) -> np.ndarray:
-    """Returns float[rows]: each row's time in a video, which may show other episodes too."""
+def _group_by_file(entries: list[Entry]) -> dict[str, dict[int, Entry]]:
+    """Returns the episodes in each Parquet file, by their numbers."""
+    by_file: dict[str, dict[int, Entry]] = {}
+    for entry in entries:
+        by_file.setdefault(entry.file, {})[entry.number] = entry
+    return by_file
+
+
+def _frame_times(entry: Entry, camera: str, table: "pa.Table", fps: float) -> np.ndarray:
+    """Returns float[rows], each row's time in a video, which may show other episodes too."""
     name = f"episode {entry.number}/timestamp"
-    timestamps = _columns.rewards(name, arrow.to_tree(name, table["timestamp"]), len(table))
-    clip = entry.videos[camera]
+    timestamps = _columns.as_floats(name, arrow.to_tree(name, table["timestamp"]), len(table))
+    clip = entry.clips[camera]
     times = clip.start + timestamps.astype(float)
     half_period = 0.5 / fps
-    outside = (times < clip.start - half_period) | (times > clip.stop - half_period)
-    if outside.any():
+    is_outside = (times < clip.start - half_period) | (times > clip.stop - half_period)
+    if is_outside.any():
+        row = is_outside.argmax()
         raise ValueError(
-            f"episode {entry.number} has no frame of {camera} for row {outside.argmax()}, at "
-            f"{times[outside.argmax()]:.3f} s: its part of {clip.file} lasts from "
+            f"episode {entry.number} has no frame of {camera} for row {row}, at "
+            f"{times[row]:.3f} s: its part of {clip.file} lasts from "
             f"{clip.start:.3f} to {clip.stop:.3f} s. Pick fields without that camera."
         )
     return times

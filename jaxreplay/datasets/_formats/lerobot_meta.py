@@ -1,4 +1,4 @@
-"""A LeRobot data set's `meta` folder: its features, and the files that hold each episode."""
+"""Reads a LeRobot data set's `meta` folder: its features, and the files that hold each episode."""
 
 import glob
 import itertools
@@ -6,13 +6,15 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxreplay.datasets._allowance import Allowance
 from jaxreplay.datasets._files import arrow, metadata
+from jaxreplay.datasets._files.metadata import JsonObject
+from jaxreplay.datasets._size_limit import SizeLimit
 
-INFO = "meta/info.json"
-_PLACEHOLDER = r"\{(\w+)(?::(0?\d?d))?\}"
+INFO_FILE = "meta/info.json"
+_PLACEHOLDER = r"\{(\w+)(?::(0?\d?d))?\}"  # It matches `{video_key}` and `{file_index:03d}`.
+_V3_FILE_KEYS = ("chunk_index", "file_index")
 
 
 class Clip(NamedTuple):
@@ -24,101 +26,133 @@ class Clip(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """What the metadata says of one episode."""
+
     number: int
     length: int
-    data: str  # The file that is said to hold its rows.
-    videos: dict[str, Clip]  # For each camera.
+    file: str  # The Parquet file that is said to hold its rows.
+    clips: dict[str, Clip]  # One for each feature that is a video.
 
 
 class Meta(NamedTuple):
-    features: dict[str, dict[str, Any]]
+    """What the metadata says of the data set."""
+
+    features: dict[str, JsonObject]
     fps: float
     entries: list[Entry]
     total_episodes: int
-    data_pattern: str  # A glob that matches every file of rows.
+    data_glob: str  # It matches every Parquet file of rows.
+
+    def kind(self, feature: str) -> str:
+        """Returns a feature's dtype, or a word such as "image", "video" or "string"."""
+        return self.features[feature]["dtype"]
+
+    def is_camera(self, feature: str) -> bool:
+        """Returns whether a feature has a picture in each row."""
+        return self.kind(feature) in ("image", "video")
 
 
 def read(folder: Path) -> Meta:
-    info = metadata.read(folder, INFO)
-    if (version := str(info.get("codebase_version")))[:3] not in ("v2.", "v3."):
+    """Returns the metadata of the data set in `folder`."""
+    info = metadata.read_json(folder, INFO_FILE)
+    version = str(info.get("codebase_version"))
+    if not version.startswith(("v2.", "v3.")):
         raise ValueError(f"its codebase_version is {version}, but only v2 and v3 are read.")
+    read_entries = _read_v2_entries if version.startswith("v2.") else _read_v3_entries
     try:
-        features = {name: {"dtype": f["dtype"], **f} for name, f in info["features"].items()}
-        cameras = [name for name, feature in features.items() if feature["dtype"] == "video"]
-        entries = list((_v2 if version[1] == "2" else _v3)(folder, info, cameras))
+        features = info["features"]
+        videos = [name for name, feature in features.items() if feature["dtype"] == "video"]
+        entries = list(read_entries(folder, info, videos))
         fps = float(info["fps"])
-        total = int(info.get("total_episodes", 0))
-        data_pattern = re.sub(f"(?:{_PLACEHOLDER})+", "*", glob.escape(info["data_path"]))
+        total_episodes = int(info.get("total_episodes", 0))
+        data_glob = re.sub(f"(?:{_PLACEHOLDER})+", "*", glob.escape(info["data_path"]))
     except KeyError as error:
-        raise ValueError(f"its {INFO} lacks {error.args[0]}.") from error
+        raise ValueError(f"its {INFO_FILE} lacks {error.args[0]}.") from error
     except (AttributeError, TypeError) as error:
         raise ValueError(f"its meta folder is not as LeRobot writes it ({error}).") from error
     if not fps > 0:
-        raise ValueError(f"its {INFO} has an fps of {fps:g}.")
-    return Meta(features, fps, _end_clips(entries), total, metadata.inside(data_pattern))
+        raise ValueError(f"its {INFO_FILE} has an fps of {fps:g}.")
+    entries = _with_clip_ends(entries)
+    return Meta(features, fps, entries, total_episodes, metadata.require_inside_folder(data_glob))
 
 
-def _v2(folder: Path, info: dict[str, Any], cameras: list[str]) -> Iterator[Entry]:
-    """A file for each episode."""
-    for place, row in metadata.read_lines(folder, "meta/episodes.jsonl"):
+def _read_v2_entries(folder: Path, info: JsonObject, videos: list[str]) -> Iterator[Entry]:
+    """Yields the entries of version 2, in which each episode has files of its own."""
+    for place, row in metadata.read_json_lines(folder, "meta/episodes.jsonl"):
         for key in ("episode_index", "length"):
             if not isinstance(row.get(key), int):
                 raise ValueError(f"{place} has no whole number as its {key}.")
         number = row["episode_index"]
         keys = {"episode_index": number, "episode_chunk": number // max(info["chunks_size"], 1)}
-        videos = {c: Clip(_path(info["video_path"], video_key=c, **keys)) for c in cameras}
-        yield Entry(number, row["length"], _path(info["data_path"], **keys), videos)
+        clips = {
+            name: Clip(_format_path(info["video_path"], video_key=name, **keys)) for name in videos
+        }
+        yield Entry(number, row["length"], _format_path(info["data_path"], **keys), clips)
 
 
-def _v3(folder: Path, info: dict[str, Any], cameras: list[str]) -> Iterator[Entry]:
-    """Files of many episodes."""
-    if not (paths := sorted(folder.glob("meta/episodes/*/*.parquet"))):
+def _read_v3_entries(folder: Path, info: JsonObject, videos: list[str]) -> Iterator[Entry]:
+    """Yields the entries of version 3, in which a file holds many episodes."""
+    paths = sorted(folder.glob("meta/episodes/*/*.parquet"))
+    if not paths:
         raise ValueError("it lacks meta/episodes.")
-    keys = ("chunk_index", "file_index")
-    wanted = ["episode_index", "length", *(f"data/{key}" for key in keys)]
-    wanted += [f"videos/{c}/{key}" for c in cameras for key in (*keys, "from_timestamp")]
-
-    def located(template: str, row: dict[str, Any], group: str, **more: str) -> str:
-        return _path(info[template], **{key: int(row[f"{group}/{key}"]) for key in keys}, **more)
-
-    def clip(row: dict[str, Any], camera: str) -> Clip:
-        group = f"videos/{camera}"
-        file = located("video_path", row, group, video_key=camera)
-        start = float(row[f"{group}/from_timestamp"])
-        return Clip(file, start, float(row.get(f"{group}/to_timestamp", math.inf)))
+    required = ["episode_index", "length", *(f"data/{key}" for key in _V3_FILE_KEYS)]
+    for name in videos:
+        required += [f"videos/{name}/{key}" for key in (*_V3_FILE_KEYS, "from_timestamp")]
+    optional = [f"videos/{name}/to_timestamp" for name in videos]
 
     for path in paths:
-        name = path.relative_to(folder).as_posix()
-        with arrow.open_parquet(path, name) as file:
-            stops = [f"videos/{camera}/to_timestamp" for camera in cameras]
-            columns = wanted + [stop for stop in stops if stop in file.schema.names]
-            for batch in arrow.read_batches(file, name, columns, Allowance([path])):
+        file_name = path.relative_to(folder).as_posix()
+        with arrow.open_parquet(path, file_name) as file:
+            columns = required + [column for column in optional if column in file.schema.names]
+            for batch in arrow.read_batches(file, file_name, columns, SizeLimit([path])):
                 for row in batch.to_pylist():
-                    videos = {camera: clip(row, camera) for camera in cameras}
-                    data = located("data_path", row, "data")
-                    yield Entry(int(row["episode_index"]), int(row["length"]), data, videos)
+                    yield _v3_entry(row, info, videos)
 
 
-def _end_clips(entries: list[Entry]) -> list[Entry]:
+def _v3_entry(row: JsonObject, info: JsonObject, videos: list[str]) -> Entry:
+    """Returns the entry for one row of a table in `meta/episodes`."""
+
+    def file_keys(prefix: str) -> dict[str, int]:
+        return {key: int(row[f"{prefix}/{key}"]) for key in _V3_FILE_KEYS}
+
+    clips = {}
+    for name in videos:
+        prefix = f"videos/{name}"
+        clips[name] = Clip(
+            file=_format_path(info["video_path"], video_key=name, **file_keys(prefix)),
+            start=float(row[f"{prefix}/from_timestamp"]),
+            stop=float(row.get(f"{prefix}/to_timestamp", math.inf)),
+        )
+    file = _format_path(info["data_path"], **file_keys("data"))
+    return Entry(int(row["episode_index"]), int(row["length"]), file, clips)
+
+
+def _with_clip_ends(entries: list[Entry]) -> list[Entry]:
     """Returns the entries, in which a clip with no stated end stops where the next one starts."""
-    clips = sorted({clip for entry in entries for clip in entry.videos.values()})
-    ended = {
+    all_clips = sorted({clip for entry in entries for clip in entry.clips.values()})
+    with_end = {
         clip: clip._replace(stop=following.start)
-        for clip, following in itertools.pairwise(clips)
+        for clip, following in itertools.pairwise(all_clips)
         if clip.stop == math.inf and clip.file == following.file
     }
     return [
-        entry._replace(videos={name: ended.get(clip, clip) for name, clip in entry.videos.items()})
+        entry._replace(clips={name: with_end.get(clip, clip) for name, clip in entry.clips.items()})
         for entry in entries
     ]
 
 
-def _path(template: str, **values: Any) -> str:
-    """Not `str.format`, with which a template could reach any attribute, or ask for any width."""
+def _format_path(template: str, **values: int | str) -> str:
+    """Returns the template with its placeholders filled in.
 
-    def value(match: re.Match[str]) -> str:
-        if match[1] not in values:
-            raise ValueError(f"its {INFO} has the path {template}, with an unknown {match[0]}.")
-        return format(values[match[1]], match[2] or "")
+    `str.format` would let a template reach any attribute, or ask for any width.
+    """
 
-    return metadata.inside(re.sub(_PLACEHOLDER, value, template))
+    def fill_in(match: re.Match[str]) -> str:
+        name, format_spec = match.groups(default="")
+        if name not in values:
+            raise ValueError(
+                f"its {INFO_FILE} has the path {template}, with an unknown {match[0]}."
+            )
+        return format(values[name], format_spec)
+
+    return metadata.require_inside_folder(re.sub(_PLACEHOLDER, fill_in, template))

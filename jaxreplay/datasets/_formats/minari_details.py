@@ -5,125 +5,144 @@ Only `save` asks for these. A part that cannot be read, or that HDF5 cannot hold
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxreplay.datasets._allowance import Allowance
+from jaxreplay._common.pytrees import PyTree
+from jaxreplay.datasets._columns import NUMBER_KINDS
 from jaxreplay.datasets._files import arrow, metadata
 from jaxreplay.datasets._files.hdf5 import Hdf5
+from jaxreplay.datasets._files.metadata import JsonObject
+from jaxreplay.datasets._messages import one_line
+from jaxreplay.datasets._minari_layout import METADATA_FILE
 from jaxreplay.datasets._origins import Original
-from jaxreplay.datasets._save import METADATA
+from jaxreplay.datasets._size_limit import SizeLimit
 
-_MOST_DEPTH = 28  # With an episode's own groups, it stays within what is read back.
+if TYPE_CHECKING:
+    import h5py
+    import pyarrow as pa
+
+_MAX_DEPTH = 28  # With an episode's own groups, a path then stays within what `Hdf5` reads back.
 
 
 @contextlib.contextmanager
 def noting_failure(original: Original, part: str) -> Iterator[None]:
+    """Catches an error, and notes it in `original` as the reason why `part` cannot be copied."""
     try:
         yield
     except Warning:  # The user has made it an error.
         raise
     except Exception as error:  # On damage, the libraries that parse raise almost any type.
-        original.unreadable[part] = f"{' '.join(str(error).split()).rstrip('.')}."
+        original.unreadable[part] = f"{one_line(error).rstrip('.')}."
 
 
-def add_from_hdf5(original: Original, file: Hdf5, group: Any, name: str, has_extras: bool) -> None:
-    """Adds the details of the episode `name`, whose `h5py.Group` is `group`."""
+def add_from_hdf5(
+    original: Original, file: Hdf5, group: "h5py.Group", episode: str, has_extras: bool
+) -> None:
+    """Adds to `original` the attributes and infos of an episode, which is `group` in `file`."""
     for key in group.attrs:
         with noting_failure(original, f"episodes' {key}"):
-            original.attributes[key] = _storable(key, group.attrs[key])
+            original.attributes[key] = _as_storable(key, group.attrs[key])
+
+    infos_path = f"{episode}/infos"
     with noting_failure(original, "infos"):
-        if f"{name}/infos" not in file:
+        if infos_path not in file:
             return
-        original.infos = infos = {}
-        for key in file.children(f"{name}/infos"):
+        original.infos = {}
+        for key in file.children(infos_path):
             if key == "extras" and has_extras:  # The steps hold those.
                 continue
             with noting_failure(original, f"infos/{key}"):
-                for path in file.leaves(f"{name}/infos/{key}"):
-                    infos[path.removeprefix(f"{name}/infos/")] = _storable(path, file[path])
+                for path in file.leaves(f"{infos_path}/{key}"):
+                    path_in_infos = path.removeprefix(f"{infos_path}/")
+                    original.infos[path_in_infos] = _as_storable(path, file[path])
 
 
-def add_from_arrow(original: Original, folder: Path, kind: str, allowance: Allowance) -> None:
-    """Adds the details of the episode in `folder`."""
+def add_from_arrow(
+    original: Original, folder: Path, file_format: str, size_limit: SizeLimit
+) -> None:
+    """Adds to `original` the attributes and infos of the episode in `folder`."""
     with noting_failure(original, "episodes' metadata"):
-        described = metadata.read(folder, METADATA) if (folder / METADATA).is_file() else {}
-        for key, value in by_path(described):
-            with noting_failure(original, f"episodes' {key}"):
-                original.attributes[key] = _storable(key, value)
+        if (folder / METADATA_FILE).is_file():
+            for key, value in leaves_by_path(metadata.read_json(folder, METADATA_FILE)):
+                with noting_failure(original, f"episodes' {key}"):
+                    original.attributes[key] = _as_storable(key, value)
+
     with noting_failure(original, "infos"):
-        table = arrow.read_table(folder, kind, ["infos"], allowance)
-        original.infos = infos = {}
-        columns = _struct_fields(table["infos"]) if table.column_names else ()
-        for path, field, column in columns:
-            with noting_failure(original, f"infos/{path}"):
-                infos[path] = _storable(path, _info_column(path, field, column))
+        table = arrow.read_table(folder, file_format, ["infos"], size_limit)
+        original.infos = {}
+        if table.column_names:
+            for path, field, column in _struct_leaves(table["infos"]):
+                with noting_failure(original, f"infos/{path}"):
+                    original.infos[path] = _as_storable(path, _info_array(path, field, column))
 
 
-def read_root_attributes(path: Path) -> dict[str, Any]:
+def read_root_attributes(path: Path) -> JsonObject:
     """Returns the metadata that Minari before 0.5 keeps in the HDF5 file, as JSON's values."""
     import h5py
 
-    described = {}
+    attributes = {}
     with h5py.File(path, "r") as file:
         for key in file.attrs:
             with contextlib.suppress(OSError, TypeError, ValueError):  # Minari writes no such one.
                 value = np.asarray(file.attrs[key])
-                if value.dtype.kind not in "biuf":
-                    value = _storable(key, value).astype(str)
-                described[key] = value.tolist()
-    return described
+                if value.dtype.kind not in NUMBER_KINDS:
+                    value = _as_storable(key, value).astype(str)
+                attributes[key] = value.tolist()
+    return attributes
 
 
-def by_path(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves_by_path(tree: Mapping[str, PyTree], prefix: str = "") -> Iterator[tuple[str, PyTree]]:
     """Yields the values of nested dicts by their paths, as HDF5 would name them."""
     for key, value in tree.items():
         if isinstance(value, dict):
-            yield from by_path(value, f"{prefix}{key}/")
+            yield from leaves_by_path(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value
 
 
-def _struct_fields(struct: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+def _struct_leaves(
+    struct: "pa.ChunkedArray", prefix: str = ""
+) -> Iterator[tuple[str, "pa.Field", "pa.ChunkedArray"]]:
     """Yields the path, the field and the column of each leaf of an Arrow struct."""
     import pyarrow
 
     for field, column in zip(struct.type, struct.flatten(), strict=True):
         if pyarrow.types.is_struct(field.type):
-            yield from _struct_fields(column, f"{prefix}{field.name}/")
+            yield from _struct_leaves(column, f"{prefix}{field.name}/")
         else:
             yield f"{prefix}{field.name}", field, column
 
 
-def _info_column(path: str, field: Any, column: Any) -> np.ndarray:
+def _info_array(path: str, field: "pa.Field", column: "pa.ChunkedArray") -> np.ndarray:
     """Returns an Arrow column of `infos`. Minari flattens arrays, and notes the shape of a row."""
     values = arrow.to_tree(path, column)
-    noted = (field.metadata or {}).get(b"shape")
-    if noted is None:
+    noted_shape = (field.metadata or {}).get(b"shape")
+    if noted_shape is None:
         return np.asarray(values)
-    shape = [int(size) for size in noted.split(b",") if size]
-    return np.reshape(values, (len(values), *shape))
+    row_shape = [int(size) for size in noted_shape.split(b",") if size]
+    return np.reshape(values, (len(values), *row_shape))
 
 
-def _storable(path: str, value: Any) -> np.ndarray:
+def _as_storable(path: str, value: object) -> np.ndarray:
     """Returns numbers or text as an array that h5py writes. Raises for anything else."""
     import h5py
 
     names = path.split("/")
-    if len(names) > _MOST_DEPTH or any(re.search(r"\0|^\.?$", name) for name in names):
+    if len(names) > _MAX_DEPTH or any(re.search(r"\0|^\.?$", name) for name in names):
         raise ValueError("it cannot name an HDF5 entry.")
     array = np.asarray(value, object if isinstance(value, str | bytes) else None)
-    if array.dtype.kind in "biufcS":
+    if array.dtype.kind in "biufcS":  # These are numbers, and bytes of a fixed length.
         return array
-    if array.dtype.kind in "UO" and all(map(_is_text, array.flat)):
+    if array.dtype.kind in "UO" and all(map(_is_storable_text, array.flat)):
         return np.array(array.tolist(), h5py.string_dtype())
     raise ValueError("HDF5 holds only arrays of numbers or of text.")
 
 
-def _is_text(value: Any) -> bool:
-    """Whether it is text that HDF5 can hold, which ends at a zero byte."""
+def _is_storable_text(value: object) -> bool:
+    """Returns whether a value is text that HDF5 can hold, which ends at a zero byte."""
     encoded = value.encode() if isinstance(value, str) else value
     return isinstance(encoded, bytes) and b"\0" not in encoded

@@ -3,60 +3,72 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxreplay.datasets._files import metadata
-from jaxreplay.datasets._formats.tfds_features import FEATURES, Feature
+from jaxreplay.datasets._files.metadata import JsonObject
+from jaxreplay.datasets._formats.tfds_features import FEATURES_FILE, Feature
 
-INFO = "dataset_info.json"
-_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+INFO_FILE = "dataset_info.json"
+_FILE_FORMAT = "tfrecord"
+_DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
-def step_features(folder: Path) -> dict[str, Feature]:
+def read_step_features(folder: Path) -> dict[str, Feature]:
     """Returns the features of a step by name, less text and arrays that have no elements."""
-    described = metadata.read(folder, FEATURES)
-    if "featuresDict" not in described:
-        raise ValueError(f"its {FEATURES} has no featuresDict. Save it again with a newer TFDS.")
+    description = metadata.read_json(folder, FEATURES_FILE)
+    if "featuresDict" not in description:
+        raise ValueError(
+            f"its {FEATURES_FILE} has no featuresDict. Save it again with a newer TFDS."
+        )
     try:
-        steps = described["featuresDict"]["features"]["steps"]["sequence"]["feature"]
-        return dict(_flattened("", steps))
+        step = description["featuresDict"]["features"]["steps"]["sequence"]["feature"]
+        return dict(_leaf_features("", step, depth=0))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"its {FEATURES} does not describe RLDS steps ({error!r}).") from error
+        raise ValueError(
+            f"its {FEATURES_FILE} does not describe RLDS steps ({error!r})."
+        ) from error
 
 
-def shards(folder: Path) -> dict[str, dict[str, int]]:
-    """For each split, its files' names, and how many episodes each should hold."""
-    info = metadata.read(folder, INFO)
-    if (kind := info.get("fileFormat", "tfrecord")) != "tfrecord":
-        raise ValueError(f"its files are in the format {kind}, but only tfrecord is read.")
-
-    def files(split: dict[str, Any]) -> Iterator[tuple[str, int]]:
-        lengths = split.get("shardLengths", [])  # An empty split has none.
-        for i, length in enumerate(lengths):
-            values = {"DATASET": info["name"], "SPLIT": split["name"], "FILEFORMAT": kind}
-            values |= {"SHARD_INDEX": f"{i:05}", "NUM_SHARDS": f"{len(lengths):05}"}
-            name = split.get("filepathTemplate", _TEMPLATE)
-            name = name.replace("{SHARD_X_OF_Y}", "{SHARD_INDEX}-of-{NUM_SHARDS}")
-            for key, value in values.items():
-                name = name.replace(f"{{{key}}}", value)
-            yield metadata.inside(name), int(length)
-
+def list_shards(folder: Path) -> dict[str, dict[str, int]]:
+    """Returns, for each split, its files' names and how many episodes each should hold."""
+    info = metadata.read_json(folder, INFO_FILE)
+    file_format = info.get("fileFormat", _FILE_FORMAT)
+    if file_format != _FILE_FORMAT:
+        raise ValueError(f"its files are in the format {file_format}, but only tfrecord is read.")
     try:
-        return {split["name"]: dict(files(split)) for split in info["splits"]}
+        return {split["name"]: dict(_shards_of_split(info, split)) for split in info["splits"]}
     except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError(f"its {INFO} does not list its shards ({error!r}).") from error
+        raise ValueError(f"its {INFO_FILE} does not list its shards ({error!r}).") from error
 
 
-def _flattened(name: str, entry: dict[str, Any], depth: int = 0) -> Iterator[tuple[str, Feature]]:
+def _shards_of_split(info: JsonObject, split: JsonObject) -> Iterator[tuple[str, int]]:
+    """Yields the name of each of a split's files, and how many episodes it should hold."""
+    lengths = split.get("shardLengths", [])  # An empty split has none.
+    for index, length in enumerate(lengths):
+        replacements = {
+            "{SHARD_X_OF_Y}": "{SHARD_INDEX}-of-{NUM_SHARDS}",
+            "{DATASET}": info["name"],
+            "{SPLIT}": split["name"],
+            "{FILEFORMAT}": _FILE_FORMAT,
+            "{SHARD_INDEX}": f"{index:05}",
+            "{NUM_SHARDS}": f"{len(lengths):05}",
+        }
+        name = split.get("filepathTemplate", _DEFAULT_TEMPLATE)
+        for placeholder, value in replacements.items():
+            name = name.replace(placeholder, value)
+        yield metadata.require_inside_folder(name), int(length)
+
+
+def _leaf_features(name: str, entry: JsonObject, depth: int) -> Iterator[tuple[str, Feature]]:
     """Yields the features at or below `entry`, which lies inside `depth` sequences of a step."""
     tensor = entry.get("tensor") or entry.get("boundingBox")
     if "featuresDict" in entry:
-        for key, part in sorted(entry["featuresDict"].get("features", {}).items()):
-            yield from _flattened(f"{name}/{key}" if name else key, part, depth)
+        for key, child in sorted(entry["featuresDict"].get("features", {}).items()):
+            yield from _leaf_features(f"{name}/{key}" if name else key, child, depth)
     elif "sequence" in entry:
-        yield from _flattened(name, entry["sequence"]["feature"], depth + 1)
+        yield from _leaf_features(name, entry["sequence"]["feature"], depth + 1)
     elif "classLabel" in entry:
         yield name, Feature((), np.dtype(np.int64), "none", depth)
     elif "image" in entry:
@@ -66,5 +78,7 @@ def _flattened(name: str, entry: dict[str, Any], depth: int = 0) -> Iterator[tup
         encoding = tensor.get("encoding") or "none"
         if 0 not in shape:
             yield name, Feature(shape, np.dtype(tensor["dtype"]), encoding, depth)
-    elif not ("text" in entry or (tensor and tensor["dtype"] == "string")):
-        yield name, Feature((), np.dtype(object), "unknown", depth)
+    else:
+        is_text = "text" in entry or (tensor and tensor["dtype"] == "string")
+        if not is_text:
+            yield name, Feature((), np.dtype(object), "unknown", depth)

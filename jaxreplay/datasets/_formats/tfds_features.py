@@ -1,171 +1,195 @@
-"""How TensorFlow Datasets stores one feature of an episode's steps."""
+"""Decodes one feature of an episode's steps, as TensorFlow Datasets stores it."""
 
 import contextlib
 import math
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxreplay.datasets._allowance import Allowance
 from jaxreplay.datasets._files import images, tfrecord
+from jaxreplay.datasets._files.tfrecord import Example
+from jaxreplay.datasets._size_limit import SizeLimit
 
-Stored = Mapping[str, Any]  # One record's features, by their keys.
+_Shape = tuple[int, ...]
 
-FEATURES = "features.json"
-_UNKNOWN = -1  # A dimension that was declared as None.
-_INFLATE_BYTES = 2**24
+FEATURES_FILE = "features.json"
+_UNKNOWN_SIZE = -1  # In a shape, this is a dimension that was declared as None.
+_INFLATE_BYTES = 2**24  # So much is unpacked at a time, where only the size is wanted.
 
 
 class Feature(NamedTuple):
-    """An array or an image in each step."""
+    """An array or an image in each step. Each such array or image is called an element."""
 
-    shape: tuple[int, ...]
+    shape: _Shape
     dtype: np.dtype
-    encoding: str  # none, bytes, zlib, image or unknown
+    encoding: str  # This is "none", "bytes", "zlib", "image" or "unknown".
     depth: int  # How many sequences it lies in, within a step. Each adds an axis.
 
     @property
     def stores_shapes(self) -> bool:
         """Whether each array is stored as `value` and `shape`, since its size cannot tell that."""
-        return self.shape.count(_UNKNOWN) > 1
+        return self.shape.count(_UNKNOWN_SIZE) > 1
 
-    def decode(self, key: str, stored: Stored, rows: int, allowance: Allowance) -> np.ndarray:
-        """Returns an episode's values, with a leading axis of steps."""
+    def count_steps(self, key: str, example: Example) -> int | None:
+        """Returns a record's number of steps, or None if this feature alone does not tell it."""
+        if self.depth:
+            key = f"{key}/ragged_row_lengths_0"
+        if key not in example or self.encoding == "unknown":
+            return None
+        length = len(tfrecord.feature_values(example[key]))
+        if self.depth or self.encoding != "none":
+            return length
+        if _UNKNOWN_SIZE in self.shape:
+            return None
+        return length // math.prod(self.shape)
+
+    def decode(self, key: str, example: Example, rows: int, size_limit: SizeLimit) -> np.ndarray:
+        """Returns a record's values, with a leading axis of steps."""
         if self.encoding == "unknown":
             raise ValueError(f"{key} is neither numbers nor an image. Pick others with fields.")
         if not self.depth:
-            return self._elements(key, "", stored, rows, allowance)
+            return self._decode_elements(key, "", example, rows, size_limit)
 
-        axes = [rows]
-        prefix = f"{key}/value" if self.stores_shapes else key
-        for level in range(self.depth):
-            lengths = np.asarray(_values(stored, f"{prefix}/ragged_row_lengths_{level}"))
-            if len(lengths) != math.prod(axes):
-                raise ValueError(f"{key} has {len(lengths)} lengths, unlike its steps.")
-            if (lengths != lengths[:1]).any():
-                raise varies(key)
-            axes.append(int(lengths.max(initial=0)))
+        axes = self._sequence_axes(key, example, rows)
         count = math.prod(axes)
         if not count:
             return np.zeros(axes, self.dtype)
-        elements = self._elements(key, "/ragged_flat_values", stored, count, allowance)
+        elements = self._decode_elements(key, "/ragged_flat_values", example, count, size_limit)
         if len(elements) != count:
             raise ValueError(f"{key} has {len(elements)} elements, but its lengths say {count}.")
         return elements.reshape(*axes, *elements.shape[1:])
 
-    def steps(self, key: str, stored: Stored) -> int | None:
-        """Returns the number of steps, or None if this feature alone does not tell it."""
-        if self.depth:
-            key = f"{key}/ragged_row_lengths_0"
-        if key not in stored or self.encoding == "unknown":
-            return None
-        length = len(tfrecord.values(stored[key]))
-        if self.depth or self.encoding != "none":
-            return length
-        return None if _UNKNOWN in self.shape else length // math.prod(self.shape)
+    def _sequence_axes(self, key: str, example: Example, rows: int) -> list[int]:
+        """Returns the number of steps, and then the length of the sequences at each depth."""
+        prefix = f"{key}/value" if self.stores_shapes else key
+        axes = [rows]
+        for level in range(self.depth):
+            lengths = np.asarray(_stored_values(example, f"{prefix}/ragged_row_lengths_{level}"))
+            if len(lengths) != math.prod(axes):
+                raise ValueError(f"{key} has {len(lengths)} lengths, unlike its steps.")
+            if (lengths != lengths[:1]).any():
+                raise varying_shape_error(key)
+            axes.append(int(lengths.max(initial=0)))
+        return axes
 
-    def _elements(
-        self, key: str, suffix: str, stored: Stored, count: int, allowance: Allowance
+    def _decode_elements(
+        self, key: str, suffix: str, example: Example, count: int, size_limit: SizeLimit
     ) -> np.ndarray:
-        """Returns the arrays or images one after another. There should be `count` of them."""
-        shape = self.shape
+        """Returns the elements one after another. There should be `count` of them."""
         if self.stores_shapes:
-            shapes = np.reshape(_values(stored, f"{key}/shape{suffix}"), (count, len(shape)))
+            stored_shapes = _stored_values(example, f"{key}/shape{suffix}")
+            shapes = np.reshape(stored_shapes, (count, len(self.shape)))
             if (shapes != shapes[0]).any():
-                raise varies(key)
+                raise varying_shape_error(key)
             shape = tuple(shapes[0].tolist())
-            suffix = f"/value{suffix}"
-        values = _values(stored, key + suffix)
-        if not len(values) and _UNKNOWN not in shape:
+            values = _stored_values(example, f"{key}/value{suffix}")
+        else:
+            shape = self.shape
+            values = _stored_values(example, f"{key}{suffix}")
+        if not len(values) and _UNKNOWN_SIZE not in shape:
             raise ValueError(f"{key} has no rows.")
 
         if self.encoding == "none":
-            return self._numbers(key, np.asarray(values), shape, count)
+            return self._decode_numbers(key, np.asarray(values), shape, count)
         if isinstance(values, np.ndarray) or not values:
-            raise ValueError(f"{key} has {len(values)} numbers, unlike {FEATURES}.")
+            raise _wrong_count_error(key, len(values))
         if self.encoding == "image":
-            frames = images.decode(key, values, allowance)
-            if self.dtype == np.float32:  # Its four bytes are stored as a PNG's four channels.
-                return frames.view("<f4")
-            return frames if frames.ndim == 4 else frames[..., None]
-        return self._unpacked(key, values, shape, allowance)
+            return self._decode_images(key, values, size_limit)
+        return self._decode_bytes(key, values, shape, size_limit)
 
-    def _numbers(
-        self, key: str, values: np.ndarray, shape: tuple[int, ...], count: int
+    def _decode_numbers(
+        self, key: str, values: np.ndarray, shape: _Shape, count: int
     ) -> np.ndarray:
+        """Returns the elements, from one list of all their numbers."""
         # TFDS stacks an episode's arrays, so they have one shape even if it is not declared.
-        shape = _resolved(shape, len(values) // count)
-        size = math.prod(shape)
-        count = len(values) // size if size else count
-        if values.dtype.kind not in "if" or len(values) != count * size:
-            raise ValueError(f"{key} has {len(values)} numbers, unlike {FEATURES}.")
+        shape = _with_known_sizes(shape, len(values) // count)
+        element_size = math.prod(shape)
+        if element_size:
+            count = len(values) // element_size
+        if values.dtype.kind not in "if" or len(values) != count * element_size:
+            raise _wrong_count_error(key, len(values))
         return values.astype(self.dtype).reshape(count, *shape)
 
-    def _unpacked(
-        self, key: str, values: list[bytes], shape: tuple[int, ...], allowance: Allowance
+    def _decode_images(self, key: str, files: list[bytes], size_limit: SizeLimit) -> np.ndarray:
+        """Returns [elements, height, width, channels], from a file for each element."""
+        frames = images.decode(key, files, size_limit)
+        if self.dtype == np.float32:  # Its four bytes are stored as a PNG's four channels.
+            return frames.view("<f4")
+        return frames if frames.ndim == 4 else frames[..., None]
+
+    def _decode_bytes(
+        self, key: str, values: list[bytes], shape: _Shape, size_limit: SizeLimit
     ) -> np.ndarray:
-        is_packed = self.encoding == "zlib"
-        is_declared = _UNKNOWN not in shape
-        if not is_declared:
-            first = _inflated_size(values[0]) if is_packed else len(values[0])
-            shape = _resolved(shape, first // self.dtype.itemsize)
-        allowance.spend(key, (len(values), *shape), self.dtype.itemsize)
-        nbytes = math.prod(shape) * self.dtype.itemsize
+        """Returns the elements, from the bytes of each, which may be compressed."""
+        is_compressed = self.encoding == "zlib"
+        shape_is_declared = _UNKNOWN_SIZE not in shape
+        if not shape_is_declared:
+            first_bytes = _inflated_size(values[0]) if is_compressed else len(values[0])
+            shape = _with_known_sizes(shape, first_bytes // self.dtype.itemsize)
+        size_limit.add(key, (len(values), *shape), self.dtype.itemsize)
+
+        element_bytes = math.prod(shape) * self.dtype.itemsize
         joined = bytearray()
         for row, value in enumerate(values):
-            raw = _inflate(value, nbytes + 1) if is_packed else value
-            if raw is not None and len(raw) != nbytes and not is_declared:
-                raise varies(key)
-            if raw is None or len(raw) != nbytes:
+            # One more byte is asked for, so that an element that is too long shows.
+            data = _inflate(value, element_bytes + 1) if is_compressed else value
+            if data is not None and len(data) != element_bytes and not shape_is_declared:
+                raise varying_shape_error(key)
+            if data is None or len(data) != element_bytes:
                 raise ValueError(f"{key}[{row}] does not hold {self.dtype}{list(shape)}.")
-            joined += raw
+            joined += data
         return np.frombuffer(joined, self.dtype).reshape(len(values), *shape)
 
 
-def count_steps(features: Mapping[str, Feature], stored: Stored) -> int:
+def count_steps(features: Mapping[str, Feature], example: Example) -> int:
     """Returns a record's number of steps. A flag is asked first, since it costs the least."""
-    for name in sorted(features, key=lambda name: not name.startswith("is_")):
-        count = features[name].steps(f"steps/{name}", stored)
+    flags_first = sorted(features, key=lambda name: not name.startswith("is_"))
+    for name in flags_first:
+        count = features[name].count_steps(f"steps/{name}", example)
         if count is not None:
             return count
     raise ValueError("it has no feature that tells its number of steps.")
 
 
-def varies(key: str) -> ValueError:
+def varying_shape_error(key: str) -> ValueError:
     """Returns the error for a feature whose steps do not stack into one array."""
     return ValueError(
         f"{key} varies in shape, so no array can hold it. Pick the features to read with fields."
     )
 
 
-def _values(stored: Stored, key: str) -> list[bytes] | np.ndarray:
-    if key not in stored:
+def _wrong_count_error(key: str, count: int) -> ValueError:
+    return ValueError(f"{key} has {count} numbers, unlike {FEATURES_FILE}.")
+
+
+def _stored_values(example: Example, key: str) -> list[bytes] | np.ndarray:
+    if key not in example:
         raise ValueError(f"it lacks {key}.")
-    return tfrecord.values(stored[key])
+    return tfrecord.feature_values(example[key])
 
 
-def _resolved(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
-    """Returns the shape, with its unknown dimension as large as `size` elements make it."""
-    known = math.prod(side for side in shape if side != _UNKNOWN)
-    return tuple(size // known if side == _UNKNOWN else side for side in shape)
+def _with_known_sizes(shape: _Shape, total_size: int) -> _Shape:
+    """Returns the shape, with its unknown dimension as large as `total_size` values make it."""
+    known_size = math.prod(size for size in shape if size != _UNKNOWN_SIZE)
+    return tuple(total_size // known_size if size == _UNKNOWN_SIZE else size for size in shape)
 
 
-def _inflate(packed: bytes, most: int) -> bytes | None:
-    """Returns at most so many bytes, or None if they are damaged."""
+def _inflate(compressed: bytes, max_bytes: int) -> bytes | None:
+    """Returns at most `max_bytes` of the unpacked data, or None if it is damaged."""
     try:
-        return zlib.decompressobj().decompress(packed, most)
+        return zlib.decompressobj().decompress(compressed, max_bytes)
     except zlib.error:
         return None
 
 
-def _inflated_size(packed: bytes) -> int:
+def _inflated_size(compressed: bytes) -> int:
     """Returns how many bytes there are before any damage, without holding them all at once."""
     inflater = zlib.decompressobj()
     size = 0
     with contextlib.suppress(zlib.error):
-        while piece := inflater.decompress(packed, _INFLATE_BYTES):
+        while piece := inflater.decompress(compressed, _INFLATE_BYTES):
             size += len(piece)
-            packed = inflater.unconsumed_tail
+            compressed = inflater.unconsumed_tail
     return size
