@@ -1,10 +1,10 @@
 """How the data sets and the recommender read text tables. See docs/tables.md.
 
-A fault raises a `ValueError` that starts with its place, such as "line 4".
+Bad input raises a `ValueError` that starts with its place, such as "line 4".
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from jaxreplay.tables._column import Column
@@ -24,7 +24,7 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Imports a name when it is first used, so that `import jaxreplay` does not load PyArrow."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

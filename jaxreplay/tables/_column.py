@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,9 @@ import pyarrow.compute as pc
 from jaxreplay.tables._text import UNDECODED
 
 _TEXT_TYPES = ("string", "binary", "null")
-_SCIENTIFIC = r"^\d[.,](\d+)[eE]\+(\d\d)$"
+_SCIENTIFIC = r"^\d[.,](\d+)[eE]\+(\d\d)$"  # Its groups are the decimals and the exponent.
+_MAX_CELL_CHARACTERS = 60  # A message shows no more of a cell.
+SAMPLE_ROWS = 100  # So many rows are tried first, where those usually settle a question.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Column:
     Attributes:
         name: The name that the user knows it by.
         values: A PyArrow array. Text is trimmed, and an empty cell is null.
-        locate: From a row's index to its place in the file, such as "line 4".
+        locate: A function from a row's index to its place in the file, such as "line 4".
     """
 
     name: str
@@ -32,77 +33,86 @@ class Column:
     @classmethod
     def of(cls, name: str, values: pa.ChunkedArray, locate: Callable[[int], str]) -> "Column":
         """Returns the column of a PyArrow table's cells, which may be text or have a type."""
-        kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
-        is_text = str(kind).removeprefix("large_").removesuffix("_view") in _TEXT_TYPES
-        if not is_text and not kind.num_fields:
-            return cls(name, values.cast(kind).combine_chunks(), locate)
+        value_type = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+        base_name = str(value_type).removeprefix("large_").removesuffix("_view")
+        is_nested = value_type.num_fields > 0
+        if base_name not in _TEXT_TYPES and not is_nested:
+            return cls(name, values.cast(value_type).combine_chunks(), locate)
         try:
             text = pc.utf8_trim_whitespace(values.cast(pa.large_string())).combine_chunks()
         except pa.ArrowException:
-            raise ValueError(f"{locate(0)}: {described(name)} is of type {kind}.") from None
-        if pc.min(pc.binary_length(text)).as_py() == 0:
+            subject = f"{locate(0)}: {describe_column(name)}"
+            raise ValueError(f"{subject} is of type {value_type}.") from None
+        has_empty_cell = pc.min(pc.binary_length(text)).as_py() == 0
+        if has_empty_cell:
             text = pc.if_else(pc.equal(text, ""), None, text)
         return cls(name, text, locate)
 
-    def require(self, holds: Any, rule: str) -> None:
+    def require(self, holds: np.ndarray | pa.BooleanArray, rule: str) -> None:
         """Raises at the first row where `holds` is false or null, and gives `rule` as the cause."""
         if not isinstance(holds, np.ndarray):
             holds = to_numpy(pc.fill_null(holds, False))
         if not holds.all():
-            raise ValueError(fault(self, int(holds.argmin()), rule))
+            raise ValueError(cell_message(self, int(holds.argmin()), rule))
 
     def filled(self) -> "Column":
         """Returns this column, and raises if a cell is empty."""
         if self.values.null_count:
-            self.require(self.values.is_valid(), "")
+            self.require(self.values.is_valid(), rule="")  # An empty cell has its own message.
         return self
 
     def labels(self) -> pa.DictionaryArray:
         """Returns the cells as text, and raises where distinct labels may have become one."""
         encoded = self.values.dictionary_encode()
-        names = encoded.dictionary.cast(pa.large_string())
-        suspect = pc.match_substring_regex(names, f"{UNDECODED}|{_SCIENTIFIC}")
-        damaged = [name for name in names.filter(suspect).to_pylist() if _is_damaged(name)]
-        labels = pa.DictionaryArray.from_arrays(encoded.indices, names)
+        distinct = encoded.dictionary.cast(pa.large_string())
+        labels = pa.DictionaryArray.from_arrays(encoded.indices, distinct)
+        is_suspect = pc.match_substring_regex(distinct, f"{UNDECODED}|{_SCIENTIFIC}")
+        damaged = [label for label in distinct.filter(is_suspect).to_pylist() if _is_damaged(label)]
         if damaged:
-            intact = pc.invert(pc.is_in(labels, pa.array(damaged, names.type)))
-            self.require(intact, "which a spreadsheet has rounded. Save ids as text")
+            is_intact = pc.invert(pc.is_in(labels, pa.array(damaged, distinct.type)))
+            self.require(is_intact, "which a spreadsheet has rounded. Save ids as text")
         return labels
 
 
-def _is_damaged(label: str) -> bool:
-    """Whether a label has lost bytes or digits. 1.23457E+17 has, and 1.20e+01 has not."""
-    scientific = re.match(_SCIENTIFIC, label)
-    return scientific is None or len(scientific[1]) < int(scientific[2])
+def _is_damaged(suspect: str) -> bool:
+    """Returns whether a label has lost bytes or digits. 1.23457E+17 has, and 1.20e+01 has not."""
+    scientific = re.match(_SCIENTIFIC, suspect)
+    if scientific is None:  # Then it is suspect for bytes that could not be decoded.
+        return True
+    decimals, exponent = scientific.groups()
+    return len(decimals) < int(exponent)
 
 
-def fault(column: Column, row: int, rule: str) -> str:
+def cell_message(column: Column, row: int, rule: str) -> str:
     """Returns the message for a cell that breaks a rule."""
-    subject = f"{column.locate(row)}: {described(column.name)}"
+    subject = f"{column.locate(row)}: {describe_column(column.name)}"
     cell = column.values[row].cast(pa.large_string()).as_py()
     if cell is None:
         return f"{subject} is missing."
     if UNDECODED in cell:
         rule = "which is not UTF-8. Save the file as UTF-8"
-    return f"{subject} is {cell[:60]!r}, {rule}."
+    return f"{subject} is {cell[:_MAX_CELL_CHARACTERS]!r}, {rule}."
 
 
-def described(name: str) -> str:
+def describe_column(name: str) -> str:
+    """Returns a column's name as messages give it. In a file with no header, it is a number."""
     return f"column {name}" if name.isdecimal() else repr(name)
 
 
 def is_text(column: Column) -> bool:
+    """Returns whether a column's cells are text, and have no type of their own."""
     return pa.types.is_large_string(column.values.type)
 
 
-def try_cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
+def try_cast(values: pa.Array, data_type: pa.DataType) -> pa.Array | None:
     """Returns the values as another type, or None if one of them does not fit it."""
     try:
-        values[:100].cast(kind)  # A cast that fails is slow, so try a few first.
-        return values.cast(kind)
+        values[:SAMPLE_ROWS].cast(data_type)  # A cast that fails is slow, so try a few first.
+        return values.cast(data_type)
     except pa.ArrowInvalid:
         return None
 
 
 def to_numpy(values: pa.Array) -> np.ndarray:
+    """Returns the values as a NumPy array, which is a copy if it has to be."""
     return values.to_numpy(zero_copy_only=False)

@@ -11,8 +11,9 @@ from pathlib import Path
 from jaxreplay.tables import _rows
 from jaxreplay.tables._text import read_text
 
-_HEADER_LINES = 100
-_LONGEST_NAME = 256
+_MAX_HEADER_LINE = 100  # The header and the delimiter are looked for in so many lines.
+_MAX_NAME_CHARACTERS = 256
+_NO_HEADER = 0
 _DELIMITERS = (",", ";", "\t", "|", "::")
 
 
@@ -34,7 +35,7 @@ class CsvFile:
 
     @classmethod
     def with_header(cls, path: Path, score: Callable[[list[str]], int]) -> "CsvFile":
-        """Takes the first line and delimiter whose names `score` rates highest."""
+        """Returns the layout of the first line and delimiter whose names `score` rates highest."""
         candidates = (
             cls(path, delimiter, _rows.header_names(line, delimiter), number)
             for number, line in enumerate(_first_lines(path), 1)
@@ -43,24 +44,27 @@ class CsvFile:
 
         def rank(file: CsvFile) -> tuple[int, bool]:
             # A row that is cut at the wrong delimiter is one long cell, which is slow to score.
-            short = [name for name in file.names if len(name) <= _LONGEST_NAME]
+            short = [name for name in file.names if len(name) <= _MAX_NAME_CHARACTERS]
             return score(short), len(file.names) > 1
 
-        return max(candidates, key=rank, default=cls(path, ",", [], 1))
+        return max(candidates, key=rank, default=cls(path, ",", names=[], header_line=1))
 
     @classmethod
     def without_header(cls, path: Path, min_width: int) -> "CsvFile":
-        """Takes the delimiter that cuts the most lines into one width, of `min_width` or more."""
+        """Returns the layout whose delimiter cuts the most lines into one width.
+
+        A delimiter that gives `min_width` cells or more comes before any that does not.
+        """
         lines = [line for line in _first_lines(path) if line.strip()]
         candidates = []
         for delimiter in _DELIMITERS:
-            widths = collections.Counter(len(_rows.split_line(line, delimiter)) for line in lines)
-            [(width, count)] = widths.most_common(1) or [(0, 0)]
-            # A comma loses a tie, since it may be a decimal mark.
-            rank = (min(width, max(min_width, 2)), count, delimiter != ",")
-            candidates.append((rank, width, delimiter))
+            width, num_lines = _most_common_width(lines, delimiter)
+            capped_width = min(width, max(min_width, 2))
+            wins_a_tie = delimiter != ","  # A comma may be a decimal mark.
+            candidates.append(((capped_width, num_lines, wins_a_tie), width, delimiter))
         _, width, delimiter = max(candidates)
-        return cls(path, delimiter, [str(place + 1) for place in range(width)], 0)
+        names = [str(number) for number in range(1, width + 1)]
+        return cls(path, delimiter, names, _NO_HEADER)
 
     @property
     def usual_decimal(self) -> str:
@@ -80,11 +84,22 @@ class CsvFile:
             block_bytes: About how much text a block holds.
         """
         splitter = _rows.RowSplitter(self.delimiter, self.names, self.header_line, places)
-        with contextlib.closing(read_text(self.path, block_bytes, _rows.LONGEST_LINE)) as texts:
+        with contextlib.closing(
+            read_text(self.path, block_bytes, _rows.MAX_LINE_CHARACTERS)
+        ) as texts:
             yield from splitter.blocks(texts)
 
 
+def _most_common_width(lines: list[str], delimiter: str) -> tuple[int, int]:
+    """Returns the number of cells that the most lines have, and how many lines have it."""
+    if not lines:
+        return 0, 0
+    widths = collections.Counter(len(_rows.split_line(line, delimiter)) for line in lines)
+    return widths.most_common(1)[0]
+
+
 def _first_lines(path: Path) -> Iterator[str]:
-    with contextlib.closing(read_text(path, 2**16, _rows.LONGEST_LINE)) as texts:
+    """Yields the lines in which the header may be."""
+    with contextlib.closing(read_text(path, 2**16, _rows.MAX_LINE_CHARACTERS)) as texts:
         lines = itertools.chain.from_iterable(map(io.StringIO, texts))
-        yield from itertools.islice(lines, _HEADER_LINES)
+        yield from itertools.islice(lines, _MAX_HEADER_LINE)

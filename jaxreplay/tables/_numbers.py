@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxreplay.tables import _lists, _spelling
-from jaxreplay.tables._column import Column, fault, is_text, to_numpy, try_cast
+from jaxreplay.tables._column import SAMPLE_ROWS, Column, cell_message, is_text, to_numpy, try_cast
 
 _OTHER_MARK = {".": ",", ",": "."}
 
@@ -24,37 +24,38 @@ class NumberReader:
     def __init__(self, usual_decimal: str = ".", decimal: str | None = None) -> None:
         self._usual_decimal = usual_decimal
         self._decimal = decimal
-        self._shown: dict[str, str] = {}  # The mark that a column's cells have shown.
+        self._shown_marks: dict[str, str] = {}  # The mark that each column's cells have shown.
         # For a column and a mark that was only assumed to be decimal, the error if it is not.
-        self._assumed: dict[tuple[str, str], str] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._assumed_marks: dict[tuple[str, str], str] = {}
+        self._row_shapes: dict[str, tuple[int, ...]] = {}  # Each column's, in the blocks so far.
 
     @staticmethod
     def is_numeric(column: Column) -> bool:
-        """Whether a column is meant as numbers, though `read` may refuse its units or stray words.
+        """Returns whether a column is meant as numbers, though `read` may refuse some cells.
 
-        That is so if most of its rows, or most of its distinct values, are amounts.
+        That is so if most of its rows, or most of its distinct values, are numbers with or without
+        a unit.
         """
         if not is_text(column):
             return not pa.types.is_temporal(column.values.type)
         if try_cast(column.values, pa.float64()) is not None:
             return True
         distinct, counts = column.values.drop_null().value_counts().flatten()
-        counts = to_numpy(counts)
-        amounts = _spelling.is_amount(distinct)
-        if 2 * amounts.sum() > len(distinct):
+        is_amount = _spelling.is_amount(distinct)
+        if 2 * is_amount.sum() > len(distinct):
             return True
-        numbers = amounts | _spelling.is_number(_spelling.respell(distinct), ".")
-        return bool(2 * counts[numbers].sum() >= counts.sum())
+        is_number = is_amount | _spelling.is_number(_spelling.normalize(distinct), ".")
+        rows_per_value = to_numpy(counts)
+        return bool(2 * rows_per_value[is_number].sum() >= rows_per_value.sum())
 
     def read(self, column: Column) -> np.ndarray:
         """Returns float64[rows], with NaN for an empty cell, and more axes for cells of lists."""
         if pa.types.is_temporal(column.values.type):
-            raise ValueError(fault(column, 0, "but it must be a number"))
+            raise ValueError(cell_message(column, 0, "but it must be a number"))
         if not is_text(column):
             return to_numpy(column.values.cast(pa.float64(), safe=False))
         values = self._read_text(column)
-        self._shapes[column.name] = values.shape[1:]
+        self._row_shapes[column.name] = values.shape[1:]
         return values
 
     def finish(self) -> bool:
@@ -63,62 +64,70 @@ class NumberReader:
         Returns whether every block must be read again, since a later one showed that a mark in an
         earlier one stood for thousands. That cannot be so if each column was read whole.
         """
-        file_marks = set(self._shown.values()) or {self._usual_decimal}
-        misread = False
-        for (name, mark), error in self._assumed.items():
-            if name in self._shown:
-                misread = misread or self._shown[name] != mark
-            elif file_marks != {mark}:
+        marks_of_file = set(self._shown_marks.values()) or {self._usual_decimal}
+        must_read_again = False
+        for (name, assumed_mark), error in self._assumed_marks.items():
+            if name in self._shown_marks:
+                must_read_again |= self._shown_marks[name] != assumed_mark
+            elif marks_of_file != {assumed_mark}:
                 raise ValueError(error)
-        return misread
+        return must_read_again
 
     def _read_text(self, column: Column) -> np.ndarray:
-        shape = self._shapes.get(column.name)
-        plain = None if shape else try_cast(column.values, pa.float64())
-        if plain is not None and self._mark(column, column.values) == ".":
-            return to_numpy(plain)
-        text = _spelling.respell(column.values)
-        if shape or _lists.holds_lists(text):
-            return _lists.read_lists(column, text, shape)
-        mark = self._mark(column, text)
+        row_shape = self._row_shapes.get(column.name)
+        had_lists = bool(row_shape)
+        if not had_lists:  # Most columns are plain numbers, which PyArrow reads fastest.
+            floats = try_cast(column.values, pa.float64())
+            if floats is not None and self._decimal_mark(column, column.values) == ".":
+                return to_numpy(floats)
+
+        text = _spelling.normalize(column.values)
+        if had_lists or _lists.holds_lists(text):
+            return _lists.read_lists(column, text, row_shape)
+        mark = self._decimal_mark(column, text)
         fits = _spelling.is_number(text, mark)
-        other_fits = fits if fits.all() else _spelling.is_number(text, _OTHER_MARK[mark])
-        column.require(fits | other_fits, "but it must be a number, with no unit or currency")
-        column.require(fits, f"but it must be a number, with {mark!r} as its decimal mark")
+        if not fits.all():
+            fits_either = fits | _spelling.is_number(text, _OTHER_MARK[mark])
+            column.require(fits_either, "but it must be a number, with no unit or currency")
+            column.require(fits, f"but it must be a number, with {mark!r} as its decimal mark")
         return _spelling.to_floats(text, mark)
 
-    def _mark(self, column: Column, text: pa.Array) -> str:
+    def _decimal_mark(self, column: Column, text: pa.Array) -> str:
         """Returns the decimal mark to read a block with, and notes what the block shows of it."""
-        known = self._decimal or self._shown.get(column.name)
+        known = self._decimal or self._shown_marks.get(column.name)
         if known:
             return known
-        present = [mark for mark in _spelling.MARKS if _contains(text, mark)]
+        present = [mark for mark in _spelling.DECIMAL_MARKS if _any_contains(text, mark)]
         if not present:
             return "."
         # The first rows usually show the mark, which spares a search of the rest.
-        shown = _shown_mark(text[:100]) or _shown_mark(text)
+        shown = _mark_that_fits_more(text[:SAMPLE_ROWS]) or _mark_that_fits_more(text)
         if shown:
-            self._shown[column.name] = shown
+            self._shown_marks[column.name] = shown
             return shown
+
+        # Every cell can be read both ways, so `finish` must decide.
         for mark in present:
             row = pc.index(pc.match_substring(text, mark), True).as_py()
             rule = (
                 f"where {mark!r} may mark decimals or thousands. Save the file with commas "
                 "between cells, points for decimals, and no mark for thousands"
             )
-            self._assumed.setdefault((column.name, mark), fault(column, row, rule))
+            self._assumed_marks.setdefault((column.name, mark), cell_message(column, row, rule))
         return present[0]
 
 
-def _contains(text: pa.Array, mark: str) -> bool:
-    """Whether any cell contains a mark. One search of them all is faster than one of each."""
-    cells = pa.LargeListArray.from_arrays([0, len(text)], text.fill_null(""))
-    return mark in pc.binary_join(cells, pa.scalar("", text.type))[0].as_py()
+def _any_contains(text: pa.Array, mark: str) -> bool:
+    """Returns whether any cell has a mark. One search of them all is faster than one of each."""
+    as_one_list = pa.LargeListArray.from_arrays([0, len(text)], text.fill_null(""))
+    joined = pc.binary_join(as_one_list, pa.scalar("", text.type))[0].as_py()
+    return mark in joined
 
 
-def _shown_mark(text: pa.Array) -> str | None:
+def _mark_that_fits_more(text: pa.Array) -> str | None:
     """Returns the decimal mark that more cells fit, or None if they fit both alike."""
-    point, comma = (_spelling.is_number(text, mark).sum() for mark in _spelling.MARKS)
-    if point == comma:
+    with_point = _spelling.is_number(text, ".").sum()
+    with_comma = _spelling.is_number(text, ",").sum()
+    if with_point == with_comma:
         return None
-    return "." if point > comma else ","
+    return "." if with_point > with_comma else ","

@@ -8,25 +8,41 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jaxreplay.tables._column import described
+from jaxreplay.tables._column import describe_column
 
-LONGEST_LINE = 2**24
-_COMMENT = re.compile(r"^ *#+(?: |$)", re.MULTILINE)  # But not #N/A, #12 or #sale.
-_HEADER_PREFIX = re.compile(r'^ *#+ *(?=[\w"])')  # As `numpy.savetxt` writes it.
+MAX_LINE_CHARACTERS = 2**24
+_COMMENT = re.compile(r"^ *#+(?: |$)", re.MULTILINE)  # It does not match #N/A, #12 or #sale.
+_HEADER_PREFIX = re.compile(r'^ *#+ *(?=[\w"])')  # `numpy.savetxt` writes this before a header.
 _STARTS_AS_NUMBER = re.compile(r"[-+]?\.?\d")
+_LETTER = re.compile(r"[^\W\d]")
+# The parsers take only a delimiter of one character, so this stands in for "::".
+_STAND_IN_DELIMITER = "\x1f"
 
 
 class Block(NamedTuple):
-    cells: pa.Table
-    lines: np.ndarray  # int64[rows]
-    characters: int
+    """Some rows of a file."""
+
+    cells: pa.Table  # It has a column of text for each column that is read.
+    lines: np.ndarray  # int64[rows]: the line on which each row starts.
+    characters: int  # The length of the text that the rows came from.
+
+
+class _CsvReader(Protocol):
+    """What `csv.reader` returns, whose class has no public name."""
+
+    @property
+    def line_num(self) -> int: ...
+
+    def __iter__(self) -> Iterator[list[str]]: ...
+
+    def __next__(self) -> list[str]: ...
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
@@ -38,28 +54,36 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 def header_names(line: str, delimiter: str) -> list[str]:
+    """Returns the names on a line, if that is a header."""
     return split_line(_HEADER_PREFIX.sub("", line), delimiter)
 
 
-def _reader(lines: list[str], delimiter: str, *, strict: bool = False) -> Any:
-    lines = [_shorten(line, delimiter) for line in lines]
-    short = _shorten(delimiter, delimiter)
-    return csv.reader(lines, delimiter=short, skipinitialspace=True, strict=strict)
+def _reader(lines: list[str], delimiter: str, *, strict: bool = False) -> _CsvReader:
+    lines = [_for_parser(line, delimiter) for line in lines]
+    return csv.reader(
+        lines, delimiter=_for_parser(delimiter, delimiter), skipinitialspace=True, strict=strict
+    )
 
 
-def _shorten(text: str, delimiter: str) -> str:
-    """Replaces the delimiter "::" with one character, which is all that the parsers take."""
-    return text.replace(delimiter, "\x1f") if len(delimiter) > 1 else text
+def _for_parser(text: str, delimiter: str) -> str:
+    """Returns the text with one character in place of each delimiter that has several."""
+    return text.replace(delimiter, _STAND_IN_DELIMITER) if len(delimiter) > 1 else text
 
 
 def _has_long_cell(cells: pa.Table) -> bool:
+    """Returns whether Python's `csv` would refuse one of the cells for its length."""
     limit = csv.field_size_limit()
     large = [column for column in cells.columns if column.nbytes > limit]
     return any(pc.max(pc.binary_length(column)).as_py() > limit for column in large)
 
 
+def _has_space_before_quote(codes: np.ndarray) -> bool:
+    """Returns whether the bytes have a space before a quote, which only Python's `csv` skips."""
+    return bool(np.any((codes[:-1] == ord(" ")) & (codes[1:] == ord('"'))))
+
+
 class RowSplitter:
-    """Reads some columns of a file whose layout is known."""
+    """Reads some columns of a file whose layout is known. `CsvFile` describes the arguments."""
 
     def __init__(
         self, delimiter: str, names: list[str], header_line: int, places: Mapping[str, int]
@@ -70,25 +94,27 @@ class RowSplitter:
         self._places = places
         self._min_width = max(places.values()) + 1
         # Under a header such as 0,1,2, a row that equals it is data.
-        self._header_has_words = any(re.search(r"[^\W\d]", names[at]) for at in places.values())
+        self._header_has_words = any(_LETTER.search(names[place]) for place in places.values())
         self._line = 1  # The first line that has not been read.
 
     def blocks(self, texts: Iterable[str]) -> Iterator[Block]:
+        """Yields the rows of each text. The texts are the file's lines in order, some at a time."""
         unfinished = ""  # A row whose quoted cell goes on in the next text.
         for new_text in texts:
-            text = self._below_header(unfinished + new_text.removesuffix("\n") + "\n")
+            text = unfinished + new_text.removesuffix("\n") + "\n"
+            text = self._below_header(text)
             block = self._split_with_arrow(text)
             unfinished = ""
             if block is None:
                 block, unfinished = self._split_with_csv(text)
-            if len(unfinished) > LONGEST_LINE:
-                raise self._error(f"it has over {LONGEST_LINE:,} characters")
+            if len(unfinished) > MAX_LINE_CHARACTERS:
+                raise self._error(f"it has over {MAX_LINE_CHARACTERS:,} characters")
             yield block
         if unfinished:
             raise self._error("a quote is never closed")
 
     def _below_header(self, text: str) -> str:
-        """Drops the header and the lines above it, and raises if one of those looks like a row."""
+        """Returns the text below the header, and raises if a line above it looks like a row."""
         while text and self._line <= self._header_line:
             line, _, text = text.partition("\n")
             if self._line < self._header_line and self._looks_like_row(line):
@@ -100,6 +126,7 @@ class RowSplitter:
         return text
 
     def _looks_like_row(self, line: str) -> bool:
+        """Returns whether a line has several numbers, and fills over half of the columns."""
         cells = [cell for cell in split_line(line, self._delimiter) if cell]
         numbers = [cell for cell in cells if _STARTS_AS_NUMBER.match(cell)]
         return len(numbers) > 1 and 2 * len(cells) > len(self._names) and not _COMMENT.match(line)
@@ -107,43 +134,55 @@ class RowSplitter:
     def _split_with_arrow(self, text: str) -> Block | None:
         """Returns the rows of a text in which each line is a row of full width, or else None."""
         # A quote that is still open on the last line swallows the blank line that is added here.
-        codes = np.frombuffer(_shorten(text + "\n", self._delimiter).encode(), np.uint8)
-        count = int(np.count_nonzero(codes == ord("\n"))) - 1
-        has_comment = "#" in text and _COMMENT.search(text)
-        has_padded_quote = '"' in text and np.any(
-            (codes[:-1] == ord(" ")) & (codes[1:] == ord('"'))
-        )
+        codes = np.frombuffer(_for_parser(text + "\n", self._delimiter).encode(), np.uint8)
+        num_lines = int(np.count_nonzero(codes == ord("\n"))) - 1
+        if "#" in text and _COMMENT.search(text):
+            return None
+        if '"' in text and _has_space_before_quote(codes):
+            return None
         # PyArrow would fill each blank line out to the header's width, at any cost in memory.
-        if has_comment or has_padded_quote or not 0 < count * len(self._names) <= len(text):
+        if not 0 < num_lines * len(self._names) <= len(text):
             return None
-        fields = [str(place) for place in range(len(self._names))]
-        wanted = {fields[place]: pa.large_string() for place in self._places.values()}
-        read = pyarrow.csv.ReadOptions(
-            column_names=fields, block_size=len(codes), use_threads=False
-        )
-        parse = pyarrow.csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
-        parse.delimiter = _shorten(self._delimiter, self._delimiter)
-        convert = pyarrow.csv.ConvertOptions(
-            include_columns=list(wanted), column_types=wanted, check_utf8=False
-        )
-        try:
-            table = pyarrow.csv.read_csv(pa.py_buffer(codes), read, parse, convert)
-        except pa.ArrowInvalid:
+
+        table = self._parse_with_arrow(codes)
+        if table is None or len(table) != num_lines + 1:
             return None
-        cells = table[:count].rename_columns(list(self._places))
-        if len(table) != count + 1 or self._may_skip_a_row(cells) or _has_long_cell(cells):
+        cells = table[:num_lines].rename_columns(list(self._places))
+        if self._may_skip_a_row(cells) or _has_long_cell(cells):
             return None
-        lines = self._line + np.arange(count)
-        self._line += count
+        lines = self._line + np.arange(num_lines)
+        self._line += num_lines
         return Block(cells, lines, len(text))
 
+    def _parse_with_arrow(self, codes: np.ndarray) -> pa.Table | None:
+        """Returns the wanted columns as text, or None if a row is not of full width."""
+        numbered_names = [str(place) for place in range(len(self._names))]
+        wanted = {numbered_names[place]: pa.large_string() for place in self._places.values()}
+        read_options = pyarrow.csv.ReadOptions(
+            column_names=numbered_names, block_size=len(codes), use_threads=False
+        )
+        parse_options = pyarrow.csv.ParseOptions(
+            delimiter=_for_parser(self._delimiter, self._delimiter),
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+        )
+        convert_options = pyarrow.csv.ConvertOptions(
+            include_columns=list(wanted), column_types=wanted, check_utf8=False
+        )
+        source = pa.py_buffer(codes)
+        try:
+            return pyarrow.csv.read_csv(source, read_options, parse_options, convert_options)
+        except pa.ArrowInvalid:
+            return None
+
     def _may_skip_a_row(self, cells: pa.Table) -> bool:
-        """Whether some row is blank or repeats the header, as far as these cells show."""
+        """Returns whether some row is blank or repeats the header, as far as these cells show."""
+        suspects = cells
         for name, place in self._places.items():
-            trimmed = pc.utf8_trim_whitespace(pc.ascii_ltrim(cells[name], "# "))
+            trimmed = pc.utf8_trim_whitespace(pc.ascii_ltrim(suspects[name], "# "))
             header = self._names[place].lstrip("# ")
-            cells = cells.filter(pc.or_(pc.equal(trimmed, ""), pc.equal(trimmed, header)))
-            if not len(cells):
+            suspects = suspects.filter(pc.or_(pc.equal(trimmed, ""), pc.equal(trimmed, header)))
+            if not len(suspects):
                 return False
         return True
 
@@ -151,31 +190,33 @@ class RowSplitter:
         """Returns the finished rows of a text, and the text of a last row that is unfinished."""
         lines = list(io.StringIO(text))
         reader = _reader([*lines, "\n"], self._delimiter)  # An open quote swallows the blank line.
-        starts = []
+        first_lines = []
         rows = []
-        done = 0
+        lines_read = 0
         try:
             for row in reader:
                 if reader.line_num > len(lines):
                     break
-                source = lines[done : reader.line_num]
-                if len(source) > 1:  # Raises if a stray quote has swallowed the next rows.
-                    next(_reader(source, self._delimiter, strict=True))
-                if self._is_data(row, source[0]):
-                    starts.append(self._line)
+                row_lines = lines[lines_read : reader.line_num]
+                if len(row_lines) > 1:  # This raises if a stray quote has swallowed the next rows.
+                    next(_reader(row_lines, self._delimiter, strict=True))
+                if self._is_data(row, row_lines[0]):
+                    first_lines.append(self._line)
                     rows.append([row[place] for place in self._places.values()])
-                self._line += len(source)
-                done = reader.line_num
+                self._line += len(row_lines)
+                lines_read = reader.line_num
         except csv.Error as error:
             raise self._error(str(error)) from error
-        columns = list(zip(*rows, strict=True)) or [()] * len(self._places)
+
+        columns = list(zip(*rows, strict=True)) if rows else [()] * len(self._places)
         arrays = [pa.array(column, pa.large_string()) for column in columns]
-        unfinished = "".join(lines[done:])
         cells = pa.table(arrays, list(self._places))
-        return Block(cells, np.array(starts, np.int64), len(text) - len(unfinished)), unfinished
+        unfinished = "".join(lines[lines_read:])
+        block = Block(cells, np.array(first_lines, np.int64), len(text) - len(unfinished))
+        return block, unfinished
 
     def _is_data(self, row: list[str], line: str) -> bool:
-        """Whether a row holds data. Raises if its cells cannot be matched with the columns."""
+        """Returns whether a row holds data. Raises if its cells do not match the columns."""
         if not "".join(row).strip() or self._repeats_header(line):
             return False
         if _COMMENT.match(line):
@@ -185,18 +226,25 @@ class RowSplitter:
                 f"line {self._line}: it starts like a comment, but has the cells of a row. "
                 "Remove it, or put its first cell in quotes."
             )
-        width = len(self._names)
-        if len(row) < self._min_width or "".join(row[width:]).strip():
-            others = "the header has" if self._header_line else "other rows have"
-            cause = f"it has {len(row)} fields, but {others} {width}"
-            lost = [name for name, place in self._places.items() if place >= len(row)]
-            raise self._error(f"{cause}, so {described(lost[0])} is missing" if lost else cause)
+        has_surplus_cells = "".join(row[len(self._names) :]).strip()
+        if len(row) < self._min_width or has_surplus_cells:
+            raise self._width_error(len(row))
         return True
 
     def _repeats_header(self, line: str) -> bool:
-        if not self._header_has_words or self._names[self._min_width - 1] not in line:
+        if not self._header_has_words:
+            return False
+        if self._names[self._min_width - 1] not in line:  # This spares splitting most lines again.
             return False
         return header_names(line, self._delimiter) == self._names
+
+    def _width_error(self, width: int) -> ValueError:
+        others = "the header has" if self._header_line else "other rows have"
+        cause = f"it has {width} fields, but {others} {len(self._names)}"
+        lost = [name for name, place in self._places.items() if place >= width]
+        if lost:
+            cause += f", so {describe_column(lost[0])} is missing"
+        return self._error(cause)
 
     def _error(self, cause: str) -> ValueError:
         return ValueError(f"line {self._line}: {cause}. Check its quotes and separators.")

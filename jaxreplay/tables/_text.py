@@ -1,4 +1,4 @@
-"""From a file's bytes to its text."""
+"""Turns a file's bytes into its text."""
 
 import io
 from collections.abc import Generator
@@ -25,20 +25,26 @@ def read_text(
         longest_line: The most characters that a line may have, if that exceeds `block_bytes`.
     """
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    unfinished = ""
-    line = 1
+    unfinished = ""  # The start of a line that goes on in the next text.
+    line = 1  # The number of that line.
     with pa.input_stream(path) as stream:
         chunks = iter(lambda: stream.read(block_bytes), b"")
         texts, _ = webencodings.iter_decode(chunks, "utf-8")
         for text in map(newlines.decode, texts):
-            if longest_line and len(unfinished) + len(text.partition("\n")[0]) > longest_line:
-                raise ValueError(f"line {line}: it has over {longest_line:,} characters.")
-            # NumPy counts several times as fast as `str.count`.
-            line += int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord("\n")))
-            end = text.rfind("\n") + 1
-            if end:
-                yield unfinished + text[:end]
+            if longest_line:
+                rest_of_line, _, _ = text.partition("\n")
+                if len(unfinished) + len(rest_of_line) > longest_line:
+                    raise ValueError(f"line {line}: it has over {longest_line:,} characters.")
+            line += _count_line_feeds(text)
+            end_of_lines = text.rfind("\n") + 1
+            if end_of_lines:
+                yield unfinished + text[:end_of_lines]
                 unfinished = ""
-            unfinished += text[end:]
+            unfinished += text[end_of_lines:]
     if unfinished:
         yield unfinished
+
+
+def _count_line_feeds(text: str) -> int:
+    """Returns `text.count("\\n")`, which NumPy finds several times as fast."""
+    return int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord("\n")))
