@@ -1,7 +1,6 @@
-"""From ragged arrays to the fixed shapes that a buffer stores."""
+"""Pads ragged arrays to the fixed shapes that a buffer stores."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -15,7 +14,7 @@ def stack_pad(
     *,
     axes: int | Sequence[int] | None = None,
     lengths: int | Sequence[int | None] | None = None,
-    value: Any = 0,
+    value: ArrayLike = 0,
     dtype: DTypeLike | None = None,
 ) -> np.ndarray:
     """Pads arrays at the end of `axes`, and returns a NumPy array of shape [len(arrays), ...].
@@ -35,56 +34,84 @@ def stack_pad(
 
 def pad_named(
     name: str,
-    arrays: Iterable[Any],
+    arrays: Iterable[ArrayLike],
     *,
     axes: int | Sequence[int] | None = None,
     lengths: int | Sequence[int | None] | None = None,
-    value: Any = 0,
+    value: ArrayLike = 0,
     dtype: DTypeLike | None = None,
 ) -> np.ndarray:
-    """`stack_pad`, whose errors call the arrays `name`."""
+    """Returns what `stack_pad` does. Its errors call the arrays `name`."""
     given = list(arrays)
     parts = [np.asarray(checks.as_array(part, f"{name}[{i}]")) for i, part in enumerate(given)]
     if not parts:
         raise ValueError(f"{name} is empty, so the shape of the result is unknown.")
-    # An empty list says nothing about the dtype, though NumPy calls it float64.
-    typed = [p for p, g in zip(parts, given, strict=True) if p.size or hasattr(g, "dtype")]
-    dtype = np.dtype(dtype or np.result_type(*{part.dtype for part in typed or parts}))
+    dtype = np.dtype(dtype or _common_dtype(given, parts))
     padding = checks.per_row(value, dtype, "value")
+    rank = parts[0].ndim
+    target_lengths = _target_lengths(rank, axes, lengths)
+    _check_shapes(name, parts, target_lengths)
 
-    first = parts[0].shape
-    padded = _targets(len(first), axes, lengths)
+    shape = [
+        target_lengths.get(axis) or max(part.shape[axis] for part in parts) for axis in range(rank)
+    ]
+    result = np.full((len(parts), *shape), padding, dtype)
     for i, part in enumerate(parts):
-        if part.ndim != len(first) or any(
-            part.shape[axis] != first[axis] for axis in range(part.ndim) if axis not in padded
+        unpadded = (slice(i, i + 1), *map(slice, part.shape))
+        result[unpadded] = checks.typed(part, dtype, f"{name}[{i}]")
+    return result
+
+
+def _common_dtype(given: list[ArrayLike], parts: list[np.ndarray]) -> np.dtype:
+    """Returns the dtype that holds all the parts, which are the given values as arrays."""
+    # An empty list says nothing about the dtype, though NumPy calls it float64.
+    dtypes = {
+        part.dtype
+        for original, part in zip(given, parts, strict=True)
+        if part.size or hasattr(original, "dtype")
+    }
+    if not dtypes:
+        dtypes = {part.dtype for part in parts}
+    return np.result_type(*dtypes)
+
+
+def _target_lengths(
+    rank: int, axes: int | Sequence[int] | None, lengths: int | Sequence[int | None] | None
+) -> dict[int, int | None]:
+    """Returns the length to which each padded axis grows, or None for the longest."""
+    given_axes = range(rank) if axes is None else np.atleast_1d(axes).tolist()
+    axes = [checks.whole_number("An axis", axis, -rank, rank - 1) % rank for axis in given_axes]
+    if isinstance(lengths, Iterable) and np.asarray(lengths).ndim > 0:
+        lengths_of_axes: list[object] = list(lengths)
+    else:
+        lengths_of_axes = [lengths] * len(axes)
+    if len(lengths_of_axes) != len(axes) or len(set(axes)) != len(axes):
+        raise ValueError(
+            f"Give one length for each of the distinct axes {axes}, not {lengths_of_axes}."
+        )
+    return {
+        axis: None if length is None else checks.whole_number("A length", length, 0)
+        for axis, length in zip(axes, lengths_of_axes, strict=True)
+    }
+
+
+def _check_shapes(
+    name: str, parts: list[np.ndarray], target_lengths: dict[int, int | None]
+) -> None:
+    """Raises for a part that is too long, or unlike the first on an axis that is not padded."""
+    first = parts[0]
+    fixed_axes = [axis for axis in range(first.ndim) if axis not in target_lengths]
+    for i, part in enumerate(parts):
+        if part.ndim != first.ndim or any(
+            part.shape[axis] != first.shape[axis] for axis in fixed_axes
         ):
             raise ValueError(
-                f"{name}[{i}] has shape {part.shape}, but {name}[0] has {first}, and only axes "
-                f"{list(padded)} are padded."
+                f"{name}[{i}] has shape {part.shape}, but {name}[0] has {first.shape}, and only "
+                f"axes {list(target_lengths)} are padded."
             )
-        for axis, length in padded.items():
+        for axis, length in target_lengths.items():
             if length is not None and part.shape[axis] > length:
                 raise ValueError(
                     f"{name}[{i}] has length {part.shape[axis]} on axis {axis}, which is more "
                     f"than {length}."
                 )
-
-    shape = [padded.get(axis) or max(p.shape[axis] for p in parts) for axis in range(len(first))]
-    result = np.full((len(parts), *shape), padding, dtype)
-    for i, part in enumerate(parts):
-        corner = (slice(i, i + 1), *map(slice, part.shape))
-        result[corner] = checks.typed(part, dtype, f"{name}[{i}]")
-    return result
-
-
-def _targets(rank: int, axes: Any, lengths: Any) -> dict[int, int | None]:
-    """The length to which each padded axis grows, or None for the longest."""
-    axes = range(rank) if axes is None else np.atleast_1d(axes).tolist()
-    axes = [checks.whole_number("An axis", axis, -rank, rank - 1) % rank for axis in axes]
-    lengths = list(lengths) if np.ndim(lengths) else [lengths] * len(axes)
-    if len(lengths) != len(axes) or len(set(axes)) != len(axes):
-        raise ValueError(f"Give one length for each of the distinct axes {axes}, not {lengths}.")
-    return {
-        axis: None if length is None else checks.whole_number("A length", length, 0)
-        for axis, length in zip(axes, lengths, strict=True)
-    }
