@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,47 +10,52 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
-from jaxreplay.interop.flashbax._arguments import Axes, Fields, check_sizes
+from jaxreplay.interop._types import PyTree
+from jaxreplay.interop.flashbax._arguments import Axes, ExperienceSpec, Shape, check_sizes
 from jaxreplay.interop.flashbax._results import (
     PrioritisedSample,
     PrioritisedTrajectoryBuffer,
-    PyTree,
     SampleFunction,
+    SampleT,
     TrajectoryBuffer,
 )
+from jaxreplay.interop.flashbax._state import InnerBuffer, check_state, swap_axes
 from jaxreplay.interop.flashbax._state import TrajectoryBufferState as State
-from jaxreplay.interop.flashbax._state import check_state, swap_axes
-
-Draw = Callable[[State, Array, int], Any]  # (state, key, batch size) -> sample
 
 
-def uniform(
-    buffer: jxr.Buffer | jxr.SequenceBuffer,
+def make_functions(
+    buffer: InnerBuffer,
     axes: Axes,
-    draw: Draw,
+    draw: Callable[[State, Array, int], SampleT],
     *,
     min_length: int,
     sample_batch_size: int,
-) -> TrajectoryBuffer:
-    """Returns flashbax's functions for a buffer whose `add` takes batches with these axes."""
+) -> TrajectoryBuffer[SampleT]:
+    """Returns flashbax's functions for one of jaxreplay's buffers.
+
+    Args:
+        axes: The leading axes of the batches that `add` takes.
+        draw: Returns a sample, given a state, a key and a batch size.
+        min_length: The steps of each environment from which `can_sample` is true.
+    """
     check_sizes(sample_batch_size=sample_batch_size)
 
     def init(experience: PyTree) -> State:
         inner = buffer.init(experience)
-        return State(buffer, Fields.of(experience), inner, jnp.zeros((), jnp.int32))
+        return State(buffer, ExperienceSpec.of(experience), inner, jnp.zeros((), jnp.int32))
 
     def add(state: State, batch: PyTree) -> State:
         check_state(state, buffer)
-        batch, lead = state.fields.checked(batch, axes)
+        batch, batch_shape = state.spec.check_batch(batch, axes)
         if isinstance(buffer, jxr.SequenceBuffer):
-            steps = math.prod(lead) // buffer.num_envs
-            rows = swap_axes(_reshaped(batch, lead, (buffer.num_envs, steps)))
+            num_steps = math.prod(batch_shape) // buffer.num_envs
+            rows = swap_axes(_reshape_batch(batch, batch_shape, (buffer.num_envs, num_steps)))
         else:
-            steps = math.prod(lead)
-            rows = _reshaped(batch, lead, (steps,))
-        return state.advanced(buffer.add(state.inner, rows), steps)
+            num_steps = math.prod(batch_shape)
+            rows = _reshape_batch(batch, batch_shape, (num_steps,))
+        return state.after_add(buffer.add(state.inner, rows), num_steps)
 
-    def sample(state: State, rng_key: Array, batch_size: int) -> Any:
+    def sample(state: State, rng_key: Array, batch_size: int) -> SampleT:
         check_state(state, buffer)
         return draw(state, rng_key, batch_size)
 
@@ -59,35 +63,41 @@ def uniform(
         check_state(state, buffer)
         return state.length >= min_length
 
-    own_size = SampleFunction(sample, batch_size=sample_batch_size)
-    return TrajectoryBuffer(init, add, own_size, can_sample)
+    sample_of_default_size = SampleFunction(sample, batch_size=sample_batch_size)
+    return TrajectoryBuffer(init, add, sample_of_default_size, can_sample)
 
 
-def prioritised(
-    buffer: jxr.Buffer | jxr.SequenceBuffer,
+def make_prioritised_functions(
+    buffer: InnerBuffer,
     axes: Axes,
-    arrange: Callable[[PyTree], PyTree] = lambda data: data,
+    to_experience: Callable[[PyTree], PyTree] = lambda data: data,
     *,
     min_length: int,
     sample_batch_size: int,
     priority_exponent: float,
 ) -> PrioritisedTrajectoryBuffer:
-    """Like `uniform`, with priorities. `arrange` turns a batch's data into `experience`."""
+    """Returns flashbax's functions for the buffer, after giving it a prioritized sampler.
+
+    `to_experience` turns a batch's data into a sample's `experience`. The other arguments are those
+    of `make_functions`.
+    """
     if not 0 <= priority_exponent <= 1:
         raise ValueError(f"priority_exponent must be from 0 to 1, but is {priority_exponent}.")
     # In flashbax a priority of 0 has no weight even under an exponent of 0, where 0 ** 0 is 1.
     # So that exponent is applied in `set_priorities`.
-    sampler = jxr.Prioritized(alpha=float(priority_exponent) or 1.0, epsilon=0.0)
-    buffer = dataclasses.replace(buffer, sampler=sampler)
+    alpha = 1.0 if priority_exponent == 0 else float(priority_exponent)
+    buffer = dataclasses.replace(buffer, sampler=jxr.Prioritized(alpha=alpha, epsilon=0.0))
 
     def draw(state: State, key: Array, batch_size: int) -> PrioritisedSample:
         batch = buffer.sample(state.inner, key, batch_size)
-        return PrioritisedSample(arrange(batch.data), batch.ids, batch.probability)
+        return PrioritisedSample(to_experience(batch.data), batch.ids, batch.probability)
 
-    plain = uniform(buffer, axes, draw, min_length=min_length, sample_batch_size=sample_batch_size)
+    base = make_functions(
+        buffer, axes, draw, min_length=min_length, sample_batch_size=sample_batch_size
+    )
 
     def can_sample(state: State) -> Array:
-        return plain.can_sample(state) & state.has_weight
+        return base.can_sample(state) & state.has_weight
 
     def set_priorities(state: State, indices: jxr.Ids, priorities: ArrayLike) -> State:
         check_state(state, buffer)
@@ -101,10 +111,9 @@ def prioritised(
         inner = buffer.update_priorities(state.inner, indices, priorities)
         return dataclasses.replace(state, inner=inner)
 
-    return PrioritisedTrajectoryBuffer(
-        plain.init, plain.add, plain.sample, can_sample, set_priorities
-    )
+    return PrioritisedTrajectoryBuffer(base.init, base.add, base.sample, can_sample, set_priorities)
 
 
-def _reshaped(batch: PyTree, old_lead: tuple[int, ...], new_lead: tuple[int, ...]) -> PyTree:
-    return jax.tree.map(lambda x: x.reshape(*new_lead, *x.shape[len(old_lead) :]), batch)
+def _reshape_batch(batch: PyTree, old_shape: Shape, new_shape: Shape) -> PyTree:
+    """Returns the batch with `new_shape` in place of its leading axes, which are `old_shape`."""
+    return jax.tree.map(lambda leaf: leaf.reshape(*new_shape, *leaf.shape[len(old_shape) :]), batch)

@@ -19,7 +19,7 @@ def make_item_buffer(
     sample_batch_size: int,
     add_sequences: bool = False,
     add_batches: bool = False,
-) -> TrajectoryBuffer:
+) -> TrajectoryBuffer[Sample]:
     """Returns a buffer that samples single items uniformly, as [sample_batch_size, ...].
 
     `add` takes one item. `add_batches` gives it a leading axis, and `add_sequences` a further one.
@@ -29,7 +29,7 @@ def make_item_buffer(
     def draw(state: TrajectoryBufferState, key: Array, batch_size: int) -> Sample:
         return Sample(buffer.sample(state.inner, key, batch_size).data)
 
-    return _buffer.uniform(
+    return _buffer.make_functions(
         buffer,
         _axes(add_batches, add_sequences),
         draw,
@@ -48,7 +48,7 @@ def make_prioritised_item_buffer(
     device: str = "cpu",
 ) -> PrioritisedTrajectoryBuffer:
     """Returns an item buffer that samples by `priority ** priority_exponent`, on any `device`."""
-    return _buffer.prioritised(
+    return _buffer.make_prioritised_functions(
         _checked_buffer(max_length, min_length, sample_batch_size),
         _axes(add_batches, add_sequences),
         min_length=max(min_length, 1),
@@ -58,6 +58,7 @@ def make_prioritised_item_buffer(
 
 
 def _checked_buffer(max_length: int, min_length: int, sample_batch_size: int) -> jxr.Buffer:
+    """Checks the sizes, and returns the buffer that holds the items."""
     check_sizes(max_length=max_length)
     check_at_most("min_length", min_length, "max_length", max_length)
     check_at_most("sample_batch_size", sample_batch_size, "max_length", max_length)
@@ -65,5 +66,10 @@ def _checked_buffer(max_length: int, min_length: int, sample_batch_size: int) ->
 
 
 def _axes(add_batches: bool, add_sequences: bool) -> Axes:
-    wanted = {"batch": add_batches, "time": add_sequences}
-    return {name: None for name in wanted if wanted[name]}
+    """Returns the leading axes of what `add` takes."""
+    axes: Axes = {}
+    if add_batches:
+        axes["batch"] = None
+    if add_sequences:
+        axes["time"] = None
+    return axes

@@ -5,17 +5,17 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
+from jaxreplay.interop._types import PyTree
 from jaxreplay.interop.flashbax import _buffer
 from jaxreplay.interop.flashbax._arguments import Axes, check_at_most, check_sizes
 from jaxreplay.interop.flashbax._results import (
     ExperiencePair,
     PrioritisedTrajectoryBuffer,
-    PyTree,
     Sample,
     TrajectoryBuffer,
 )
 from jaxreplay.interop.flashbax._state import TrajectoryBufferState
-from jaxreplay.interop.flashbax._windows import draw_windows, record_buffer, window_buffer
+from jaxreplay.interop.flashbax._windows import draw_windows, step_buffer, window_buffer
 
 
 def make_flat_buffer(
@@ -24,7 +24,7 @@ def make_flat_buffer(
     sample_batch_size: int,
     add_sequences: bool = False,
     add_batch_size: int | None = None,
-) -> TrajectoryBuffer:
+) -> TrajectoryBuffer[Sample]:
     """Returns a buffer that samples pairs of consecutive steps, `first` and `second`, uniformly.
 
     `add` takes one step. `add_batch_size` gives it a leading axis of environments, and
@@ -33,10 +33,11 @@ def make_flat_buffer(
     sizes = _checked_sizes(max_length, min_length, sample_batch_size, add_batch_size)
 
     def draw(state: TrajectoryBufferState, key: Array, batch_size: int) -> Sample:
-        return Sample(_as_pairs(draw_windows(state, key, batch_size, length=2, period=1)))
+        windows = draw_windows(state, key, batch_size, length=2, period=1)
+        return Sample(_as_pairs(windows))
 
-    return _buffer.uniform(
-        record_buffer(sizes.envs, sizes.max_length),
+    return _buffer.make_functions(
+        step_buffer(sizes.num_envs, sizes.max_length),
         _axes(add_batch_size, add_sequences),
         draw,
         min_length=sizes.min_length,
@@ -55,8 +56,8 @@ def make_prioritised_flat_buffer(
 ) -> PrioritisedTrajectoryBuffer:
     """Returns a flat buffer that samples by `priority ** priority_exponent`, on any `device`."""
     sizes = _checked_sizes(max_length, min_length, sample_batch_size, add_batch_size)
-    return _buffer.prioritised(
-        window_buffer(sizes.envs, sizes.max_length, length=2, period=1),
+    return _buffer.make_prioritised_functions(
+        window_buffer(sizes.num_envs, sizes.max_length, length=2, period=1),
         _axes(add_batch_size, add_sequences),
         _as_pairs,
         min_length=sizes.min_length,
@@ -66,25 +67,32 @@ def make_prioritised_flat_buffer(
 
 
 class _Sizes(NamedTuple):
-    envs: int
-    max_length: int  # for each environment, as is the next
+    """A flat buffer's sizes as those of a trajectory buffer, whose lengths are per environment."""
+
+    num_envs: int
+    max_length: int
     min_length: int
 
 
 def _checked_sizes(
     max_length: int, min_length: int, sample_batch_size: int, add_batch_size: int | None
 ) -> _Sizes:
-    envs = 1 if add_batch_size is None else add_batch_size
-    check_sizes(add_batch_size=envs)
-    check_sizes(2 * envs, max_length=max_length)
+    """Checks a flat buffer's sizes, and divides them among its environments."""
+    num_envs = 1 if add_batch_size is None else add_batch_size
+    check_sizes(add_batch_size=num_envs)
+    check_sizes(minimum=2 * num_envs, max_length=max_length)
     check_at_most("sample_batch_size", sample_batch_size, "max_length", max_length)
+    max_length_per_env = max_length // num_envs
+
     # Each environment's newest step is not yet the first of a pair.
-    most_pairs = max_length // envs * envs - 1
-    check_at_most("min_length", min_length, "one less than the steps that fit", most_pairs)
-    return _Sizes(envs, max_length // envs, max(min_length // envs + 1, 2))
+    limit = max_length_per_env * num_envs - 1
+    check_at_most("min_length", min_length, "one less than the steps that fit", limit)
+    min_length_per_env = max(min_length // num_envs + 1, 2)
+    return _Sizes(num_envs, max_length_per_env, min_length_per_env)
 
 
 def _axes(add_batch_size: int | None, add_sequences: bool) -> Axes:
+    """Returns the leading axes of what `add` takes."""
     axes: Axes = {}
     if add_batch_size is not None:
         axes["add_batch_size"] = add_batch_size
@@ -94,6 +102,7 @@ def _axes(add_batch_size: int | None, add_sequences: bool) -> Axes:
 
 
 def _as_pairs(windows: PyTree) -> ExperiencePair:
+    """Returns the first and the second step of windows of [batch, 2, ...]."""
     first = jax.tree.map(lambda field: field[:, 0], windows)
     second = jax.tree.map(lambda field: field[:, 1], windows)
     return ExperiencePair(first, second)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxreplay as jxr
-from jaxreplay.interop.flashbax._arguments import Fields, check_at_most, check_sizes
-from jaxreplay.interop.flashbax._results import PyTree, Sample, TrajectoryQueue
+from jaxreplay.interop._types import PyTree
+from jaxreplay.interop.flashbax._arguments import ExperienceSpec, check_at_most, check_sizes
+from jaxreplay.interop.flashbax._results import Sample, TrajectoryQueue
 from jaxreplay.interop.flashbax._state import TrajectoryQueueState as State
 from jaxreplay.interop.flashbax._state import check_state, swap_axes
 
@@ -28,30 +29,32 @@ def make_trajectory_queue(
     check_sizes(add_batch_size=add_batch_size, add_sequence_length=add_sequence_length)
     max_length = max_length_time_axis if max_size is None else max_size // add_batch_size
     check_sizes(max_length_time_axis=max_length, sample_sequence_length=sample_sequence_length)
-    limit = "max_length_time_axis", max_length
-    check_at_most("sample_sequence_length", sample_sequence_length, *limit)
+    limit_name = "max_length_time_axis"
+    check_at_most("sample_sequence_length", sample_sequence_length, limit_name, max_length)
     queue = jxr.fifo(max_length)
 
     def init(experience: PyTree) -> State:
-        fields = Fields.of(experience)
-        step = [jnp.zeros((add_batch_size, *leaf.shape), leaf.dtype) for leaf in fields.leaves]
-        inner = queue.init(fields.structure.unflatten(step))
-        return State(queue, fields, inner, jnp.zeros((), jnp.int32))
+        spec = ExperienceSpec.of(experience)
+        step = [jnp.zeros((add_batch_size, *leaf.shape), leaf.dtype) for leaf in spec.leaves]
+        inner = queue.init(jax.tree.unflatten(spec.structure, step))
+        return State(queue, spec, inner, read_index=jnp.zeros((), jnp.int32))
 
     def add(state: State, batch: PyTree) -> State:
         check_state(state, queue)
         axes = {"add_batch_size": add_batch_size, "time": None}
-        batch, (_, steps) = state.fields.checked(batch, axes)
-        check_at_most("The batch's time axis", steps, *limit)
-        fits = state.length + steps <= max_length
-        return dataclasses.replace(state, inner=queue.add(state.inner, swap_axes(batch), mask=fits))
+        batch, (_, num_steps) = state.spec.check_batch(batch, axes)
+        check_at_most("The batch's time axis", num_steps, limit_name, max_length)
+        fits = state.length + num_steps <= max_length
+        inner = queue.add(state.inner, swap_axes(batch), mask=fits)
+        return dataclasses.replace(state, inner=inner)
 
     def sample(state: State) -> tuple[State, Sample]:
         check_state(state, queue)
         inner, batch = queue.pop(state.inner, None, sample_sequence_length, partial=False)
-        advanced = (state.read_index + sample_sequence_length) % max_length
-        read_index = jax.lax.select(batch.valid[0], advanced, state.read_index)
-        return State(queue, state.fields, inner, read_index), Sample(swap_axes(batch.data))
+        next_index = (state.read_index + sample_sequence_length) % max_length
+        had_enough_steps = batch.valid[0]
+        read_index = jax.lax.select(had_enough_steps, next_index, state.read_index)
+        return State(queue, state.spec, inner, read_index), Sample(swap_axes(batch.data))
 
     def can_sample(state: State) -> Array:
         check_state(state, queue)

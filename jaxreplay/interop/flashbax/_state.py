@@ -3,46 +3,46 @@
 flashbax keeps each field as [add_batch_size, time, ...], and writes along the time axis in a ring.
 """
 
-import abc
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 import jaxreplay as jxr
-from jaxreplay.interop.flashbax._arguments import Fields
-from jaxreplay.interop.flashbax._results import PyTree
+from jaxreplay.interop._types import PyTree
+from jaxreplay.interop.flashbax._arguments import ExperienceSpec, Shape
 
-_pytree = functools.partial(jax.tree_util.register_dataclass, meta_fields=["buffer", "fields"])
+InnerBuffer = jxr.Buffer | jxr.SequenceBuffer
+# The state of an `InnerBuffer`. A type cannot say that the two are of the same kind.
+InnerState = PyTree
+
+_register = functools.partial(jax.tree_util.register_dataclass, meta_fields=["buffer", "spec"])
 
 
-@dataclass(frozen=True, eq=False)
-class _State(abc.ABC):
-    buffer: Any  # jaxreplay's
-    fields: Fields
-    inner: Any  # the state of `buffer`
+class _ReadOnly:
+    """Has flashbax's `replace` raise, since the fields that users know are only computed here."""
 
-    @property
-    @abc.abstractmethod
-    def experience(self) -> PyTree:
-        """A copy of all stored steps, [add_batch_size, time, ...]. An unused place is zeros."""
-
-    def replace(self, **fields: Any) -> NoReturn:
+    def replace(self, **fields: object) -> NoReturn:
         raise TypeError(
             f"This state's {' and '.join(fields)} can only be read. To put steps into a buffer, "
             "pass them to its add."
         )
 
 
-@functools.partial(_pytree, data_fields=["inner", "position"])
+@functools.partial(_register, data_fields=["inner", "position"])
 @dataclass(frozen=True, eq=False)
-class TrajectoryBufferState(_State):
-    # int32[]: `current_index`, plus the length of the time axis once the ring is full.
-    position: Array
+class TrajectoryBufferState(_ReadOnly):
+    """The state of any of the replay buffers."""
+
+    buffer: InnerBuffer
+    spec: ExperienceSpec
+    inner: InnerState
+    position: Array  # int32[]: `current_index`, plus `max_length` once the ring is full.
 
     @property
     def max_length(self) -> int:
@@ -58,44 +58,52 @@ class TrajectoryBufferState(_State):
 
     @property
     def current_index(self) -> Array:
-        """The place on the time axis that is written next."""
+        """The index on the time axis that is written next."""
         return self.position % self.max_length
 
     @property
     def is_full(self) -> Array:
+        """Whether the time axis has been filled, so that an add overwrites steps."""
         return self.position >= self.max_length
 
     @property
     def has_weight(self) -> Array:
-        """Whether some item or whole window has a probability above 0."""
+        """Whether some item or complete window has a probability above 0."""
         return _for_each_state(self.buffer.can_sample, self.position.shape)(self.inner)
 
     @property
     def experience(self) -> PyTree:
-        def lay_out(inner: Any, oldest: Array) -> PyTree:
-            step = (jnp.arange(self.max_length) - oldest) % self.max_length
+        """A copy of all stored steps, [add_batch_size, time, ...], with zeros where none is."""
+
+        def lay_out(inner: InnerState, oldest_index: Array) -> PyTree:
+            # jaxreplay counts its steps from the oldest.
+            step = (jnp.arange(self.max_length) - oldest_index) % self.max_length
             if isinstance(self.buffer, jxr.SequenceBuffer):
-                return self.buffer.records(inner, jnp.arange(self.buffer.num_envs)[:, None], step)
-            return jax.tree.map(lambda field: field[None, step], self.buffer.contents(inner).data)
+                env = jnp.arange(self.buffer.num_envs)[:, None]
+                return self.buffer.records(inner, env, step)
+            items = self.buffer.contents(inner).data
+            return jax.tree.map(lambda field: field[None, step], items)
 
-        oldest = jnp.where(self.is_full, self.current_index, 0)
-        return _for_each_state(lay_out, oldest.shape)(self.inner, oldest)
+        oldest_index = jnp.where(self.is_full, self.current_index, 0)
+        return _for_each_state(lay_out, oldest_index.shape)(self.inner, oldest_index)
 
-    def advanced(self, inner: Any, steps: int) -> "TrajectoryBufferState":
+    def after_add(self, inner: InnerState, num_steps: int) -> "TrajectoryBufferState":
         """Returns the state after an add of so many steps, which gave `inner`."""
-        position = self.position + steps
-        wrapped = self.max_length + position % self.max_length
-        return TrajectoryBufferState(
-            self.buffer, self.fields, inner, jnp.minimum(position, wrapped)
-        )
+        position = self.position + num_steps
+        position_if_full = self.max_length + position % self.max_length
+        position = jnp.minimum(position, position_if_full)
+        return dataclasses.replace(self, inner=inner, position=position)
 
 
-@functools.partial(_pytree, data_fields=["inner", "read_index"])
+@functools.partial(_register, data_fields=["inner", "read_index"])
 @dataclass(frozen=True, eq=False)
-class TrajectoryQueueState(_State):
-    """An item of its buffer is one step of all environments."""
+class TrajectoryQueueState(_ReadOnly):
+    """The state of a queue. An item of its buffer is one step of all environments."""
 
-    read_index: Array  # int32[]: the place of the oldest step on the time axis
+    buffer: jxr.Buffer
+    spec: ExperienceSpec
+    inner: jxr.BufferState
+    read_index: Array  # int32[]: the index of the oldest step on the time axis.
 
     @property
     def length(self) -> Array:
@@ -104,27 +112,32 @@ class TrajectoryQueueState(_State):
 
     @property
     def write_index(self) -> Array:
-        """The place on the time axis that is written next."""
+        """The index on the time axis that is written next."""
         return (self.read_index + self.length) % self.buffer.capacity
 
     current_index = write_index
 
     @property
     def is_full(self) -> Array:
+        """Whether there is no room for another step."""
         return self.length == self.buffer.capacity
 
     @property
     def experience(self) -> PyTree:
-        def lay_out(inner: Any, oldest: Array) -> PyTree:
+        """A copy of all stored steps, [add_batch_size, time, ...], with zeros where none is."""
+
+        def lay_out(inner: jxr.BufferState, oldest_index: Array) -> PyTree:
             steps = self.buffer.contents(inner).data
-            return swap_axes(jax.tree.map(lambda field: jnp.roll(field, oldest, axis=0), steps))
+            in_ring = jax.tree.map(lambda field: jnp.roll(field, oldest_index, axis=0), steps)
+            return swap_axes(in_ring)
 
         return _for_each_state(lay_out, self.read_index.shape)(self.inner, self.read_index)
 
 
-def check_state(state: Any, buffer: Any) -> None:
-    """Raises unless the state is laid out for this buffer. Exponents may differ."""
-    if isinstance(state, _State) and _same_structure(state.buffer, buffer):
+def check_state(state: object, buffer: InnerBuffer) -> None:
+    """Raises unless the state is laid out for this buffer."""
+    state_types = (TrajectoryBufferState, TrajectoryQueueState)
+    if isinstance(state, state_types) and _have_same_layout(state.buffer, buffer):
         return
     raise ValueError(
         "state must come from the init of this buffer, or of one of its kind and sizes. To go on "
@@ -132,19 +145,19 @@ def check_state(state: Any, buffer: Any) -> None:
     )
 
 
-def _same_structure(one: Any, other: Any) -> bool:
-    """Compares two of jaxreplay's buffers, whose only leaves are their hyperparameters."""
-    structure: Any = jax.tree.structure(one)
-    return structure == jax.tree.structure(other)
-
-
 def swap_axes(steps: PyTree) -> PyTree:
     """Turns flashbax's [envs, time, ...] into jaxreplay's [time, envs, ...], or back."""
     return jax.tree.map(lambda field: field.swapaxes(0, 1), steps)
 
 
-def _for_each_state(read: Callable[..., Any], stack: tuple[int, ...]) -> Callable[..., Any]:
+def _have_same_layout(buffer: InnerBuffer, other: InnerBuffer) -> bool:
+    """Returns whether two buffers differ at most in their leaves, such as a priority exponent."""
+    structure: object = jax.tree.structure(buffer)
+    return structure == jax.tree.structure(other)
+
+
+def _for_each_state(read: Callable[..., PyTree], stack_shape: Shape) -> Callable[..., PyTree]:
     """Maps `read` over a stack of states from `vmap` or `pmap`, whose fields users also read."""
-    for _ in stack:
+    for _ in stack_shape:
         read = jax.vmap(read)
     return read
