@@ -105,14 +105,14 @@ def test_empty_state_gives_empty_axes_on_a_new_figure(plot):
     assert ax.get_ylim()[0] == 0
 
 
-def test_wrong_arguments_are_named():
+def test_a_plot_names_a_wrong_buffer_or_state():
     with pytest.raises(ValueError, match=r"For a Stateful, pass \.buffer and \.state"):
         plots.fill(jxr.Stateful(BUFFER, 0), BUFFER.init(0))
     with pytest.raises(ValueError, match="capacity 4"):
         plots.ages(jxr.prioritized(5), BUFFER.init(0))
 
 
-def test_the_module_loads_without_matplotlib(monkeypatch):
+def test_importing_the_plots_does_not_import_matplotlib(monkeypatch):
     for name in [name for name in sys.modules if name.split(".")[0] == "matplotlib"]:
         monkeypatch.setitem(sys.modules, name, None)  # Importing it now raises.
     assert "fill" in runpy.run_path(plots.__file__)

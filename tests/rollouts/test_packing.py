@@ -1,3 +1,5 @@
+"""`pack` keeps every token of every rollout, and a loss on its rows is the padded one."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +25,7 @@ def rollouts(prompts, generations, room=None):
     )
 
 
-def test_a_case_worked_by_hand():
+def test_pack_gives_the_rows_of_a_case_worked_by_hand():
     batch = jxr.Rollout.from_lists(
         [[1], [], [4, 5], [9]],
         [[2], [], [6, 7], []],
@@ -45,7 +47,7 @@ def test_a_case_worked_by_hand():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_log_normal_lengths_fill_their_rows(seed):
+def test_pack_fills_its_rows_with_rollouts_of_log_normal_lengths(seed):
     sizes = np.random.default_rng(seed).lognormal(5, 1, 512).astype(int) + 2
     packed = jxr.pack(rollouts(sizes // 4 + 1, sizes - sizes // 4 - 1), sizes.max())
     assert np.bincount(packed.source.ravel() + 1)[1:].tolist() == sizes.tolist()
@@ -110,7 +112,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_a_mistake_is_named(message):
+def test_pack_names_a_bad_argument_or_rollout(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message]()
 

@@ -72,7 +72,9 @@ def test_the_greatest_length_is_the_time_limit_if_episodes_share_it(columns, kin
         ({"episode": "000 11 22", "timeouts": "001 00 00"}, {}, "0 1| 3 4! 5|"),
     ],
 )
-def test_an_end_without_a_reason_follows_the_stated_rule(columns, options, expected):
+def test_a_done_flag_is_read_by_lengths_unless_done_or_time_limit_is_given(
+    columns, options, expected
+):
     assert read(columns, **options) == expected
 
 
@@ -110,7 +112,7 @@ def test_shuffled_transitions_have_no_lengths_to_tell_a_limit_by():
     assert read({"terminals": "01 01 01", "next_obs": [9] * 6}, time_limit=2) == read(log)
 
 
-def test_the_notes_say_what_was_concluded():
+def test_the_notes_say_why_episodes_count_as_terminated_or_truncated():
     stream = datasets.Stream(write(numbered(done="001 01 001")))
     stream.summary()
     (note,) = stream.notes
@@ -139,7 +141,7 @@ def test_imitations_rollouts_of_one_length_met_a_time_limit():
     ],
     ids=" ".join,
 )
-def test_two_flags_say_why_under_any_of_their_names(columns):
+def test_two_flags_tell_termination_from_truncation_under_any_of_their_names(columns):
     assert read(columns, "log.csv") == "0 1! 2 3| 5 6!"
 
 
@@ -158,7 +160,7 @@ def test_two_flags_say_why_under_any_of_their_names(columns):
     ids=" ".join,
 )
 @pytest.mark.parametrize("flag", ["done", "terminals"])
-def test_a_column_that_only_has_the_name_of_a_cue_changes_nothing(flag, other):
+def test_a_column_that_is_only_named_like_a_flag_or_counter_changes_no_end(flag, other):
     assert read({flag: "0001 1"} | other) == "0 1 2 3! 4!"
 
 
@@ -191,12 +193,12 @@ def test_no_step_joins_two_episodes_that_another_column_tells_apart(cue, kind):
     assert read({"terminals": "000 01 000"} | cue, f"log.{kind}") == "0 1| 3 4! 5 6|"
 
 
-def test_a_clock_may_be_text():
+def test_a_clock_column_of_text_tells_episodes_apart():
     clock = {"time": [f"00:0{second}" for second in "012010"], "terminals": "000 01 0"}
     assert read(clock, "log.csv") == "0 1| 3 4!"
 
 
-def test_fields_names_a_counter_of_any_kind():
+def test_a_step_column_named_in_fields_tells_episodes_apart_even_if_fractional():
     log = {"terminals": "000 01", "elapsed": [0.01, 0.12, 0.19, 0.02, 0.11]}
     assert read(log, fields={"step": "elapsed"}) == "0 1| 3 4!"
 
@@ -385,7 +387,7 @@ def test_the_resets_of_a_gymnasium_vector_join_no_two_episodes(count, has_next):
     np.testing.assert_allclose(steps.next_obs[going_on, ::2], moved[going_on], atol=1e-6)
 
 
-def test_a_first_step_without_a_reward_is_no_reset():
+def test_a_first_step_without_a_reward_is_not_taken_for_an_autoreset():
     log = {"terminated": "01 01 01 01", "reward": "01 01 01 01"}
     assert read(log) == "0 1! 2 3! 4 5! 6 7!"
     assert read({"terminated": "1 01 01 01", "reward": "1 01 01 01"}) == "0! 1 2! 3 4! 5 6!"

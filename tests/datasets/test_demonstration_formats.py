@@ -51,7 +51,7 @@ def test_imitation_terminates_an_episode_that_ended_before_the_time_limit():
     assert steps.terminated.tolist() == [0, 1, 0, 0, 0, 0]
 
 
-def test_imitation_may_have_no_rewards():
+def test_an_imitation_file_without_rewards_loads():
     with pytest.warns(RuntimeWarning, match=r"log\.npz: it has no rewards"):
         assert datasets.load(write_rollouts(rews=None)).transitions == 6
 
@@ -65,7 +65,7 @@ def test_imitation_may_have_no_rewards():
         ({"rews": [1, 1, 1, np.nan, 1, 1]}, "rews[3] is nan"),
     ],
 )
-def test_a_bad_rollout_is_named_by_its_row_in_the_file(changes, message):
+def test_a_bad_imitation_rollout_is_named_by_its_row_in_the_file(changes, message):
     with pytest.raises(ValueError, match=re.escape(f"log.npz: {message}")):
         datasets.load(write_rollouts(**changes))
 

@@ -190,7 +190,7 @@ def test_the_last_steps_reward_counts_once(
     assert steps.next_obs.tolist() == [1, 2]
 
 
-def test_a_last_step_that_copies_the_one_before_pays_nothing_though_no_flag_shows_it(tmp_path):
+def test_a_last_step_that_copies_the_one_before_adds_no_reward_though_no_flag_shows_it(tmp_path):
     copied = {"observation": [0.0, 1.0, 1.0], "action": [5.0, 6.0, 6.0], "reward": [0, 1, 1]}
     episodes = datasets.load(write_steps(tmp_path, copied | {"is_terminal": [0, 0, 1]}))
     assert (episodes.steps.reward.tolist(), episodes.returns.tolist()) == ([0, 1], [1])
@@ -239,7 +239,7 @@ def test_a_data_set_that_flags_a_time_limit_itself_ignores_the_given_one(tmp_pat
     assert terminal_episodes(datasets.load(tmp_path, time_limit=3)) == [1, 0]
 
 
-def test_the_time_limit_is_told_from_every_split(tmp_path):
+def test_the_time_limit_is_inferred_from_every_rlds_split(tmp_path):
     write_steps(tmp_path, train=[ending(4, "is_last")], val=[ending(4, "is_last")])
     assert terminal_episodes(datasets.load(tmp_path)) == [0]
 
@@ -387,7 +387,7 @@ def test_one_of_several_rewards_must_be_picked(tmp_path):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_images_of_16_bits_keep_them(tmp_path, channels, monkeypatch):
+def test_images_of_16_bits_keep_their_full_depth(tmp_path, channels, monkeypatch):
     frames = np.random.default_rng(0).integers(2**16, size=(3, 2, 5, channels), dtype=np.uint16)
     order = [2, 1, 0, 3][:channels] if channels > 1 else [0]  # OpenCV takes blue first.
     files = [cv2.imencode(".png", frame[..., order])[1].tobytes() for frame in frames]

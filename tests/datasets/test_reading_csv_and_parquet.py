@@ -161,6 +161,6 @@ def test_episodes_may_be_told_by_a_name_or_by_their_length_alone():
     ],
     ids=range(18),
 )
-def test_a_fault_or_a_doubt_gets_one_line_with_its_place(content, message):
+def test_a_bad_or_ambiguous_table_gets_an_error_of_one_line_with_its_place(content, message):
     with pytest.raises(ValueError, match=rf"^log: .*{re.escape(message)}.*$"):
         load(content)

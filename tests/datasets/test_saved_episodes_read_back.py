@@ -73,7 +73,9 @@ def test_a_data_set_of_format_1_still_opens(tmp_path):
 
 
 @pytest.mark.parametrize("name", LOGS)
-def test_minari_opens_it_and_finds_each_value_in_its_space(tmp_path, monkeypatch, name):
+def test_minari_opens_a_saved_data_set_and_finds_each_value_in_its_space(
+    tmp_path, monkeypatch, name
+):
     if name == "images":
         pytest.importorskip("minari", minversion="0.5.4")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
@@ -115,7 +117,7 @@ def test_what_minari_collects_and_what_it_adds_to_ours_are_read(tmp_path, monkey
 
 
 @pytest.mark.parametrize("fault", [OSError(28, "No space left"), KeyboardInterrupt()])
-def test_nothing_shows_before_it_is_whole_and_a_failure_leaves_nothing(
+def test_a_saved_folder_appears_only_once_complete_and_a_failure_leaves_nothing(
     tmp_path, monkeypatch, fault
 ):
     def sync(path):
@@ -162,7 +164,7 @@ def test_a_folder_with_anything_in_it_is_never_replaced(tmp_path):
         (collections.namedtuple("Pose", "x")(PLAIN["obs"]), "is of type Pose"),
     ],
 )
-def test_what_would_not_read_back_is_refused(tmp_path, obs, message):
+def test_save_refuses_episodes_that_would_not_read_back(tmp_path, obs, message):
     with pytest.raises(ValueError, match=f"observations {message}"):
         Episodes.from_arrays(**PLAIN | {"obs": obs}).save(tmp_path / "out")
     assert os.listdir(tmp_path) == []
@@ -183,7 +185,7 @@ BUFFERS = {
 
 
 @pytest.mark.parametrize("name", slow_but(list(BUFFERS), "flat", "trajectory"))
-def test_a_buffer_that_has_wrapped_gives_each_environment_s_latest_episodes(name):
+def test_a_buffer_that_has_wrapped_gives_each_environments_latest_episodes(name):
     buffer = BUFFERS[name]
     state = buffer.init(jax.tree.map(lambda column: column[0], played(0)))
     for time in range(6):
@@ -206,7 +208,7 @@ def test_a_step_that_was_evicted_cuts_its_episode():
     np.testing.assert_array_equal(kept.steps.next_obs, steps.next_obs[[0, 2, 3, 4]])
 
 
-def test_a_buffer_without_steps_is_refused():
+def test_from_buffer_refuses_a_buffer_without_steps():
     buffer = BUFFERS["flat"]
     with pytest.raises(ValueError, match=r"whose items are jxr\.Step"):
         Episodes.from_buffer(buffer, buffer.init(0))

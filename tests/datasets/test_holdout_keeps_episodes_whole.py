@@ -35,7 +35,7 @@ def rows_of(number):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_sides_have_whole_episodes_with_their_own_returns_and_rows(files, seed):
+def test_both_sides_of_a_holdout_have_whole_episodes_with_their_own_returns_and_rows(files, seed):
     whole = datasets.load(files)
     train, validation = whole.holdout(0.3, seed)
     held = numbers(validation)
@@ -52,7 +52,7 @@ def test_the_sides_have_whole_episodes_with_their_own_returns_and_rows(files, se
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_stream_picks_the_same_episodes_even_from_a_side(files, seed):
+def test_a_stream_holds_out_the_same_episodes_as_load_even_in_a_second_holdout(files, seed):
     def sides(source):
         train, validation = source.holdout(0.3, seed)
         return [validation, *train.holdout(0.5, seed)]
@@ -73,17 +73,17 @@ def test_each_episode_is_as_likely_to_be_held_out(files):
 
 
 @pytest.mark.parametrize(("fraction", "count"), [(1e-9, 1), (0.999, 9)])
-def test_each_side_gets_at_least_one_episode(files, fraction, count):
+def test_each_side_of_a_holdout_gets_at_least_one_episode(files, fraction, count):
     assert len(datasets.load(files).holdout(fraction)[1]) == count
 
 
-def test_a_side_saves_and_loads_as_it_is(files, tmp_path):
+def test_a_side_of_a_holdout_saves_and_loads_unchanged(files, tmp_path):
     _, validation = datasets.Stream(files).holdout(0.3)
     validation.save(tmp_path / "validation")
     assert datasets.load(tmp_path / "validation").summary() == validation.summary()
 
 
-def test_a_stream_whose_files_have_changed_is_refused(files):
+def test_a_stream_whose_files_changed_after_holdout_is_refused(files):
     train, _ = datasets.Stream(files).holdout(0.3)
     with np.load(files[1]) as file:
         first_rows = {name: column[:3] for name, column in file.items()}
@@ -102,12 +102,12 @@ def test_a_stream_whose_files_have_changed_is_refused(files):
         ((0.5, -1), "seed is -1"),
     ],
 )
-def test_a_wrong_argument_is_named(files, source, arguments, message):
+def test_holdout_names_a_bad_fraction_or_seed(files, source, arguments, message):
     with pytest.raises(ValueError, match=message):
         source(files).holdout(*arguments)
 
 
-def test_one_episode_cannot_be_split():
+def test_holdout_refuses_a_single_episode():
     one = datasets.Episodes.from_arrays(obs=np.eye(3), action=[0, 1, 0], reward=np.ones(3))
     with pytest.raises(ValueError, match="needs two episodes"):
         one.holdout(0.5)

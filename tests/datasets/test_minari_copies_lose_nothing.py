@@ -163,7 +163,7 @@ def test_picked_fields_keep_their_own_spaces(root, kind):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_several_inputs_keep_what_they_agree_on_and_every_author(root, way):
+def test_a_copy_of_several_data_sets_keeps_their_common_metadata_and_every_author(root, way):
     other = create("other-v0", "arrow", [episode(5)], author={"Bo"}, description="One.")
     WAYS[way]([create(), other], root / "both-v0")
     both = minari.load_dataset("both-v0")
@@ -178,7 +178,7 @@ def test_several_inputs_keep_what_they_agree_on_and_every_author(root, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_an_input_of_another_format_agrees_on_nothing(root, tmp_path, way):
+def test_a_copy_with_an_input_of_another_format_keeps_no_shared_metadata(root, tmp_path, way):
     steps = datasets.load(create()).steps
     with h5py.File(tmp_path / "log.h5", "w") as file:
         file.update({f"observations/{key}": column for key, column in steps.obs.items()})
@@ -229,7 +229,7 @@ def test_steps_that_were_cut_off_within_an_episode_are_all_saved(root):
     assert [each.truncations.tolist() for each in copy] == [[False, False], [True]]
 
 
-def test_added_extras_join_the_infos_and_a_pickle_keeps_the_rest(root):
+def test_added_extras_join_the_infos_and_pickled_episodes_still_copy_the_rest(root):
     episodes = pickle.loads(pickle.dumps(datasets.load(create())))
     steps = episodes.steps._replace(extras=np.arange(6, dtype=np.int32))
     dataclasses.replace(episodes, steps=steps).save(root / "once-v0")
@@ -238,7 +238,7 @@ def test_added_extras_join_the_infos_and_a_pickle_keeps_the_rest(root):
     assert datasets.load(root / "copy-v0").steps.extras.tolist() == [0, 1, 2, 3, 4, 5]
 
 
-def test_episodes_outlive_their_files_with_narrowed_spaces_and_a_record(root):
+def test_episodes_whose_files_are_gone_save_with_narrowed_spaces_and_record_the_loss(root):
     episodes = datasets.load(create())
     shutil.rmtree(root / "theirs-v0")
     with pytest.warns(RuntimeWarning, match="infos, seeds and 64-bit values cannot be copied"):
@@ -285,7 +285,7 @@ def with_linked_info(folder):
         (lambda: create("a-v0", "arrow", [episode(0, options={"x": None})]), "episodes' options/x"),
     ],
 )
-def test_a_part_that_cannot_be_copied_needs_the_flag_and_hinders_no_load(tmp_path, make, part):
+def test_a_part_that_cannot_be_copied_needs_allow_partial_and_hinders_no_load(tmp_path, make, part):
     stream = datasets.Stream(folder := make())
     assert datasets.load(folder).missing == ()
     with pytest.raises(ValueError, match=f"its {part} cannot be copied: .* allow_partial=True"):
@@ -346,7 +346,7 @@ def test_what_was_missing_is_on_record_in_every_later_copy(tmp_path, way):
 
 
 @pytest.mark.parametrize("way", SAVES)
-def test_a_gap_found_after_the_last_episode_counts_too(tmp_path, monkeypatch, way):
+def test_data_found_missing_after_the_last_episode_makes_a_save_partial(tmp_path, monkeypatch, way):
     def read(path, context):
         yield "all", plain()
         context.warn_missing("its end is cut off.")
@@ -360,7 +360,7 @@ def test_a_gap_found_after_the_last_episode_counts_too(tmp_path, monkeypatch, wa
     assert datasets.load(tmp_path / "out").missing == ("log: its end is cut off.",)
 
 
-def test_convert_needs_its_flag_for_a_partial_data_set(tmp_path, capsys):
+def test_convert_needs_allow_partial_for_a_partial_data_set(tmp_path, capsys):
     command = ["convert", str(partial("no group")), str(tmp_path / "out")]
     assert main(command) == 2
     (line,) = capsys.readouterr().err.splitlines()
@@ -406,7 +406,7 @@ def test_a_name_that_minari_could_not_list_is_refused_with_one_that_it_can(root,
     assert minari.list_local_datasets(latest_version=True).keys() == {"first-v0", advised}
 
 
-def test_minari_s_root_is_known_by_default_through_a_link_and_as_the_folder_itself(root, tmp_path):
+def test_minaris_root_is_known_by_default_through_a_link_and_as_the_folder_itself(root, tmp_path):
     (tmp_path / "link").symlink_to(root)
     for path in (root, tmp_path / "link/mine", "~/.minari/datasets/mine"):
         with pytest.raises(ValueError, match="among Minari's data sets"):
@@ -417,7 +417,7 @@ def test_minari_s_root_is_known_by_default_through_a_link_and_as_the_folder_itse
     assert list(minari.list_local_datasets()) == ["lab/mine-v0"]
 
 
-def test_minari_does_not_see_a_draft(root):
+def test_minari_does_not_list_a_data_set_that_is_still_being_written(root):
     def parts():
         yield plain()
         assert len(os.listdir(root)) == 1
@@ -427,7 +427,7 @@ def test_minari_does_not_see_a_draft(root):
     assert os.listdir(root) == ["lab"]
 
 
-def test_any_name_will_do_elsewhere(tmp_path):
+def test_a_data_set_saved_outside_minaris_root_may_have_any_name(tmp_path):
     plain().save(tmp_path / "my set.1")
     assert minari.MinariDataset(tmp_path / "my set.1/data").spec.dataset_id == "my_set_1-v0"
 

@@ -1,3 +1,5 @@
+"""`fill` puts every step into a buffer of any kind, or says what was lost."""
+
 import jax
 import numpy as np
 import pytest
@@ -50,7 +52,7 @@ def test_steps_that_the_buffer_refuses_raise_unless_loss_is_allowed():
         (jxr.Bucketed(jxr.uniform(7), 2), "not a Bucketed"),
     ],
 )
-def test_a_buffer_that_cannot_hold_the_steps_is_told_what_it_needs(buffer, message):
+def test_the_error_for_a_small_buffer_gives_the_capacity_that_the_steps_need(buffer, message):
     with pytest.raises(ValueError, match=message):
         EPISODES.fill(buffer)
 

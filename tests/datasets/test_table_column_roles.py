@@ -55,7 +55,7 @@ def test_the_next_observation_follows_the_observations_order(pattern):
         assert steps.next_obs.tolist() == [[2.5, 20.5], [3.5, 30.5]]
 
 
-def test_a_part_that_is_called_next_stays_in_the_observation():
+def test_an_observation_column_named_next_stays_in_the_observation():
     path = write({"obs_height": X, "obs_next_piece": V, "action": "00"} | REST, "log.csv")
     assert datasets.load(path).steps.obs.tolist() == [[1.5, 10.5], [2.5, 20.5]]
 
@@ -116,7 +116,7 @@ def test_files_with_and_without_rewards_are_joined_only_as_having_none(order):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "minari"])
-def test_a_format_without_splits_refuses_all_but_all(kind):
+def test_a_format_without_splits_refuses_any_split_other_than_all(kind):
     path = write(numbered(terminated="01"), f"log.{kind}")
     if kind == "minari":
         ones = np.ones(2)

@@ -24,7 +24,7 @@ def holding(*items):
     return ITEMS.add(ITEMS.init(0), np.int32(items))
 
 
-def test_it_never_imports_flashbax():
+def test_the_adapter_never_imports_flashbax():
     code = "import sys, jaxreplay.interop.flashbax; assert 'flashbax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -64,7 +64,7 @@ def test_a_mixers_share_of_a_prioritised_buffer_is_unbiased():
     assert_distributed(drawn[:, 0], [1, 1, 1, 1])
 
 
-def test_a_mixer_is_never_short_and_calls_a_replaced_sample():
+def test_a_mixer_always_gives_a_full_batch_and_calls_a_replaced_sample():
     doubled = ITEMS.replace(sample=lambda *args: jax.tree.map(jnp.array, ITEMS.sample(*args)))
     negated = doubled.replace(
         sample=lambda *args: (drawn := doubled.sample(*args)).replace(experience=-drawn.experience)
@@ -162,7 +162,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_a_mistake_is_named(message):
+def test_the_adapter_names_a_bad_argument_or_batch(message):
     with pytest.raises(ValueError, match=re.escape(message)):
         MISTAKES[message]()
 

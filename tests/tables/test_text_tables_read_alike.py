@@ -69,7 +69,9 @@ def assert_both_refuse(content, message):
     ],
 )
 @pytest.mark.parametrize("block", [16, 2**21])
-def test_both_read_a_number_alike(monkeypatch, block, delimiter, cells, numbers):
+def test_data_sets_and_the_recommender_read_a_number_alike(
+    monkeypatch, block, delimiter, cells, numbers
+):
     monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", block)
     assert_both_read(log(cells, delimiter), numbers)
 
@@ -90,7 +92,7 @@ def test_another_column_may_show_that_a_mark_is_decimal():
         (",", "[1, 2]", "which has shape (2,), but the rows before it have ()"),
     ],
 )
-def test_both_refuse_a_cell_in_the_same_words(delimiter, cell, cause):
+def test_data_sets_and_the_recommender_refuse_a_cell_in_the_same_words(delimiter, cell, cause):
     assert_both_refuse(log(["1", cell, "3"], delimiter), f"line 3: 'reward' is {cell!r}, {cause}")
 
 

@@ -134,7 +134,7 @@ def test_observations_that_never_change_need_the_number_of_environments():
 
 @pytest.mark.parametrize("walk", [Walk(), Walk(cells=6)])
 @pytest.mark.parametrize("given", [1, 2, 8])
-def test_a_wrong_number_of_environments_is_refused(walk, given):
+def test_from_buffer_refuses_a_wrong_number_of_environments(walk, given):
     with pytest.raises(ValueError, match=f"num_envs is {given}, but .* those of 4 environments"):
         Episodes.from_buffer(*holding(play(walk, 4)), num_envs=given)
 
@@ -163,14 +163,14 @@ def test_a_buffer_that_chose_among_its_steps_gives_them_only_as_unrelated(overfl
     assert episodes.returns.tolist() == held.reward.tolist()
 
 
-def test_shuffled_steps_are_refused():
+def test_from_buffer_refuses_shuffled_steps():
     order = np.random.default_rng(0).permutation(ROWS)
     steps = jax.tree.map(lambda column: column[order], play(Walk(), 1))
     with pytest.raises(ValueError, match=r"not in order of time.*unrelated=True"):
         Episodes.from_buffer(*holding(steps))
 
 
-def test_a_mix_gives_the_source_that_is_named():
+def test_from_buffer_reads_the_named_source_of_a_mix():
     steps = play(Walk(), 2)
     example = jax.tree.map(lambda column: column[0], steps)
     replay = jxr.Stateful(jxr.Mixed([jxr.uniform(4), jxr.uniform(ROWS)]), (example, example))

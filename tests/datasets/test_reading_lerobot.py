@@ -198,7 +198,7 @@ def test_ends_are_told_before_episodes_are_left_out_for_their_videos(tmp_path, m
         (flagged({"is_terminal": [6]}) | {"discount": np.float32(np.arange(9) != 5)}, np.nan),
     ],
 )
-def test_a_row_that_only_adds_the_final_observation_pays_nothing(tmp_path, columns, last_reward):
+def test_a_row_that_only_adds_the_final_observation_adds_no_reward(tmp_path, columns, last_reward):
     reward = np.float32([0, 1, 2, 3, 4, 5, last_reward, 7, 8])
     write(tmp_path, 3, **columns, **{"next.reward": reward})
     _, episode, _ = datasets.Stream(tmp_path, time_limit=4)
@@ -211,13 +211,13 @@ def test_a_row_that_only_adds_the_final_observation_pays_nothing(tmp_path, colum
 @pytest.mark.parametrize(
     "flags", [{"next.done": [6], "next.success": [5, 6]}, {"next.done": [4, 5, 6]}]
 )
-def test_rows_that_stay_at_the_goal_each_pay(tmp_path, flags):
+def test_rows_that_stay_at_the_goal_each_keep_their_reward(tmp_path, flags):
     reward = {"next.reward": np.ones(9, np.float32)}
     _, episode, _ = datasets.Stream(write(tmp_path, 3, **flagged(flags), **reward))
     assert episode.steps.reward.tolist() == [1, 1, 1, 1]
 
 
-def test_a_last_row_that_is_a_copy_pays_nothing_in_a_log_with_no_flags(tmp_path):
+def test_a_last_row_that_is_a_copy_adds_no_reward_in_a_log_with_no_flags(tmp_path):
     write(tmp_path, 2)
     path = tmp_path / "data/chunk-000/episode_000001.parquet"
     rewrite(path, lambda rows: [*rows[:3], rows[2]])
@@ -327,7 +327,7 @@ def test_a_missing_video_costs_the_camera_or_if_that_was_picked_the_episode(tmp_
     assert rows_shown(episodes.steps.obs["images.top"]) == NOW[:5]
 
 
-def test_only_a_camera_needs_the_extra(tmp_path, monkeypatch):
+def test_only_a_camera_needs_the_video_extra_installed(tmp_path, monkeypatch):
     write(tmp_path, 3, codec="libx264")
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(ValueError, match=re.escape("pip install 'av>=14'")):
@@ -374,7 +374,7 @@ def edit(name, old, new):
         (lambda at: write_video(last(at, "mp4"), [7], "libx264"), "has no frame at 0.100 s"),
     ],
 )
-def test_damage_is_named_with_its_place(tmp_path, damage, message):
+def test_damage_in_a_lerobot_folder_is_named_with_its_place(tmp_path, damage, message):
     damage(write(tmp_path, 2, codec="libx264"))
     with pytest.raises(ValueError, match=rf"^{re.escape(str(tmp_path))}: .*{re.escape(message)}"):
         datasets.load(tmp_path)

@@ -66,7 +66,7 @@ def test_a_success_on_the_last_row_keeps_its_reward_though_all_lengths_are_equal
     assert steps.reward.tolist() == steps.terminated.tolist() == [0, 0, 1] * 2
 
 
-def test_the_time_limit_is_told_from_every_split(path):
+def test_the_time_limit_is_inferred_from_every_robomimic_split(path):
     write(path, LAST_ROWS, masks={"train": [0, 1], "valid": [2]})
     assert terminal_episodes(datasets.load(path)) == [1, 0]
 
@@ -100,7 +100,7 @@ def test_a_split_that_is_unclear_or_absent_is_refused(path, masks, split, messag
         datasets.load(write(path, BOTH, masks=masks), split=split)
 
 
-def test_demonstrations_that_a_mask_lists_in_vain_are_named(path):
+def test_demonstrations_that_a_mask_lists_and_the_file_lacks_are_named(path):
     with pytest.warns(RuntimeWarning, match="train lacks 1 of 2 demonstrations: demo_7"):
         assert len(datasets.load(write(path, BOTH, masks={"train": [0, 7]}))) == 1
 

@@ -64,7 +64,7 @@ def write(path, logged):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_parts_are_whole_episodes_and_together_the_log(tmp_path, kind):
+def test_a_streams_parts_are_whole_episodes_and_together_the_log(tmp_path, kind):
     whole = datasets.Episodes.from_arrays(**columns())
     stream = datasets.Stream(path := write(tmp_path / f"log.{kind}", columns()))
     parts = [part.steps for part in stream]
@@ -108,7 +108,7 @@ BUFFERS = {
 
 
 @pytest.mark.parametrize("name", slow_but(list(BUFFERS), "flat"))
-def test_a_disk_gets_every_step_in_just_the_capacity_that_the_summary_asks(tmp_path, name):
+def test_a_stream_fills_disk_storage_in_just_the_capacity_that_its_summary_asks(tmp_path, name):
     stream = datasets.Stream(write(tmp_path / "log.h5", columns()))
     assert (stream.summary()["transitions"], stream.summary()["episodes"]) == (53, 15)
     replay = jxr.Stateful(BUFFERS[name], stream.example, storage=jxr.DiskStorage(tmp_path / "rows"))
@@ -136,7 +136,7 @@ def test_a_stream_that_outgrows_the_buffer_raises_before_a_step_is_displaced(tmp
 
 
 @pytest.mark.parametrize("kind", slow_but(["h5", "npz", "parquet", "minari"], "npz"))
-def test_memory_holds_a_small_share_of_the_data(tmp_path, kind):
+def test_a_stream_holds_only_a_small_share_of_the_data_in_memory(tmp_path, kind):
     logged = columns(rows=8000, width=512, length=40)
     stream = datasets.Stream(write(tmp_path / f"log.{kind}", logged))
     assert stream.example.obs.shape == (512,)  # Its imports do not count.

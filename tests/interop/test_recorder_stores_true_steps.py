@@ -143,7 +143,7 @@ def test_an_example_has_the_spaces_structure_shapes_and_dtypes():
     assert step == jxr.Step(obs, action, "float32()", obs, "bool()", "bool()")
 
 
-def test_mistakes_are_named():
+def test_the_recorder_names_a_bad_argument_or_call():
     env = Counter()
     replay = jxr.Stateful(jxr.TrajectoryBuffer(40, num_envs=4), example(env))
     with pytest.raises(ValueError, match="has num_envs=4, but env has 1"):

@@ -1,4 +1,4 @@
-"""`stack_pad` and `Rollout`."""
+"""`stack_pad` and `Rollout` pad ragged arrays, and keep their values, dtypes and lengths."""
 
 import re
 
@@ -12,7 +12,7 @@ import jaxreplay as jxr
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
-def test_integers_stay_integers_even_beside_an_empty_list():
+def test_stack_pad_keeps_integers_even_beside_an_empty_list():
     result = jxr.stack_pad([[1, 2], [], (3,)], value=-1)
     assert (result.dtype.kind, result.tolist()) == ("i", [[1, 2], [-1, -1], [3, -1]])
     assert jxr.stack_pad([np.uint8([1]), np.uint8([])]).dtype == np.uint8
@@ -20,7 +20,7 @@ def test_integers_stay_integers_even_beside_an_empty_list():
     assert jxr.stack_pad([[1], [2.5]], dtype=np.float16).dtype == np.float16
 
 
-def test_chosen_axes_grow_to_the_longest_or_to_given_lengths():
+def test_stack_pad_grows_chosen_axes_to_the_longest_or_to_given_lengths():
     arrays = [np.ones((1, 2, 3), int), np.full((2, 2, 1), 2)]
     result = jxr.stack_pad(arrays, axes=(0, -1), lengths=(None, 4))
     expected = [
@@ -46,7 +46,7 @@ def test_chosen_axes_grow_to_the_longest_or_to_given_lengths():
         ([], {}, "arrays is empty"),
     ],
 )
-def test_what_cannot_be_stacked_is_named(arrays, options, message):
+def test_stack_pad_names_what_cannot_be_stacked(arrays, options, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         jxr.stack_pad(arrays, **options)
 
@@ -95,6 +95,6 @@ def test_truncation_keeps_the_end_of_a_prompt_and_the_start_of_a_generation():
         ({"reward": [1, 2, 3]}, "reward has shape (3,)"),
     ],
 )
-def test_bad_rollouts_are_named(change, message):
+def test_from_lists_names_a_bad_rollout(change, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         jxr.Rollout.from_lists(**LISTS | change)

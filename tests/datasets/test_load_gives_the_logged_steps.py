@@ -203,14 +203,14 @@ def test_a_file_cut_short_is_called_damaged(write, name):
         datasets.load(path)
 
 
-def test_what_is_no_log_is_told_apart(tmp_path):
+def test_a_path_that_is_no_log_gets_an_error_that_says_why(tmp_path):
     (tmp_path / "notes.h5").write_text("To do")
     for name, message in {"notes.h5": "not an HDF5", "gone.h5": "no such", "": "a folder"}.items():
         with pytest.raises(ValueError, match=message):
             datasets.load(tmp_path / name)
 
 
-def test_nothing_is_unpickled(write, tmp_path):
+def test_load_never_unpickles(write, tmp_path):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "sprung"),)
@@ -307,7 +307,7 @@ def test_a_minari_folder_that_lost_an_episode_gives_the_rest_and_names_it(tmp_pa
         assert len(datasets.load(folder)) == 10
 
 
-def test_own_arrays_may_be_pytrees_and_carry_extras():
+def test_from_arrays_takes_pytrees_and_extras():
     episodes = datasets.Episodes.from_arrays(
         obs={"x": [0.0, 1, 2, 3]},
         action=[5, 6, 7, 8],

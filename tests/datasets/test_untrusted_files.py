@@ -130,7 +130,7 @@ def test_soft_links_are_followed_and_columns_that_are_not_read_may_point_anywher
         ("episode_0/observations", {"episode_1": [0]}, "episode_1 lacks observations"),
     ],
 )
-def test_a_malformed_entry_is_named(name, changes, message):
+def test_a_malformed_hdf5_entry_is_named_in_the_error(name, changes, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         load_hdf5(name, entries(OBS), **changes)
 
@@ -165,7 +165,7 @@ def test_an_npz_member_must_hold_what_its_header_declares(start, message):
 
 
 @pytest.mark.parametrize("suffix", ["h5", "npz"])
-def test_the_best_that_gzip_can_pack_is_within_the_ratio(monkeypatch, suffix):
+def test_the_best_that_gzip_can_pack_is_within_the_size_limit(monkeypatch, suffix):
     monkeypatch.setattr("jaxreplay.datasets._size_limit._BASE_BYTES", 0)
     black = np.zeros((3, 2048, 4096), np.uint8)
     np.savez_compressed("log.npz", observations=black, **TABLE)
@@ -176,7 +176,7 @@ def test_the_best_that_gzip_can_pack_is_within_the_ratio(monkeypatch, suffix):
     assert datasets.load(f"log.{suffix}").steps.obs.shape == black.shape
 
 
-def test_many_names_for_one_array_count_against_the_limit_together(monkeypatch):
+def test_many_names_for_one_array_count_against_the_size_limit_together(monkeypatch):
     def make(file, name):
         array = file.create_dataset("array", data=np.zeros((3, 2**17)), compression="gzip")
         file.update({f"{name}/{i}": array for i in range(100)})
