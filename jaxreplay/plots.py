@@ -99,9 +99,9 @@ def _read_slots(buffer: _AnyBuffer, state: PyTree) -> _Slots:
             "Sharded, but is of type "
             f"{type(buffer).__name__}. For a Stateful, pass .buffer and .state."
         )
-    engine = engine_of(buffer)
-    engine.check(state)
-    table = jax.device_get(engine.members(state).index.table)
+    engine = buffer._engine
+    engine.check_state(state)
+    table = jax.device_get(engine.core_state(state).index.table)
     if not engine.member_axis:
         table = jax.tree.map(lambda leaf: leaf[None], table)
     is_stored, priority, age = _read_tables(table)

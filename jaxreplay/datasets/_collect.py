@@ -11,7 +11,6 @@ from jaxreplay._backend.indexing import gather_fill
 from jaxreplay._base import checks
 from jaxreplay._base.records import Step
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.state import BufferState, SequenceState, TrajectoryState
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host.stateful import Stateful
@@ -149,12 +148,14 @@ def _read_environments(state: TrajectoryState | SequenceState) -> tuple[Step, np
 def _read_rings(state: StateOfBuffer, stores_obs_apart: bool) -> tuple[Step, Array]:
     """Returns the step and the slot at each position of the rings, as [time, num_envs, ...]."""
     rings = state.index.ring
-    slot = rings.at(rings.turns(rings.length))
+    slot = rings.slots_by_age()
     if stores_obs_apart:
         info = rings.read(slot)
-        reads = Reads(slot, (rings.slot(info.row), rings.slot(info.row + 1)), info)
-        return reads.from_storage(state.store, state.obs).steps(), slot
+        reads = Reads(
+            slot, (rings.slot_of(info.obs_index), rings.slot_of(info.obs_index + 1)), info
+        )
+        return reads.from_storage(state.store, state.obs).as_steps(), slot
     steps = state.store.read(slot)
-    is_cut = take(rings.cuts(), slot)
+    is_cut = gather_fill(rings.cuts(), slot)
     is_cut = jnp.expand_dims(is_cut, range(slot.ndim, steps.truncated.ndim))
     return steps._replace(truncated=jnp.logical_or(steps.truncated, is_cut)), slot

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from jaxreplay._base.checks import field_names
+from jaxreplay._base.items import field_names
 from jaxreplay._base.matching import observations_match
 from jaxreplay._base.records import Step
 from jaxreplay._common.pytrees import PyTree

@@ -12,9 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxreplay._base import checks
 from jaxreplay._base.records import Step
-from jaxreplay._base.stats import NAMES, Stats
+from jaxreplay._base.stats import STAT_NAMES, Stats
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.changes import engine_of
 from jaxreplay._buffers.replay import Replay
 from jaxreplay._buffers.sequence import SequenceBuffer
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
@@ -53,7 +52,7 @@ class _Target:
     """The buffer of a `Stateful` that is to be filled. In a `Mixed`, it is one source."""
 
     def __init__(self, replay: Stateful, source: int) -> None:
-        self._adder = adder_of(replay, source)
+        self._adder = replay._adder(source)
         self.buffer = replay.buffer
         source_argument = {}
         if isinstance(self.buffer, Mixed):
@@ -156,8 +155,12 @@ def _plan_adds(
         )
     priorities = None
     if priority is not None:
-        checked = engine_of(buffer).priorities(
-            np.asarray(priority), "priority", (count,), np.array(True)
+        checked = checks.priorities(
+            np.asarray(priority),
+            "priority",
+            (count,),
+            where=np.array(True),
+            signed=buffer.sampler._traits.signed,
         )
         priorities = np.broadcast_to(np.asarray(checked), count)
 
@@ -260,7 +263,7 @@ def _require_all_kept(num_added: int, num_kept: int, get_stats: Callable[[], Sta
     if num_kept == num_added:
         return
     stats = get_stats()
-    losses = {name: int(getattr(stats, name)) for name in NAMES if name != "added"}
+    losses = {name: int(getattr(stats, name)) for name in STAT_NAMES if name != "added"}
     causes = ", ".join(f"{name} is {count:,}" for name, count in losses.items() if count)
     raise ValueError(
         f"The buffer kept {num_kept:,} of {num_added:,} steps: {causes}. "

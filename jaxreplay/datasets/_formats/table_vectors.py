@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay._base.checks import field_names
+from jaxreplay._base.items import field_names
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _columns
 from jaxreplay.datasets._context import ReadContext
