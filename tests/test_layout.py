@@ -29,7 +29,7 @@ def layer(module):
 
 
 def imports(texts):
-    """For each module, those of both packages that it imports."""
+    """Returns what each module imports of both packages, also in functions or only for types."""
 
     def resolve(name):
         return next(filter(texts.__contains__, (name, f"{name}.__init__")), None)
@@ -42,7 +42,7 @@ def imports(texts):
                 assert not node.level, "Imports are absolute."
                 for alias in node.names:
                     yield resolve(f"{node.module}.{alias.name}") or resolve(node.module)
-            elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            else:
                 yield from named(ast.iter_child_nodes(node))
 
     return {name: set(named(ast.parse(text).body)) - {None} for name, text in texts.items()}
@@ -67,6 +67,13 @@ def wrong_imports(texts):
 
 def test_each_folder_imports_only_from_earlier_ones_and_agents_and_adapters_only_public_names():
     assert wrong_imports(sources()) == []
+
+
+def test_a_cycle_is_found_even_if_one_of_its_imports_is_only_for_types():
+    texts = sources()
+    texts["jaxreplay._buffers.core"] += "if TYPE_CHECKING:\n    import jaxreplay._buffers.engine"
+    with pytest.raises(graphlib.CycleError):
+        wrong_imports(texts)
 
 
 def test_one_module_asks_for_the_version_of_jax():

@@ -154,6 +154,6 @@ def test_a_program_that_cannot_be_read_does_not_pass(text):
         assert_in_place(lambda array: array, jnp.zeros(8))
 
 
-def test_nor_does_one_that_lacks_the_array():
+def test_a_program_that_lacks_the_watched_array_does_not_pass():
     with pytest.raises(RuntimeError, match="no parameter for b"):
         find_copies(Program(copied_to(FAST)), {1: "b"})

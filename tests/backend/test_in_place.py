@@ -85,13 +85,13 @@ def test_add_sample_update_and_pop_leave_the_store_in_place(name):
 @pytest.mark.parametrize(
     "name", slow_but(["uniform", "prioritized", "shuffle", "top_k"], "prioritized")
 )
-def test_so_they_do_under_vmap_with_a_mask_for_each_instance(name):
+def test_the_store_stays_in_place_under_vmap_with_a_mask_for_each_instance(name):
     loop = jax.vmap(every_method(PRESETS[name]), in_axes=(0, None, 0))
     assert_in_place(loop, empty(PRESETS[name], 3), ITEMS, jnp.stack([MASK, ~MASK, MASK]))
 
 
 @pytest.mark.slow
-def test_so_they_do_in_buckets():
+def test_the_store_stays_in_place_in_buckets():
     buffer = jxr.Bucketed(jxr.shuffle(CAPACITY), 3)
     assert_in_place(every_method(buffer, bucket=jnp.int32(1)), empty(buffer), ITEMS, MASK)
 
@@ -104,7 +104,7 @@ def test_so_they_do_in_buckets():
     + [("fifo", drain), ("shuffle", drain)]
     + [pytest.param(name, drain, marks=pytest.mark.slow) for name in list(PRESETS)[4:]],
 )
-def test_no_tree_ring_or_table_is_copied_either(name, step):
+def test_no_tree_ring_or_table_is_copied(name, step):
     buffer = PRESETS[name]
     loop = jax.jit(scanned(lambda *args: step(buffer, *args)), donate_argnums=0)
     memory = loop.lower(empty(buffer), ITEMS, MASK).compile().memory_analysis()

@@ -18,7 +18,7 @@ print(groups.contents(state).trim().data.tolist())
 
 
 @pytest.mark.slow
-def test_loops_of_unknown_length_still_run(tmp_path):
+def test_loops_of_unknown_length_run_in_a_program_from_the_cache(tmp_path):
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     for _ in range(2):

@@ -61,7 +61,7 @@ def test_a_missing_field_or_a_list_of_items_is_explained():
         buffer.add(state, [EXAMPLE, EXAMPLE])
 
 
-def test_python_scalars_lists_and_float64_are_welcome():
+def test_python_scalars_lists_and_float64_are_accepted():
     buffer = jxr.uniform(4)
     state = buffer.add(buffer.init(EXAMPLE), GOOD)
     state = buffer.add(state, {"obs": [1, 2.5, np.inf], "action": 255, "done": 1})

@@ -21,6 +21,6 @@ def test_no_two_parts_have_equal_structures():
     assert not alike(*(jxr.Buffer(4, sampler=s, overflow=o) for s in samplers for o in rules))
 
 
-def test_nor_have_two_agents_on_one_network():
+def test_two_agents_on_one_network_have_different_structures():
     actor = agents.Actor(low=(-1.0,), high=(1.0,))
     assert not alike(agents.IQL(actor), agents.TD3BC(actor), agents.BC(actor))

@@ -93,9 +93,16 @@ def test_any_sequence_of_calls_keeps_the_laws(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
+@pytest.mark.parametrize("kind", ["prioritized-unique-stale", "fifo-twice"])
+def test_any_sequence_of_calls_keeps_the_laws_with_all_optimizations(kind):
+    check_machine(lambda: Laws(*KINDS[kind]))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["prioritized", "shuffle", "top_k", "reservoir", "one-slot", "bucketed", "epochs"]
 )
-def test_so_it_does_with_the_code_and_the_scatters_of_a_gpu(kind):
+def test_any_sequence_of_calls_keeps_the_laws_with_the_code_of_a_gpu(kind):
     with as_if_on("cuda"):
         check_machine(lambda: Laws(*KINDS[kind]))

@@ -212,7 +212,13 @@ def test_each_draw_is_a_true_window_and_each_true_window_can_be_drawn(kind):
 
 
 @pytest.mark.slow
-def test_so_it_is_with_the_code_and_the_scatters_of_a_gpu():
+@pytest.mark.optimized
+def test_exactly_the_true_windows_are_drawn_with_all_optimizations():
+    check("least-used")
+
+
+@pytest.mark.slow
+def test_exactly_the_true_windows_are_drawn_with_the_code_of_a_gpu():
     with as_if_on("cuda"):
         check("least-used")
 
@@ -222,7 +228,7 @@ def test_so_it_is_with_the_code_and_the_scatters_of_a_gpu():
     [(jxr.Highest(), {2}), (jxr.Lowest(), {0}), (jxr.Weighted(by_age), {1, 2})],
     ids=lambda value: type(value).__name__,
 )
-def test_the_other_samplers_choose_among_whole_windows_too(sampler, expected):
+def test_ordered_and_weighted_samplers_choose_only_among_complete_windows(sampler, expected):
     buffer = jxr.SequenceBuffer(8, length=3, sampler=sampler)
     state = buffer.add(buffer.init(0), np.arange(5)[:, None], priority=np.arange(5.0)[:, None])
     batch = buffer.sample(state, KEY, 64 if len(expected) > 1 else 1)

@@ -107,7 +107,7 @@ def test_strict_dtype_promotion_changes_nothing(kind):
     assert strict == every_method(KINDS[kind]())
 
 
-def test_nor_does_it_for_a_mix_a_tree_or_stateful():
+def test_strict_dtype_promotion_changes_nothing_for_a_mix_a_tree_or_stateful():
     with jax.numpy_dtype_promotion("strict"):
         replay, tree = jxr.Stateful(jxr.uniform(4), 0), jxr.SegmentTree(3)
         replay.add(7)

@@ -91,7 +91,7 @@ def test_a_sharded_batch_is_split_along_its_last_axis_and_updates_priorities(loc
         ((2**16, 2**16), "at most 2147483647 rows"),
     ],
 )
-def test_a_bad_shape_is_named(n, message):
+def test_a_bad_sample_shape_is_named(n, message):
     with pytest.raises(ValueError, match=message):
         WEIGHTED.sample(WEIGHTED.init(0), KEY, n)
 

@@ -127,7 +127,7 @@ def test_observations_are_compared_whole_and_nan_is_itself():
     assert data.next_obs["pose"][:, 1].tolist() == [2, 2]
 
 
-def test_the_beat_of_an_endless_episode_holds_long_after_the_ring_wraps():
+def test_the_period_of_an_endless_episode_holds_long_after_the_ring_wraps():
     buffer = jxr.TrajectoryBuffer(12, view=jxr.Sequences(2, period=5))
     state = play(buffer, episode(0, 103))
     assert buffer.contents(state).trim().data.obs[:, 0].tolist() == [95, 100]
@@ -221,7 +221,7 @@ def test_frames_of_episodes_of_100_steps_take_at_most_1_1_frames_a_step(history)
     assert buffer.nbytes(EXAMPLE._replace(obs=frame, next_obs=frame)) <= 1.1 * 1000 * frame.nbytes
 
 
-def test_such_episodes_fill_all_but_one_slot_in_101():
+def test_episodes_of_100_steps_fill_all_but_one_slot_in_101():
     buffer = jxr.TrajectoryBuffer(1010)
     steps = chunk([step for i in range(10) for step in episode(1000 * i, 100, "terminated")])
     assert buffer.size(buffer.add(buffer.init(EXAMPLE), steps)) == 1000
@@ -370,7 +370,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_a_mistake_is_named(message):
+def test_a_misused_trajectory_buffer_names_the_mistake(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message]()
 

@@ -236,9 +236,15 @@ def test_each_draw_is_a_true_window_and_each_true_window_can_be_drawn(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["n-step-zeros-prioritized", "final-prioritized"])
-def test_so_it_is_with_the_code_and_the_scatters_of_a_gpu(kind):
+def test_exactly_the_true_windows_are_drawn_with_the_code_of_a_gpu(kind):
     with as_if_on("cuda"):
         check(kind)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_exactly_the_true_windows_are_drawn_with_all_optimizations():
+    check("n-step-zeros-prioritized")
 
 
 LONG = {
@@ -250,7 +256,9 @@ LONG = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", LONG)
-def test_and_where_an_add_revises_only_the_steps_that_change(kind, monkeypatch):
+def test_exactly_the_true_windows_are_drawn_where_an_add_revises_only_the_changed_steps(
+    kind, monkeypatch
+):
     monkeypatch.setattr("jaxreplay._index.step_rings._PROBES", 2)
     monkeypatch.setattr("jaxreplay._index.step_rings._FEW_STEPS", 0)
     monkeypatch.setattr("jaxreplay._buffers.trajectory_core._MIN_REVISION_BLOCK", 1)

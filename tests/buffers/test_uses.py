@@ -21,7 +21,7 @@ def test_over_a_deep_tree_every_item_is_taken_once_before_any_twice():
     assert counts(buffer.stats(state)) == {"added": 5000, "popped": 5000}
 
 
-def test_each_level_is_drawn_from_uniformly():
+def test_items_with_equally_many_uses_are_drawn_uniformly():
     buffer = jxr.Buffer(40, sampler=jxr.LeastUsed())
     state, _ = buffer.take(filled(buffer, range(40)), None, 37, by=jxr.Oldest())
     drawn = np.asarray(jax.vmap(lambda key: buffer.take(state, key, 5)[1].data)(keys(6000)))

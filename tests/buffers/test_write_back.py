@@ -155,7 +155,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_a_mistake_is_named_and_changes_nothing(message):
+def test_a_bad_write_back_names_the_mistake_and_changes_nothing(message):
     replay = jxr.Stateful(WINDOWS, STEP)
     replay.state = state = episode(WINDOWS)
     with pytest.raises(ValueError, match=message):

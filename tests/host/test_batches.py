@@ -36,7 +36,7 @@ def holding(buffer, n, **options):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_they_are_the_draws_of_sample_and_lie_on_the_device(prefetch):
+def test_batches_are_the_draws_of_sample_and_lie_on_the_device(prefetch):
     one, other = (holding(jxr.uniform(50), 50, storage=s) for s in (jxr.HostStorage(), None))
     batches = list(itertools.islice(one.batches(4, prefetch=prefetch), 5))
     assert bits(batches) == bits([other.sample(4) for _ in range(5)])
@@ -111,7 +111,7 @@ def test_the_kind_of_key_is_the_one_that_the_buffer_was_made_with():
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 @pytest.mark.parametrize(("how", "times"), [("pop", 1), ("take", 2)])
-def test_they_wait_for_items_and_drain_the_buffer_after_close(how, times, prefetch):
+def test_batches_wait_for_items_and_drain_the_buffer_after_close(how, times, prefetch):
     replay = jxr.Stateful(jxr.fifo(50, max_uses=2), 0, limit=jxr.RateLimit(1, min_size=5))
 
     def produce():
@@ -180,12 +180,12 @@ def test_a_sharded_batch_updates_priorities():
         ({"sharding": "gpu"}, "sharding must be"),
     ],
 )
-def test_a_mistake_is_named_before_the_loop_starts(options, message):
+def test_a_bad_argument_of_batches_is_named_before_the_loop_starts(options, message):
     with pytest.raises(ValueError, match=message):
         jxr.Stateful(jxr.uniform(8), 0).batches(2, **options)
 
 
-def test_the_thread_keeps_64_bits_and_another_that_would_cut_them_is_refused():
+def test_the_prefetch_thread_keeps_64_bits_and_a_thread_without_them_is_refused():
     with enable_x64(True):
         for storage in (None, jxr.HostStorage()):
             replay = jxr.Stateful(jxr.uniform(4), np.int64(0), storage=storage)

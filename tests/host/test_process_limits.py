@@ -28,7 +28,7 @@ class PicklesByItself:
         return multiprocessing.reduction.pickle.dumps(self.value)
 
 
-def test_multiprocessing_refuses_to_send_it():
+def test_multiprocessing_refuses_to_send_a_stateful():
     replay = jxr.Stateful(jxr.fifo(4), 0)
     with pytest.raises(RuntimeError, match="Send rows to that process"):
         ForkingPickler.dumps(replay)

@@ -56,7 +56,7 @@ def test_any_storage_goes_on_from_what_any_other_saved(storages, tmp_path):
     assert jxr.saving.load_extras(tmp_path, {"step": 0}) == {"step": 7}
 
 
-def test_it_loads_what_save_wrote_with_the_saved_hyperparameters(storages, tmp_path):
+def test_stateful_loads_what_save_wrote_with_the_saved_hyperparameters(storages, tmp_path):
     saver = jxr.Bucketed(jxr.roulette(4, temperature=0.01, unique=True, max_staleness=3), 2)
     jxr.save(tmp_path, saver, saver.add(saver.init(0), [1, 2], priority=[0, 1], bucket=1))
     for place in storages:
@@ -106,7 +106,9 @@ def test_a_checkpoint_that_cannot_be_used_overwrites_nothing(fault, tmp_path):
     assert (replay.buffer, go_on(replay)) == (BUFFER, go_on(twin))
 
 
-def test_a_read_that_fails_midway_leaves_it_empty_and_usable(storages, tmp_path, monkeypatch):
+def test_a_load_that_fails_midway_leaves_the_buffer_empty_and_usable(
+    storages, tmp_path, monkeypatch
+):
     def load(source, *args):
         if source.shape[1:] == (300,) and next(blocks):
             raise OSError("The disk failed.")
@@ -124,7 +126,7 @@ def test_a_read_that_fails_midway_leaves_it_empty_and_usable(storages, tmp_path,
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_goes_on_alike_and_apart(clone, storages):
+def test_a_copy_gives_the_same_batches_and_shares_nothing_with_the_original(clone, storages):
     for place in storages[:-1]:
         replay = jxr.Stateful(BUFFER, EXAMPLE, storage=place, limit=jxr.RateLimit(1))
         go_on(replay)

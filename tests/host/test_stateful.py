@@ -1,3 +1,5 @@
+"""`Stateful` serves threads, waits as it is asked to, and changes its state in place."""
+
 import os
 import signal
 import threading
@@ -162,7 +164,7 @@ def test_a_failed_call_changes_nothing(call, error):
     assert set(buffer.sample(64).data.tolist()) == {7, 8}
 
 
-def test_ctrl_c_in_a_loop_of_adds_leaves_it_usable():
+def test_ctrl_c_in_a_loop_of_adds_leaves_the_buffer_usable():
     buffer = jxr.Stateful(jxr.uniform(4), 0)
     for _ in range(3):
         buffer.add(0)
@@ -203,7 +205,7 @@ def test_the_seed_fixes_the_draws_and_each_draw_is_new():
     assert draws(1)[0] != draws(1)[1]
 
 
-def test_it_wraps_buckets_too():
+def test_stateful_serves_the_methods_of_a_bucketed():
     pools = jxr.Stateful(jxr.Bucketed(jxr.fifo(8, unique=True), 2), 0)
     for n in (1, 2, 3):  # The third length is padded.
         pools.add(np.arange(n) + 10 * n, bucket=np.arange(n) % 2)
@@ -244,7 +246,7 @@ def test_a_tighter_limit_on_staleness_or_uses_evicts_at_once():
         (jxr.prioritized(4, alpha=np.ones(2)), r"buffer\.sampler\.alpha must be one number"),
     ],
 )
-def test_a_buffer_that_differs_in_more_is_refused(other, message):
+def test_assigning_a_buffer_that_differs_in_more_than_hyperparameters_is_refused(other, message):
     replay = jxr.Stateful(jxr.prioritized(4), 0)
     with pytest.raises(ValueError, match=message):
         replay.buffer = other

@@ -31,7 +31,7 @@ def filled(**options):
     ],
     ids=["device", "device and disk", "host"],
 )
-def test_it_gives_the_batches_of_the_pure_mix_on_any_storages(storage, tmp_path):
+def test_a_stateful_mix_gives_the_batches_of_the_pure_mix_on_any_storages(storage, tmp_path):
     replay, key = filled(storage=storage(tmp_path)), jax.random.key(0)
     states = MIXED.add(tuple(buffer.init(0) for buffer in MIXED.buffers), np.arange(5))
     states = MIXED.add(states, np.arange(100, 104), source=1)
@@ -84,7 +84,7 @@ def test_a_limit_counts_the_adds_to_every_source():
     assert replay.sample(4, timeout=0).valid.all()
 
 
-def test_it_resumes_with_its_annealed_shares_and_from_the_pure_checkpoint(tmp_path):
+def test_a_stateful_mix_resumes_with_its_annealed_shares_and_from_the_pure_checkpoint(tmp_path):
     replay = filled(storage=(jxr.HostStorage(), None))
     replay.buffer = jxr.Mixed([jxr.prioritized(8, alpha=1), jxr.uniform(6)], shares=[1, 3])
     replay.save(tmp_path / "owned")

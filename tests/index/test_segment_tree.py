@@ -1,3 +1,5 @@
+"""`SegmentTree` agrees with a plain array of weights."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -35,7 +35,7 @@ def test_a_call_that_does_nothing_renews_no_weight(idle):
     assert ROOT.total_weight(idle(filled(LINEAR, range(3), priority=[4, 9, 16]))) == 29
 
 
-def test_only_an_update_or_reweigh_renews_one():
+def test_only_an_update_or_reweigh_renews_a_weight():
     state = filled(LINEAR, range(3), priority=[4, 9, 16])
     state = ROOT.evict(state, lambda item: item == 0)
     state = ROOT.update_priorities(state, ROOT.contents(state).ids[0], 9.0)
@@ -70,7 +70,7 @@ def test_at_another_temperature_only_draws_are_refused(tmp_path):
         assert_weights(COLD, cold, [0, *np.exp([2, 4, 6])])
 
 
-def test_stateful_refuses_to_draw_from_such_a_state_until_it_is_reweighed():
+def test_stateful_refuses_to_draw_at_another_temperature_until_the_state_is_reweighed():
     replay = jxr.Stateful(COLD, 0)
     replay.state = filled(WARM, range(2), priority=[0, 1])
     with pytest.raises(ValueError, match="reweigh"):

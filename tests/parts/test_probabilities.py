@@ -98,7 +98,7 @@ def test_softmax_is_right_among_what_is_left_below_a_far_higher_score():
     assert np.isfinite(batch.importance_weights(1.0)).all()
 
 
-def test_uniform_places_are_even_at_sizes_near_the_limit():
+def test_uniform_integers_are_even_at_sizes_near_the_limit():
     # 2^32 = 5 * stop + stop / 3, so 32 bits alone would favour a third of the places by 20%.
     stop = 3 * 2**28
     place = np.asarray(random.integers(KEY, 300_000, jnp.int32(stop)))

@@ -153,7 +153,9 @@ def test_saving_works_inside_a_notebooks_event_loop_and_from_host_arrays(path):
         (EXAMPLE, BUFFER, "buffer must be a buffer"),
     ],
 )
-def test_a_mismatch_is_named(path, buffer, example, message):
+def test_a_buffer_or_example_that_does_not_match_the_checkpoint_is_named(
+    path, buffer, example, message
+):
     with pytest.raises(ValueError, match=message):
         jxr.load(path, buffer, example)
 

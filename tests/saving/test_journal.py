@@ -248,7 +248,7 @@ def test_a_forked_process_neither_keeps_the_lock_nor_ends_it_nor_writes(path):
     assert printed.split() == ["True", "True", "False"]
 
 
-def test_it_goes_on_while_alpha_is_annealed(path):
+def test_a_journal_goes_on_while_alpha_is_annealed(path):
     write(path, [1], buffer=jxr.prioritized(5, alpha=1))
     write(path, [2], buffer=jxr.prioritized(5, alpha=0.5))
     assert restored(path, jxr.prioritized(5)) == [1, 2]

@@ -49,7 +49,7 @@ def test_a_second_user_is_refused_until_the_first_is_collected(tmp_path):
     assert len(on_disk(path)) == 0
 
 
-def test_its_own_leftovers_are_overwritten_and_other_files_are_not(tmp_path):
+def test_leftover_columns_are_overwritten_and_other_files_are_not(tmp_path):
     (tmp_path / "jaxreplay-rows-0").write_bytes(b"x" * 10**6)
     assert not on_disk(tmp_path).pop(1).data.any()
     (tmp_path / "notes.txt").write_text("mine")
@@ -147,6 +147,6 @@ def in_jit(add):
         ),
     ],
 )
-def test_a_mistake_is_named(call, message):
+def test_a_misused_storage_names_the_mistake(call, message):
     with pytest.raises(ValueError, match=message):
         call()

@@ -37,7 +37,7 @@ CASES += ["pool host", "pool disk", "wheel compressed", "reservoir host", "fifo 
 
 
 @pytest.mark.parametrize("case", slow_but(CASES, "prioritized disk"))
-def test_it_keeps_the_laws(case, tmp_path_factory):
+def test_every_storage_keeps_the_laws(case, tmp_path_factory):
     buffer, kind = case.split()
 
     def wrap(buffer):
@@ -88,7 +88,7 @@ def test_every_view_draws_what_it_draws_from_the_device(view, tmp_path_factory):
 
 
 @pytest.mark.parametrize("wrapper", slow_but(["bucketed", "grouped", "unique buckets"], "bucketed"))
-def test_so_does_every_wrapper(wrapper, tmp_path_factory):
+def test_every_wrapper_draws_what_it_draws_from_the_device(wrapper, tmp_path_factory):
     inner = jxr.prioritized(6, max_uses=2, unique="unique" in wrapper)
     buffer, route, where = jxr.Bucketed(inner, 3), "bucket", {"bucket": 1}
     if wrapper == "grouped":

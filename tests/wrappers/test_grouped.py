@@ -141,7 +141,7 @@ def test_any_sequence_of_calls_keeps_groups_whole(kind):
 
 
 @pytest.mark.slow
-def test_so_it_does_with_the_code_and_the_scatters_of_a_gpu():
+def test_any_sequence_of_calls_keeps_groups_whole_with_the_code_of_a_gpu():
     with as_if_on("cuda"):
         check_machine(lambda: Groups(*KINDS["stale"]))
 
@@ -255,7 +255,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_a_mistake_is_named(message):
+def test_a_misused_grouped_names_the_mistake(message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message](BUFFER.init(0))
 

@@ -113,6 +113,6 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_a_mistake_is_named(states, message):
+def test_a_misused_mix_names_the_mistake(states, message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message](states)

@@ -142,7 +142,7 @@ def test_episodes_that_lost_their_start_or_find_no_room_invent_no_window(envs, c
 
 
 @pytest.mark.slow
-def test_each_shard_deals_its_own_episodes():
+def test_each_shard_redistributes_its_own_episodes():
     mesh = jax.make_mesh((2,), ("data",))
     old, new = (jxr.Sharded(jxr.TrajectoryBuffer(30, num_envs=n), mesh, "data") for n in (2, 3))
     state = episodes_of(old, [[2, 3], [5], [1, 4], [4, 1]])

@@ -303,6 +303,6 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_what_cannot_be_right_is_refused_with_the_reason(state, message):
+def test_what_cannot_be_sharded_is_refused_with_the_reason(state, message):
     with pytest.raises(ValueError, match=message):
         MISTAKES[message](state)

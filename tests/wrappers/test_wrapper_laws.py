@@ -200,5 +200,5 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", slow_but(KINDS, "mixed"))
-def test_any_sequence_of_calls_keeps_the_laws(kind):
+def test_any_sequence_of_calls_on_a_wrapper_keeps_the_laws(kind):
     check_machine(KINDS[kind])

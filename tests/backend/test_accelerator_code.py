@@ -92,7 +92,7 @@ def test_a_tpus_code_gives_a_cpus_bits_on_tiled_arrays(buffer):
     assert bits(theirs) == bits(jax.jit(run)())
 
 
-def test_the_stand_in_for_an_accelerator_has_its_habits():
+def test_the_imitated_accelerator_takes_its_branches_and_scatters_in_reverse():
     with as_if_on("cuda"):
         index, rows = jnp.array([1, 1]), jnp.array([5, 6])
         assert jax.jit(lambda x: x.at[index].set(rows))(jnp.zeros(2, int)).tolist() == [0, 5]

@@ -1,4 +1,4 @@
-"""Faults that users report of other replay libraries."""
+"""Buffers have none of the faults that users report of other replay libraries."""
 
 import jax
 import jax.numpy as jnp

@@ -40,14 +40,14 @@ def _with_scale(monkeypatch):
     monkeypatch.setattr(jxr.Stateful, "scale", owning, raising=False)
 
 
-def test_through_buckets():
+def test_a_new_method_reaches_each_bucket():
     buffer = jxr.Bucketed(jxr.fifo(2), 2)
     state, receipt = buffer.offer(buffer.init(0), [1, 2, 3, 4], bucket=[0, 0, 0, 1])
     state = jax.jit(buffer.scale)(state, receipt.ids, jnp.array([0, 10, 100, -1]))
     assert [held(buffer, state, bucket=i) for i in (0, 1)] == [[20, 300], [-4]]
 
 
-def test_through_a_mix():
+def test_a_new_method_reaches_each_source_of_a_mix():
     mixed = jxr.Mixed([jxr.uniform(4), jxr.prioritized(3)])
     states = filled(mixed.buffers[0], [1]), filled(mixed.buffers[1], [2])
     batch = mixed.sample(states, KEY, 2)
@@ -56,7 +56,7 @@ def test_through_a_mix():
 
 
 @pytest.mark.parametrize("n", [3, 4])  # Only 4 ids divide among the shards.
-def test_through_shards(n):
+def test_a_new_method_reaches_each_shard(n):
     buffer = jxr.Sharded(jxr.uniform(2), jax.make_mesh((2,), ("data",)), "data")
     state, receipt = buffer.offer(buffer.init(0), np.arange(1, 5))
     ids = jax.device_get(receipt.ids)[::-1][:n]
@@ -65,7 +65,7 @@ def test_through_shards(n):
 
 
 @pytest.mark.parametrize("where", [{}, {"bucket": 1}])
-def test_through_stateful_at_any_length(where):
+def test_a_new_method_works_through_stateful_at_any_length(where):
     replay = jxr.Stateful(jxr.Bucketed(jxr.fifo(3), 2) if where else jxr.fifo(3), 0)
     ids = replay.offer([1, 1, 1], **where).ids
     for n in (1, 2, 3):  # The third length is padded.
