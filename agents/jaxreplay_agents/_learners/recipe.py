@@ -15,7 +15,7 @@ _LEARNING_RATE_ON_IMAGES = 3e-4
 
 
 class Recipe(NamedTuple):
-    """The agent and the hyperparameters of a command's run. docs/agents.md lists them."""
+    """The agent and the hyperparameters of a command's run. docs/agents.md has the main ones."""
 
     title: str
     agent: Agent

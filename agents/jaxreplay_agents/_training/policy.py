@@ -1,4 +1,4 @@
-"""Trained policies and their file, whose format is described in docs/agents.md."""
+"""Trained policies and their file, whose format is described in docs/formats.md."""
 
 import dataclasses
 import json

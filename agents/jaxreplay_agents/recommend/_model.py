@@ -1,4 +1,4 @@
-"""What training leaves behind, and its file, whose format is described in docs/recommender.md."""
+"""What training leaves behind, and its file, whose format is described in docs/formats.md."""
 
 import dataclasses
 from pathlib import Path

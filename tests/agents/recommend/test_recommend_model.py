@@ -185,7 +185,7 @@ def test_the_report_is_on_later_rows_and_knows_each_policys_reward(log):
 
 
 def documented_values(items, rewards, labels, numbers, path=FORMAT_1):
-    """docs/recommender.md's account of the file, for a history of 3. None is an unseen item."""
+    """docs/formats.md's account of the file, for a history of 3. None is an unseen item."""
     with np.load(path) as file:
         p = {"trust": 1, "item_priors": 0, "item_shares": np.zeros(3), "reward_centre": 0}
         p |= {name.removeprefix("params/"): file[name] for name in file}
