@@ -52,7 +52,7 @@ class GroupedStats(Stats):
 
 STAT_NAMES = tuple(field.name for field in dataclasses.fields(Stats))  # Files keep this order.
 
-# A state keeps these counters in one vector, so that one kernel updates them all. Only a trajectory
+# A state keeps these counters in one vector, so that one write updates them all. Only a trajectory
 # buffer counts `cuts`. Only a `Buffer` counts `rewrites`: the calls of `update_items`, by which a
 # journal knows that stored items may have changed.
 OWN_COUNTERS = "cuts", "rewrites"

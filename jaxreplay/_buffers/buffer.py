@@ -1,4 +1,8 @@
-"""`Buffer`: a store of independent items."""
+"""`Buffer`: a store of independent items.
+
+A *row* is what is offered to `add`. Once it is stored, it is an *item*, and lies in a numbered
+*slot*. `add` and `sample` are in `replay.Replay`, and `BufferCore` does their work.
+"""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field

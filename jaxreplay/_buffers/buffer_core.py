@@ -6,6 +6,9 @@
 2. `_filter_rows` refuses the invalid and the stale rows.
 3. `_insert` refuses duplicates, has the overflow rule choose slots, and enters those in the index.
 4. The storage writes the items to those slots.
+
+With `unique` or `DropLowest`, 3 and 4 run for one block of rows after the other. A block is one row
+on a CPU, and up to 512 on an accelerator or with the items on the host.
 """
 
 from dataclasses import dataclass
@@ -44,7 +47,7 @@ class Candidates(NamedTuple):
     """The rows of an add, after every test that does not depend on the rows before them."""
 
     entries: NewEntries
-    keys: PyTree | None  # Under `unique`, what tells duplicates apart. Each field is [n, ...].
+    unique_keys: PyTree | None  # [n, ...]; under `unique`, what tells duplicates apart.
     heads: Array | None  # int32[n]; under `unique`, each key's list in the hash table.
 
 
@@ -68,8 +71,8 @@ class BufferCore(Core[BufferState]):
     ) -> tuple[BufferState, Receipt]:
         num_rows = count_items(rows.items, state.item_spec)
         rows, fits = cast_rows(rows, state.item_spec)
-        keys = self._keys_of(state, rows.items)
-        index, candidates = self._filter_rows(state.index, rows.without_items(), fits, keys)
+        unique_keys = self._keys_of(state, rows.items)
+        index, candidates = self._filter_rows(state.index, rows.without_items(), fits, unique_keys)
         state = state.replace(index=index)
 
         def store_block(
@@ -79,7 +82,7 @@ class BufferCore(Core[BufferState]):
             return self._store(state, items, candidates, is_real, key)
 
         if self._compares_rows:
-            scan = None if state.store.traceable else state.store.scan
+            scan = None if state.store.traceable else state.store.scan  # None is `lax.scan`.
             state, receipt = scan_in_blocks(store_block, state, (rows.items, candidates), scan)
         else:
             state, receipt = store_block(state, (rows.items, candidates), is_real=True)
@@ -92,18 +95,18 @@ class BufferCore(Core[BufferState]):
 
     @compiled(donate="index")
     def _filter_rows(
-        self, index: Index[Ring], rows: Rows, fits: Array, keys: PyTree | None
+        self, index: Index[Ring], rows: Rows, fits: Array, unique_keys: PyTree | None
     ) -> tuple[Index[Ring], Candidates]:
-        """Returns the index with the invalid and the stale rows counted, and the other rows."""
+        """Counts the invalid and the stale rows. Returns all rows, with those not `wanted`."""
         validated = validate_rows(self.sampler, index, rows, fits)
         is_stale = self.rules.is_stale(validated.version, index.version)
         table = index.table.increment(
             refused_invalid=validated.num_invalid,
             refused_stale=count(validated.usable & is_stale),
         )
-        heads = None if keys is None else heads_of(keys, capacity=self.capacity)
+        heads = None if unique_keys is None else heads_of(unique_keys, capacity=self.capacity)
         entries = NewEntries(validated.usable & ~is_stale, validated.priority, validated.version)
-        return index.replace(table=table), Candidates(entries, keys, heads)
+        return index.replace(table=table), Candidates(entries, unique_keys, heads)
 
     def _store(
         self,
@@ -116,9 +119,9 @@ class BufferCore(Core[BufferState]):
         """Inserts candidates in the index, and writes their items. Padding is not `is_real`."""
         found = None
         if self.rules.unique:
-            found = find_slots(state, candidates.keys, candidates.heads)
+            found = find_slots(state, candidates.unique_keys, candidates.heads)
         index, slot, receipt = self._insert(state.index, candidates, is_real, found, key)
-        keys = None if state.keys is None else state.keys.write(slot, candidates.keys)
+        keys = None if state.keys is None else state.keys.write(slot, candidates.unique_keys)
         return BufferState(state.store.write(slot, items), keys, index), receipt
 
     @compiled(donate="index")
@@ -136,15 +139,16 @@ class BufferCore(Core[BufferState]):
             found: Under `unique`, the slot that already holds each row's key, or `no_slot`.
         """
         rows = candidates.entries._replace(wanted=candidates.entries.wanted & is_real)
-        goes_to_tail = isinstance(self.rules.overflow, DropOldest | Reject) and found is None
-        if goes_to_tail:
+        if isinstance(self.rules.overflow, DropOldest | Reject) and not self.rules.unique:
             overwrites = not self.rules.rejects
             table, ring, inserted = insert_at_tail(
                 index.table, self.tree_specs, index.ring, rows, overwrites=overwrites
             )
             index = index.replace(table=table, ring=ring)
         else:
-            index, inserted = self._place_and_insert(index, rows, candidates.keys, found, key)
+            index, inserted = self._place_and_insert(
+                index, rows, candidates.unique_keys, found, key
+            )
         if index.hashes is not None and candidates.heads is not None:
             index = index.replace(hashes=index.hashes.move(inserted.target, candidates.heads))
         return index, inserted.target, make_receipt(inserted.accepted, inserted.ids)
@@ -153,7 +157,7 @@ class BufferCore(Core[BufferState]):
         self,
         index: Index[Ring],
         rows: NewEntries,
-        keys: PyTree | None,
+        unique_keys: PyTree | None,
         found: Array | None,
         key: Array | None,
     ) -> tuple[Index[Ring], Inserted]:
@@ -161,7 +165,7 @@ class BufferCore(Core[BufferState]):
         place = self.rules.overflow._placer(index.table, index.ring, rows.priority, key)
         is_new = rows.wanted
         if found is not None:
-            is_new = non_duplicates(keys, found, self.no_slot, rows.wanted, place)
+            is_new = non_duplicates(unique_keys, found, self.no_slot, rows.wanted, place)
         placement = place(is_new)
         num_free = self.capacity - index.ring.size
         new_rows = rows._replace(wanted=is_new)

@@ -120,12 +120,12 @@ def _set_version(core: Core, index: Index, _: None, version: Array) -> Index:
     return evict_marked(core, index, is_stale)
 
 
-def enforce_limits() -> Change:
-    """Returns the change that evicts what a state holds only because its limits were looser."""
-    return Change(_enforce_limits, None)
+def evict_expired() -> Change:
+    """Returns the change that evicts what a state holds under a looser `Rules.expiry`."""
+    return Change(_evict_expired, None)
 
 
-def _enforce_limits(core: Core, index: Index, _: None) -> Index:
+def _evict_expired(core: Core, index: Index, _: None) -> Index:
     entries = index.table.read()
     is_stale = core.rules.is_stale(entries.version, index.version)
     return evict_marked(core, index, is_stale | core.rules.reached_max_uses(entries.uses))

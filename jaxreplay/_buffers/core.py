@@ -84,7 +84,7 @@ class Core(abc.ABC, Generic[S]):
         n: int,
         replace: bool,
     ) -> PlannedBatch:
-        sampler = by or self.own_sampler
+        sampler = by or self.effective_sampler
         pool = self.pool(index, by)
         draw = sampler._draw(pool, key, n) if replace else sampler._draw_distinct(pool, key, n).draw
         if wanted is not None:
@@ -96,7 +96,7 @@ class Core(abc.ABC, Generic[S]):
 
     def pool(self, index: Index, by: Sampler | None = None) -> Pool:
         """Returns what a sampler draws from. The table keeps a tree only for the buffer's own."""
-        nodes = index.table.trees.get(self.own_sampler._name) if by is None else None
+        nodes = index.table.trees.get(self.effective_sampler._name) if by is None else None
         return Pool(index.table, self.order(index), nodes)
 
     def plan_batch(self, index: Index, draw: Draw, key: Array | None = None) -> PlannedBatch:
@@ -155,11 +155,11 @@ class Core(abc.ABC, Generic[S]):
     @operation()
     def can_sample(self, state: S, n: Values) -> Array:
         has_enough = state.index.ring.size >= n
-        return has_enough & self.own_sampler._can_draw(self.pool(state.index))
+        return has_enough & self.effective_sampler._can_draw(self.pool(state.index))
 
     @operation()
     def total_weight(self, state: S) -> Array:
-        return self.own_sampler._total_weight(self.pool(state.index))
+        return self.effective_sampler._total_weight(self.pool(state.index))
 
     @operation()
     def stats(self, state: S) -> Stats:
@@ -238,7 +238,7 @@ class Core(abc.ABC, Generic[S]):
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        return self.own_sampler, self.rules.overflow
+        return self.effective_sampler, self.rules.overflow
 
     @property
     def tree_specs(self) -> TreeSpecs:
@@ -277,7 +277,7 @@ class Core(abc.ABC, Generic[S]):
 
     @abc.abstractmethod
     def check_rows(self, state: S, rows: Rows) -> tuple[Rows, Shape]:
-        """Returns the checked arguments of an add, and the shape along which they may be padded."""
+        """Returns an add's checked arguments, and the shape along which `Stateful` may pad them."""
 
     @abc.abstractmethod
     def offer(self, state: S, rows: Rows, key: Array | None) -> tuple[S, Receipt]:
@@ -285,7 +285,7 @@ class Core(abc.ABC, Generic[S]):
 
     @abc.abstractmethod
     def order(self, index: Index) -> Order:
-        """Returns what numbers the slots that can be drawn."""
+        """Returns the numbering of the drawable slots."""
 
     @abc.abstractmethod
     def slots_to_fetch(self, index: Index, draw: Draw, key: Array | None) -> PyTree:
@@ -296,7 +296,7 @@ class Core(abc.ABC, Generic[S]):
         """Returns a batch's data, given its `slots_to_fetch`."""
 
     @property
-    def own_sampler(self) -> Sampler:
+    def effective_sampler(self) -> Sampler:
         """The sampler that really draws, which may stand in for `sampler`."""
         return self.sampler
 

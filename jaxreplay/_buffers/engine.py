@@ -3,9 +3,10 @@
 Every method of a public class is a promise to users. So those classes only check their arguments,
 and pass them on to an engine, which is also what `Stateful` and saving work with.
 
-- `Engine` serves one core. A plain buffer's is just that. A wrapper's is a subclass, which says
-  where the core's state lies within its own, and overrides the methods that it does differently.
-- `Router` is the part of that which also suits `Mixed`, whose cores differ from each other.
+- `Engine` serves one core. For a plain buffer it only forwards, so read `core.py` next.
+- A wrapper's engine is a subclass of it. That says where the core's state lies within its own, and
+  overrides the methods that it does differently.
+- `Router` is the part of `Engine` that also suits `Mixed`, whose cores differ from each other.
 """
 
 import abc
@@ -191,7 +192,7 @@ class Engine(Router[S]):
         self.core.check_state(self.core_state(state), stack_shape)
 
     def check_rows(self, state: S, rows: Rows) -> tuple[Rows, Shape]:
-        """Returns the checked arguments of an add, and the shape along which they may be padded."""
+        """Returns an add's checked arguments, and the shape along which `Stateful` may pad them."""
         return self.core.check_rows(self.core_state(state), rows)
 
     def check_queries(

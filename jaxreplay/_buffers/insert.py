@@ -55,7 +55,7 @@ def insert_placed(
 def insert_at_tail(
     table: SlotTable, specs: TreeSpecs, ring: Ring, rows: NewEntries, *, overwrites: bool
 ) -> tuple[SlotTable, Ring, Inserted]:
-    """Places rows at the ring's tail and inserts them, which on a CPU is one kernel.
+    """Places rows at the ring's tail and inserts them, which on a CPU is one native kernel.
 
     A full ring refuses them, or drops its oldest items if it `overwrites`. `_insert_at_tail_in_jax`
     shows what the kernel does.
@@ -64,6 +64,7 @@ def insert_at_tail(
     slots = array_spec(shape, jnp.int32)
     words = array_spec(shape, jnp.uint32)
     counters = [counter_index(name) for name in ("added", "displaced", "refused_full")]
+    # These only order the write after the trees' last one, so that XLA need not copy the entries.
     tree_tops = {name: Nodes((), nodes.crown) for name, nodes in table.trees.items()}
     packed, counts, extent, inserted = run_kernel(
         "append",
@@ -74,7 +75,7 @@ def insert_at_tail(
         results=[Inserted(array_spec(shape, bool), Ids(slots, Count(words, words)), slots)],
     )
     table = dataclasses.replace(table, entries=packed, counts=counts)
-    # The kernel knows nothing of uses and trees.
+    # The kernel writes no uses and no trees.
     hidden = jnp.zeros_like(rows.wanted)
     entries = Entries(inserted.ids.serial, rows.priority, rows.version, hidden)
     table = table.write_uses_and_leaves(specs, inserted.target, entries)
@@ -92,8 +93,7 @@ def _insert_at_tail_in_jax(
     rows: NewEntries,
     tree_tops: dict[str, Nodes],
 ) -> tuple[Array, Count, Array, Inserted]:
-    # This table has only what the kernel is given. Its write waits for the tops of the trees, as
-    # every write to the entries does, and with no specs it leaves the trees alone.
+    # This table has only what the kernel is given. With no specs, it leaves the trees alone.
     unused_max_priority = jnp.float32(1)
     table = SlotTable(packed, tree_tops, unused_max_priority, counts, capacity)
     ring = Ring(slots, None, extent, is_permuted, capacity)

@@ -1,7 +1,7 @@
 """Operations: the methods that take a whole state, and run in one of three modes.
 
-An operation is written once. It is compiled steps on the index, which give slots, between reads
-and writes of the storage at those slots. The state's storage decides how it runs:
+An operation is written once. It alternates between compiled work on the index, which gives slots,
+and reads or writes of the storage at those slots. The state's storage decides how it runs:
 
 | Mode     | The storage is                | The operation                                       |
 |----------|-------------------------------|-----------------------------------------------------|
@@ -9,14 +9,14 @@ and writes of the storage at those slots. The state's storage decides how it run
 | Planned  | A stand-in for one on the     | Is one program that touches no item. A sample gives |
 |          | host: `PlaceholderStorage` or | a `PlannedBatch`, and an add lists its writes. The  |
 |          | `StagedStorage`               | host then reads or writes those rows.               |
-| Stepwise | On the host: `ColumnStorage`  | Runs in Python. Each step on the index is a program |
-|          | or `StackedStorage`           | of its own, and the storage works between them.     |
+| Stepwise | On the host: `ColumnStorage`  | Runs in Python. Each piece of work on the index is  |
+|          | or `StackedStorage`           | a program, and the storage works between those.     |
 
 The pure methods always run compiled. `Stateful` uses the other two for items on the host: planned
 where it can, and stepwise where items must move midway, as in an add with `unique`.
 
-This is why a step on the index has its own `@compiled`, and donates the index. Within a larger
-program, neither has any effect.
+This is why each method that works on the index has its own `@compiled`, and why those of an add
+donate the index. Within a larger program, neither has any effect.
 """
 
 import functools

@@ -1,6 +1,7 @@
 """The public methods that the buffers share with each other, and with most wrappers.
 
-Each one checks its arguments in Python, and then calls the buffer's engine.
+Each one checks its arguments in Python, and then calls the buffer's *engine* (`engine.py`). That
+passes the call on to the *core* (`core.py`), which does the work.
 """
 
 import abc
@@ -101,7 +102,7 @@ class SupportsWindows(SupportsUpdate):
 
 @named_scopes
 class Replay(SupportsUpdate, Generic[S]):
-    """The methods of a buffer that has one core, and needs no bucket to be named."""
+    """`init`, `add`, `sample` and the other methods that every plain buffer has."""
 
     @property
     @abc.abstractmethod
@@ -131,6 +132,9 @@ class Replay(SupportsUpdate, Generic[S]):
     ) -> S:
         """Returns the state with one item or a batch added, as if its rows came one at a time.
 
+        A bad Python or NumPy value, such as a NaN priority, raises. If it is a JAX value, its row
+        is refused instead: see `offer` and `stats`.
+
         Args:
             items: One item, or fields of shape [batch, ...]. A `SequenceBuffer` takes [num_envs,
                 ...] or [time, num_envs, ...]. A `Sharded` splits the batch or the environments
@@ -138,7 +142,7 @@ class Replay(SupportsUpdate, Generic[S]):
             mask: Rows where it is false are skipped. `mask`, `priority` and `version` are scalars
                 or have one value per row.
             priority: Required with `DropLowest`, `Softmax`, `Highest` and `Lowest`. Otherwise it
-                defaults to the largest priority seen so far, and at least 1.
+                defaults to the largest priority ever stored, and at least 1.
             version: The policy version. Defaults to a `Rollout`'s `generation_step`, and for any
                 other item to the current version.
             key: Only `Reservoir` needs it.
@@ -273,7 +277,7 @@ class SupportsPop(SupportsTake[S]):
         return check_and_find(checked_engine(self, state), state, items, keys)
 
 
-# `Bucketed` has other signatures, and shares these with the classes above.
+# Helpers of the methods above. `Bucketed`, whose signatures differ, calls them too.
 
 
 class _HasEngine(Protocol[E]):

@@ -1,6 +1,7 @@
 """The rows of an add, on their way in: they are checked, then cast, and then validated.
 
-`check_per_row` runs in Python, and raises. The other two run in compiled code, and mark bad rows.
+`check_per_row` runs in Python, and raises for a bad value. `cast_rows` and `validate_rows` run in
+compiled code, and mark the bad rows.
 """
 
 import functools
@@ -38,7 +39,7 @@ class Rows(NamedTuple):
     route: PerRow = None  # The bucket or the group to which a wrapper sends each row.
 
     def without_items(self) -> "Rows":
-        """Returns all that a step on the index needs."""
+        """Returns all that the work on the index needs."""
         return self._replace(items=None)
 
 
@@ -107,7 +108,8 @@ def validate_rows(sampler: Sampler, index: Index, rows: Rows, fits: Array) -> Va
     version = for_each_row(index.version if rows.version is None else rows.version)
     priority = priority.astype(jnp.float32)
     version, is_valid = checks.cast(version, jnp.int32)
-    # The default priority is finite, which is all that a sampler of signed priorities asks.
+    # The check is skipped if the priority is the default, and the sampler asks only that it be
+    # finite.
     if rows.priority is not None or not sampler._traits.signed:
         is_valid &= sampler._accepts(priority, index.table.capacity)
     return ValidatedRows(offered, is_valid & fits, priority, version)

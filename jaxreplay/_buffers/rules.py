@@ -38,8 +38,8 @@ class Rules:
         return self.max_uses is not None
 
     @property
-    def limits(self) -> tuple[Limit, Limit]:
-        """The hyperparameters by which items leave."""
+    def expiry(self) -> tuple[Limit, Limit]:
+        """The two hyperparameters by which items expire."""
         return self.max_staleness, self.max_uses
 
     def reached_max_uses(self, uses: Array | None) -> Array | bool:

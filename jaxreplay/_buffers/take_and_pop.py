@@ -91,7 +91,7 @@ def _draw_and_remove(
     planned, is_given = _all_or_none(core, index, drawn, min_rows, key)
     table = table.free(core.tree_specs, drawn.indices, is_given, staying=cleared)
     table = table.increment(popped=count(is_given))
-    sampler = by or core.own_sampler
+    sampler = by or core.effective_sampler
     ring = sampler._remove_all(index.ring, jnp.where(is_given, drawn.indices, core.no_slot))
     return index.replace(table=table, ring=ring), planned
 
@@ -118,14 +118,14 @@ def _finish_pop(core: Core, index: Index, ids: Ids, by: Sampler | None) -> Index
     is_given = slot < core.no_slot
     table = index.table.free(core.tree_specs, slot, is_given, staying={})
     table = table.increment(popped=count(is_given))
-    sampler = by or core.own_sampler
+    sampler = by or core.effective_sampler
     return index.replace(table=table, ring=sampler._remove_all(index.ring, slot))
 
 
 def _draw_distinct(
     core: Core, index: Index, key: Array | None, by: Sampler | None, n: int
 ) -> DistinctDraw:
-    sampler = by or core.own_sampler
+    sampler = by or core.effective_sampler
     return sampler._draw_distinct(core.pool(index, by), key, n)
 
 
@@ -163,5 +163,5 @@ def _write_uses(
     leaving = jnp.asarray(core.rules.reached_max_uses(uses_if_given))
     table = table.free(core.tree_specs, slot, leaving, staying=leaves)
     table = table.increment(popped=count(leaving))
-    sampler = by or core.own_sampler
+    sampler = by or core.effective_sampler
     return index.replace(table=table, ring=sampler._remove_some(index.ring, slot, leaving))

@@ -84,7 +84,7 @@ class TrajectoryBuffer(SupportsTake[TrajectoryState], SupportsWindows):
         Args:
             mask: Steps where it is false are skipped. `mask`, `priority` and `version` are scalars
                 or have one value per step.
-            priority: As in `Buffer.add`. It belongs to the window that starts at the step.
+            priority: As in `Buffer.add`. It sets how often this step is drawn.
             version: The policy version. Defaults to the current one.
             key: Not used.
         """

@@ -142,7 +142,11 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
     def _revise_long_windows(
         self, table: SlotTable, rings: StepRings, appended: Appended, time: int
     ) -> SlotTable:
-        """Updates the steps that `update_table` left out, at a cost that no window makes grow."""
+        """Updates the old steps that have become drawable, or have stopped being so.
+
+        With long windows, `update_table` handles only the steps that leave. This goes through just
+        those that changed, so its cost does not grow with the window.
+        """
         if not rings.has_long_windows(time):
             return table
         revisions = rings.revisions(appended)
@@ -172,7 +176,7 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
     # Reading.
 
     @property
-    def own_sampler(self) -> Sampler:
+    def effective_sampler(self) -> Sampler:
         if self.sampler._traits.uniform and self.window.period > 1:
             return UniformByTree()
         return self.sampler

@@ -21,8 +21,8 @@ _SIGNALS = sorted(_signal.valid_signals())
 class SignalsHeld:
     """A block in which no signal handler runs. A signal that arrives is handled at its end.
 
-    Nothing is held until all handlers are swapped, nor once the first is being restored. So
-    wherever an exception interrupts this class, a stand-in that is left behind passes signals on.
+    It holds signals only while all handlers are swapped. At other times its stand-in forwards them,
+    so one that an exception leaves behind does no harm.
     """
 
     def __init__(self) -> None:

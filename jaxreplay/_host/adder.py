@@ -41,7 +41,7 @@ class Adder:
         self.source = source
         self._monitor = monitor
         self._state_spec = state_spec
-        self._engine = monitor.state.sources[source]
+        self._engine = monitor.deferred.sources[source]
         self._item_spec = self._engine.item_spec(state_spec)
         _, self._item_structure = flatten(self._item_spec)
         self._encoders = Encoders()
@@ -59,7 +59,7 @@ class Adder:
         monitor = self._monitor
         if timeout is not None or monitor.limit is not None or monitor.closed:
             rows, batch_shape = self._check(Rows(items, mask, priority, version), route)
-            self._add_under_lock(rows, batch_shape, timeout)
+            self._lock_and_add(rows, batch_shape, timeout)
             return
 
         # Arguments like those of an earlier add are checked and copied in a few microseconds.
@@ -70,7 +70,7 @@ class Adder:
             rows, batch_shape = self._check(Rows(items, mask, priority, version), route)
             write = self._as_write(rows)
             if write is None:
-                self._add_under_lock(rows, batch_shape, timeout=None)
+                self._lock_and_add(rows, batch_shape, timeout=None)
                 return
             after_items_and_mask = self._item_structure.num_leaves + 1
             priority_column = None if priority is None else after_items_and_mask
@@ -127,13 +127,13 @@ class Adder:
 
     def _as_write(self, rows: Rows) -> Write | None:
         """Returns a copy of checked rows for the queue, or None if they cannot go there."""
-        if not self._monitor.state.donated.can_defer(rows):
+        if not self._monitor.deferred.donated.can_defer(rows):
             return None
         return writes.of_rows(rows, self._item_spec, self._engine.core.step_shape, self.source)
 
     # Adding under the lock.
 
-    def _add_under_lock(self, rows: Rows, batch_shape: Shape, timeout: float | None) -> None:
+    def _lock_and_add(self, rows: Rows, batch_shape: Shape, timeout: float | None) -> None:
         write = self._as_write(rows)
         if write is None:
             self._when_allowed(functools.partial(self._add_now, rows, batch_shape), rows, timeout)
@@ -144,14 +144,14 @@ class Adder:
         if batch_shape and not self._padder.keeps_length("add", batch_shape[0]):
             rows = rows._replace(mask=np.broadcast_to(rows.mask, batch_shape))
             rows = self._padder.pad("add", rows, batch_shape)
-        return self._monitor.state.add_now(self.source, rows, has_receipt=has_receipt)
+        return self._monitor.deferred.add_now(self.source, rows, has_receipt=has_receipt)
 
     def _when_allowed(self, add: Callable[[], T], rows: Rows, timeout: float | None) -> T:
         """Calls `add` under the lock: at once, or with a limit or a timeout, once it may."""
         monitor = self._monitor
         if timeout is None and monitor.limit is None:
-            with monitor.locked() as state:
-                state.resolve_delivery()
+            with monitor.locked() as deferred:
+                deferred.resolve_delivery()
                 monitor.check_open()
                 result = add()
                 monitor.flow.note_add(num_slots=0)  # Only a limit would need their number.
@@ -177,7 +177,7 @@ class Adder:
         state = self._state_spec
         # Only the rows that finish a group need a slot, and only the state can tell which do.
         if isinstance(self._engine, GroupedEngine):
-            deferred = self._monitor.state
+            deferred = self._monitor.deferred
             deferred.flush()
             state = deferred.donated.state
             rows = deferred.donated.off_other_devices(rows)

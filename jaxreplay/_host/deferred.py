@@ -294,8 +294,8 @@ class DeferredState:
             new = source.core
             if _differ(old.sampler, new.sampler):
                 self.change_now(changes.reweigh(), number)
-            if _differ(old.rules.limits, new.rules.limits):
-                self.change_now(changes.enforce_limits(), number)
+            if _differ(old.rules.expiry, new.rules.expiry):
+                self.change_now(changes.evict_expired(), number)
 
     def replace(self, buffer: AnyBuffer, state: PyTree, keys: Keys) -> None:
         """Goes on with another state, which stays on this device unless it is committed to one."""

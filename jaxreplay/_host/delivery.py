@@ -6,9 +6,9 @@ from jaxreplay._host.writes import Write
 class Delivery:
     """The effects of a draw, which happen only if its caller claims it.
 
-    The caller does so as its very last step, outside the lock. Until then, the next call that needs
-    the state cancels the draw, and its caller, if it is still there, draws again. So an interrupted
-    draw needs no clean-up.
+    The caller does so as its very last step, outside the lock. Until then, any draw, locked write
+    or flush of the queue cancels the draw. Its caller, if it is still there, then draws again. So
+    an interrupted draw needs no clean-up.
 
     A claim and a cancellation may race. Each appends its verdict to a list, which is a single step,
     and the first verdict stands.

@@ -148,7 +148,7 @@ class DonatedState:
         return outcome.result
 
     def write_stepwise(self, call: Call, *args: PyTree) -> Any:
-        """Runs any call from Python. Only its steps on the index are compiled."""
+        """Runs any call from Python. Only its work on the index is compiled."""
         self.check_stores()
         self._slots_to_read.clear()
         state, result = call(self.engine, self.state, *args)

@@ -32,20 +32,20 @@ class _Outcome(NamedTuple):
 class Drawer:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._state = monitor.state
+        self._deferred = monitor.deferred
         self._flow = monitor.flow
-        # For as long as the state is in this epoch, every row of a plain sample is valid.
+        # While the state is in this epoch, each sample by the own sampler has a valid row.
         self._sampleable_epoch: int | None = None
 
     def sample_now(self, request: Request) -> Batch:
         """Returns a sample that has no limit or timeout to wait under."""
         while True:
-            with self._monitor.locked() as state:
-                state.resolve_delivery()
+            with self._monitor.locked() as deferred:
+                deferred.resolve_delivery()
                 batch, num_valid = self._draw(request, min_rows=0)
                 if num_valid == 0:
                     raise RuntimeError(_NOTHING_TO_SAMPLE)
-                delivery = state.start_delivery(Delivery())
+                delivery = deferred.start_delivery(Delivery())
             if delivery.claim():
                 return batch
 
@@ -72,7 +72,7 @@ class Drawer:
         end_of_loop = _Outcome(None, Delivery())
         if request.ends_on_close and not self._removes_items(request):
             return end_of_loop  # Otherwise it would never end.
-        batch, num_valid = self._draw(request, request.min_rows, prefetcher)
+        batch, num_valid = self._draw(request, request.min_rows_at_end, prefetcher)
         if request.ends_on_close and num_valid == 0:
             return end_of_loop
         return self._deliver(request, batch, num_valid, num_valid < request.rows_to_wait_for)
@@ -84,13 +84,14 @@ class Drawer:
         # If an add lacks room, no more items can come until this draw has made some.
         stuck_adds = self._flow.adds_lacking_room(request.where.get("bucket"))
         is_wait_over = is_last_attempt or bool(stuck_adds)
-        min_rows = request.min_rows if is_wait_over else request.rows_to_wait_for
+        min_rows = request.min_rows_at_end if is_wait_over else request.rows_to_wait_for
         batch, num_valid = self._draw(request, min_rows, prefetcher)
         if num_valid > 0 or is_last_attempt:
             return self._deliver(request, batch, num_valid, num_valid < request.rows_to_wait_for)
 
+        needs_all_rows = request.min_rows_at_end > 0
         is_add_waiting = bool(stuck_adds - {TIMED_OUT})
-        if is_add_waiting and request.min_rows > 0:
+        if is_add_waiting and needs_all_rows:
             raise ValueError(
                 f"This draw waits for {request.kind.num_rows} items while an add waits for room, "
                 "so neither could end. The capacity must hold both together."
@@ -114,25 +115,32 @@ class Drawer:
     def _draw(
         self, request: Request, min_rows: int, prefetcher: Prefetcher | None = None
     ) -> tuple[Batch, int]:
-        """Returns a batch, and how many of its rows are valid. It has no effect on the buffer."""
-        state = self._state
-        batch = prefetcher.next_batch(state) if prefetcher else None
+        """Returns a batch, and how many of its rows are valid. It has no effect on the buffer.
+
+        A `take` or `pop` has only invalid rows if it finds fewer than `min_rows` items.
+        """
+        deferred = self._deferred
+        batch = prefetcher.next_batch(deferred) if prefetcher else None
         if batch is None:
-            batch = state.fetch(request, state.draw(request, min_rows))
+            batch = deferred.fetch(request, deferred.draw(request, min_rows))
         num_valid = self._count_valid(request, batch)
         if prefetcher and num_valid > 0:
-            prefetcher.draw_ahead(state)
+            prefetcher.draw_ahead(deferred)
         return batch, num_valid
 
     def _count_valid(self, request: Request, batch: Batch) -> int:
-        """Returns how many rows are valid. To look is to wait for the device, so it avoids that."""
-        state = self._state
-        is_plain = request.kind.method == "sample" and request.by is None and not request.where
-        if is_plain and self._sampleable_epoch == state.epoch and not self._monitor.limit:
+        """Returns how many rows are valid.
+
+        To look is to wait for the device. Without a limit, a sample only needs to know that there
+        is a valid row. So if there must be one, this reports them all as valid.
+        """
+        deferred = self._deferred
+        is_own_sample = request.kind.method == "sample" and request.by is None and not request.where
+        if is_own_sample and self._sampleable_epoch == deferred.epoch and not self._monitor.limit:
             return request.kind.num_rows
         num_valid = int(np.count_nonzero(np.asarray(batch.valid)))
-        if is_plain and num_valid > 0 and state.stays_sampleable():
-            self._sampleable_epoch = state.epoch
+        if is_own_sample and num_valid > 0 and deferred.stays_sampleable():
+            self._sampleable_epoch = deferred.epoch
         return num_valid
 
     def _deliver(
@@ -142,14 +150,14 @@ class Drawer:
         self._flow.note_draw(num_valid, lacked_items=lacked_items)
         write = None
         if request.kind.method != "sample" and num_valid > 0:
-            write = self._state.write_to_finish(request, batch)
+            write = self._deferred.write_to_finish(request, batch)
         result = request.finish(batch) if request.finish else batch
         num_drawn = num_valid if self._monitor.limit else 0
-        return _Outcome(result, self._state.start_delivery(Delivery(num_drawn, write)))
+        return _Outcome(result, self._deferred.start_delivery(Delivery(num_drawn, write)))
 
     def _removes_items(self, request: Request) -> bool:
         if request.kind.method == "take":
-            [source] = self._state.sources
+            [source] = self._deferred.sources
             return source.core.rules.has_max_uses
         return request.kind.method != "sample"
 

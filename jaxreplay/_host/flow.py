@@ -25,8 +25,8 @@ from jaxreplay._host.deferred import DeferredState
 from jaxreplay._host.limit import RateLimit, Usage
 from jaxreplay._host.waits import Wait, Waits
 
-# The owner of the record of a call that has timed out. That may be one of a loop of such calls,
-# which would never succeed if the limit were not lifted between them. So its record stays.
+# A call that times out leaves its record under this owner. Otherwise a caller that retries in a
+# loop would never have the limit lifted for it.
 TIMED_OUT: Final = "timed out"
 
 Owner = Wait | str  # Of a record: a call that is waiting, or `TIMED_OUT`.
@@ -46,8 +46,8 @@ class SlotsNeeded(NamedTuple):
 class FlowControl:
     """Use it only under the lock, except for `forget`."""
 
-    def __init__(self, state: DeferredState, rate_limit: RateLimit | None, waits: Waits) -> None:
-        self._state = state
+    def __init__(self, deferred: DeferredState, rate_limit: RateLimit | None, waits: Waits) -> None:
+        self._deferred = deferred
         self._limit = rate_limit
         self._waits = waits
         self._draws_lacking_items: set[Owner] = set()
@@ -61,7 +61,7 @@ class FlowControl:
 
     def obstacle_to_add(self, needed: SlotsNeeded, owner: Owner) -> str | None:
         """Returns in words what an add must wait for, or None if it may go ahead."""
-        core = self._state.sources[needed.source].core
+        core = self._deferred.sources[needed.source].core
         if core.rules.rejects and needed.per_bucket.max() > core.capacity:
             raise ValueError(
                 f"Waiting for room for {needed.per_bucket.max()} items cannot end: the capacity is "
@@ -100,8 +100,8 @@ class FlowControl:
 
     def _lacks_room(self, needed: SlotsNeeded) -> np.ndarray:
         """Returns for each bucket whether the rows of an add would not fit."""
-        sizes = self._state.occupancy().sizes[needed.source]
-        return sizes + needed.per_bucket > self._state.sources[needed.source].core.capacity
+        sizes = self._deferred.occupancy().sizes[needed.source]
+        return sizes + needed.per_bucket > self._deferred.sources[needed.source].core.capacity
 
     # Draws.
 
@@ -142,7 +142,7 @@ class FlowControl:
 
     def count_added(self) -> int:
         """Returns how many items were ever added. This waits for the device."""
-        added = self._state.occupancy().added
+        added = self._deferred.occupancy().added
         self._added_at_least = added
         self._added_at_most = added
         return added
@@ -151,15 +151,15 @@ class FlowControl:
         self, predicate: Callable[[RateLimit, Usage, int, int], bool], added_bound: int, rows: int
     ) -> bool:
         """Asks the limit: by a bound on the items added, and if that says no, by their count."""
-        if self._limit is None or predicate(self._limit, self._state.usage, added_bound, rows):
+        if self._limit is None or predicate(self._limit, self._deferred.usage, added_bound, rows):
             return True
-        return predicate(self._limit, self._state.usage, self.count_added(), rows)
+        return predicate(self._limit, self._deferred.usage, self.count_added(), rows)
 
     def _note_call_size(self, *, add: int = 0, draw: int = 0) -> None:
         """Notes the rows of a call, since the limit's slack grows to suit the largest ones."""
         if self._limit is None:
             return
-        usage = limit.with_call_size(self._limit, self._state.usage, add=add, draw=draw)
-        if usage != self._state.usage:
-            self._state.usage = usage
+        usage = limit.with_call_size(self._limit, self._deferred.usage, add=add, draw=draw)
+        if usage != self._deferred.usage:
+            self._deferred.usage = usage
             self._waits.wake_all()

@@ -18,18 +18,19 @@ T = TypeVar("T")
 
 
 class Monitor:
-    """No signal handler runs while the lock is held, and nobody sleeps while holding it.
+    """No signal handler runs while the lock is held, and its holder waits for no other call.
 
     So to the state, a handler is just another caller, and an exception from one can only come
-    between two whole steps.
+    between two whole changes. The lock itself is awaited without a deadline, and another call may
+    hold it while it compiles or saves.
     """
 
-    def __init__(self, state: DeferredState, rate_limit: RateLimit | None) -> None:
-        self.state = state
+    def __init__(self, deferred: DeferredState, rate_limit: RateLimit | None) -> None:
+        self.deferred = deferred
         self.limit = rate_limit
         self.closed = False
         self._waits = Waits()
-        self.flow = FlowControl(state, rate_limit, self._waits)
+        self.flow = FlowControl(deferred, rate_limit, self._waits)
         self._process = context.Process()
         self._lock = threading.RLock()
 
@@ -37,8 +38,8 @@ class Monitor:
     def locked(self) -> Iterator[DeferredState]:
         """Locks the state. It raises in another process, and in traced code."""
         self.check_process()
-        with SignalsHeld(), self._lock, self.state.donated.safe_jax_settings():
-            yield self.state
+        with SignalsHeld(), self._lock, self.deferred.donated.safe_jax_settings():
+            yield self.deferred
 
     def wait_until(self, attempt: Callable[[Wait], T | NotYet], deadline: float) -> T:
         """Calls `attempt` under the lock until it returns a result, and sleeps between the calls.
@@ -49,10 +50,11 @@ class Monitor:
         wait = Wait(deadline)
         try:
             while True:
-                # This comes first, since `defer` takes no lock, and must not go unnoticed.
+                # The wait is registered before the attempt. `defer` takes no lock, so its wake-up
+                # could otherwise fall between the attempt and the sleep.
                 self._waits.add(wait)
-                with self.locked() as state:
-                    state.resolve_delivery()
+                with self.locked() as deferred:
+                    deferred.resolve_delivery()
                     wait.begin_attempt()
                     result = attempt(wait)
                 if result is not NOT_YET:
@@ -63,45 +65,52 @@ class Monitor:
             self.flow.forget(wait)
 
     def defer(self, write: Write) -> None:
-        """Queues a write that need not wait. It takes the lock only if the queue is full."""
+        """Queues a write that need not wait.
+
+        It takes the lock only if the queue is full, or to raise in a fork or in traced code.
+        """
         may_be_forbidden = self._process.is_other or may_be_tracing()
-        if self.state.queue_load >= 1 or may_be_forbidden:
-            with self.locked() as state:  # This raises if the caller may not write.
-                state.flush()
+        if self.deferred.queue_load >= 1 or may_be_forbidden:
+            with self.locked() as deferred:  # This raises if the caller may not write.
+                deferred.flush()
                 if write.layout.is_add:
-                    state.retry_failed_writes()
-        self.state.defer(write)
+                    deferred.retry_failed_writes()
+        self.deferred.defer(write)
         if self._waits:
             self._waits.wake_all()
 
     @contextlib.contextmanager
     def changing(self, *, may_evict: bool) -> Iterator[DeferredState]:
         """Locks the state for a change of its items, and then wakes all calls that wait."""
-        with self.locked() as state:
-            state.resolve_delivery()
+        with self.locked() as deferred:
+            deferred.resolve_delivery()
             rate_limit = self.limit if may_evict else None  # Only an eviction concerns the limit.
-            evicted_before = state.occupancy().evicted if rate_limit else 0
-            yield state
+            evicted_before = deferred.occupancy().evicted if rate_limit else 0
+            yield deferred
             if may_evict:
-                state.epoch += 1
-            if rate_limit and state.occupancy().evicted > evicted_before:
-                now = state.occupancy()
-                state.usage = limit.with_payable_debt(rate_limit, state.usage, now.added, now.size)
+                deferred.epoch += 1
+            if rate_limit and deferred.occupancy().evicted > evicted_before:
+                now = deferred.occupancy()
+                deferred.usage = limit.with_payable_debt(
+                    rate_limit, deferred.usage, now.added, now.size
+                )
             self._waits.wake_all()
 
     @contextlib.contextmanager
     def keeping_debt(self) -> Iterator[DeferredState]:
         """Locks the state for a change whose items the limit must not count, such as a load."""
-        with self.locked() as state:
-            state.resolve_delivery()
-            state.flush()
+        with self.locked() as deferred:
+            deferred.resolve_delivery()
+            deferred.flush()
             added_before = self.flow.count_added() if self.limit else 0
             try:
-                yield state
+                yield deferred
             finally:
                 if self.limit:
                     added = self.flow.count_added()
-                    state.usage = limit.with_same_debt(self.limit, state.usage, added_before, added)
+                    deferred.usage = limit.with_same_debt(
+                        self.limit, deferred.usage, added_before, added
+                    )
                 self._waits.wake_all()
 
     def close(self) -> None:

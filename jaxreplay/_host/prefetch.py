@@ -25,23 +25,23 @@ class Prefetcher:
         self._batches: dict[tuple[int, int], Batch | Future[Batch]] = {}
         self._last_epoch: int | None = None
 
-    def next_batch(self, state: DeferredState) -> Batch | None:
+    def next_batch(self, deferred: DeferredState) -> Batch | None:
         """Returns the batch of the next draw, if it was made ahead."""
-        batch = self._batches.pop((state.epoch, state.keys.position), None)
+        batch = self._batches.pop((deferred.epoch, deferred.keys.position), None)
         return batch.result() if isinstance(batch, Future) else batch
 
-    def draw_ahead(self, state: DeferredState) -> None:
+    def draw_ahead(self, deferred: DeferredState) -> None:
         """Starts the draws that come after the next one."""
-        items_have_left = self._last_epoch not in (None, state.epoch)
-        self._last_epoch = state.epoch
+        items_have_left = self._last_epoch not in (None, deferred.epoch)
+        self._last_epoch = deferred.epoch
         if items_have_left:  # A loop that evicts in every step would drop all that is drawn ahead.
             self._batches = {}
             return
         batches = {}
         for ahead in range(1, self._depth + 1):
-            epoch_and_position = state.epoch, state.keys.position + ahead
+            epoch_and_position = deferred.epoch, deferred.keys.position + ahead
             batches[epoch_and_position] = self._batches.get(epoch_and_position) or self._start(
-                state, ahead
+                deferred, ahead
             )
         self._batches = batches
 
@@ -49,9 +49,9 @@ class Prefetcher:
         with SignalsHeld():
             self._thread.shutdown()
 
-    def _start(self, state: DeferredState, ahead: int) -> Batch | Future[Batch]:
-        batch = state.draw(self._request, min_rows=0, ahead=ahead)
-        if not state.donated.host_stores:
+    def _start(self, deferred: DeferredState, ahead: int) -> Batch | Future[Batch]:
+        batch = deferred.draw(self._request, min_rows=0, ahead=ahead)
+        if not deferred.donated.host_stores:
             return batch
-        engine = self._request.engine_to_draw_from(state.donated.engine)
-        return state.donated.fetch_in_background(self._thread, engine, batch)
+        engine = self._request.engine_to_draw_from(deferred.donated.engine)
+        return deferred.donated.fetch_in_background(self._thread, engine, batch)

@@ -26,7 +26,7 @@ class Request(NamedTuple):
         timeout: The seconds for which it may wait.
         raises_on_timeout: Whether it then raises. Otherwise it returns what there is.
         rows_to_wait_for: It waits until it can have so many rows, and at least one.
-        min_rows: Once waiting is over, it gives no rows unless it can have so many.
+        min_rows_at_end: Once waiting is over, it gives no rows unless it can have so many.
         ends_on_close: Whether it is one of a loop, which gives None once the buffer has closed.
         finish: Makes the caller's result of the batch. If that fails, the draw has no effect.
     """
@@ -38,7 +38,7 @@ class Request(NamedTuple):
     timeout: float = 0
     raises_on_timeout: bool = False
     rows_to_wait_for: int = 0
-    min_rows: int = 0
+    min_rows_at_end: int = 0
     ends_on_close: bool = False
     finish: Callable[[Batch], object] | None = None
 
@@ -66,7 +66,7 @@ class Request(NamedTuple):
         num_rows = self.kind.num_rows
         if self.timeout and num_rows > capacity:
             raise ValueError(f"Waiting for {num_rows} items cannot end: the capacity is smaller.")
-        return self._replace(rows_to_wait_for=num_rows, min_rows=0 if partial else num_rows)
+        return self._replace(rows_to_wait_for=num_rows, min_rows_at_end=0 if partial else num_rows)
 
     def placed_on(self, sharding: object) -> "Request":
         """Returns the request as one whose batch goes to a device or a sharding."""

@@ -17,50 +17,50 @@ from jaxreplay.saving._checkpoint import Checkpoint, pack
 from jaxreplay.saving._metadata import Metadata
 
 
-def packed(state: DeferredState, limit: RateLimit | None) -> tuple[Metadata, dict[str, Any]]:
+def packed(deferred: DeferredState, limit: RateLimit | None) -> tuple[Metadata, dict[str, Any]]:
     """Returns the metadata and the arrays. Those are lazy, so write them under the lock."""
-    state.flush()
-    metadata, arrays = pack(state.buffer, state.donated.state, streamed=True)
-    hyperparameters = _hyperparameters(state.buffer)
+    deferred.flush()
+    metadata, arrays = pack(deferred.buffer, deferred.donated.state, streamed=True)
+    hyperparameters = _hyperparameters(deferred.buffer)
     note = {
-        "key": state.keys.key.tolist(),
-        "seed_key": state.keys.seed_key.tolist(),
+        "key": deferred.keys.key.tolist(),
+        "seed_key": deferred.keys.seed_key.tolist(),
         "hyperparameters": {path: np.asarray(x).tolist() for path, x in hyperparameters.items()},
-        "limit": limit and _saved_usage(limit, state.usage),
+        "limit": limit and _saved_usage(limit, deferred.usage),
     }
     return metadata | {"stateful": note}, arrays
 
 
 def load(monitor: Monitor, item_specs: list[PyTree], checkpoint: Checkpoint) -> None:
     """Resumes from a checkpoint. Call it under the lock."""
-    state = monitor.state
+    deferred = monitor.deferred
     limit = monitor.limit
     note = checkpoint.metadata.get("stateful", {})
-    buffer = _with_saved_hyperparameters(state.buffer, checkpoint.metadata["tables"], note)
+    buffer = _with_saved_hyperparameters(deferred.buffer, checkpoint.metadata["tables"], note)
     fill = checkpoint.filler(buffer, buffer._engine.join(item_specs))
     with monitor.keeping_debt():
-        keys = _saved_keys(state.keys, note, checkpoint.name)
-        overwrite(state, item_specs, fill, buffer, keys)
+        keys = _saved_keys(deferred.keys, note, checkpoint.name)
+        overwrite(deferred, item_specs, fill, buffer, keys)
     saved = note.get("limit")
     # Under other terms, the counts would be a debt that was never run up.
     if limit and saved and saved["under"] == _terms(limit):
-        state.usage = Usage(saved["drawn"], *saved["largest"])
+        deferred.usage = Usage(saved["drawn"], *saved["largest"])
 
 
 def overwrite(
-    state: DeferredState,
+    deferred: DeferredState,
     item_specs: list[PyTree],
     fill: Callable[[PyTree], PyTree],
     buffer: AnyBuffer,
     keys: Keys,
 ) -> None:
     """Has `fill` make a state in the present one's memory. If that fails, the buffer is empty."""
-    state.retry_failed_writes()
-    old = state.donated.state
+    deferred.retry_failed_writes()
+    old = deferred.donated.state
     try:
-        state.replace(buffer, fill(old), keys)
+        deferred.replace(buffer, fill(old), keys)
     except BaseException:
-        state.replace(state.buffer, placement.emptied(buffer._engine, item_specs, old), keys)
+        deferred.replace(deferred.buffer, placement.emptied(buffer._engine, item_specs, old), keys)
         raise
 
 

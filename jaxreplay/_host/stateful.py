@@ -2,6 +2,9 @@
 
 This file has the public methods. Adds go on to `adder.py`, and samples, takes and pops to
 `drawer.py`. Both wait in `Monitor.wait_until`, for what `flow.py` decides.
+
+Two things make Ctrl-C safe. No signal handler runs under the lock (`_common/signals.py`), and a
+draw counts only once its caller *claims* it (`delivery.py`).
 """
 
 import functools
@@ -54,16 +57,23 @@ class Stateful:
     """Owns a state of `buffer`, and changes it in place: an add costs the same at any capacity.
 
     The methods are the buffer's, without `state` and `key`. Any number of threads and signal
-    handlers may call them, but no other process. Small writes are deferred, which no result shows.
-    A call that raises changes nothing. If a signal handler raises, as on Ctrl-C, the call has
-    happened whole or not at all, and a draw not at all. The state stays on its device.
+    handlers may call them, but no other process. The state stays on its device.
+
+    Small writes are queued, and every later read sees them. A call that raises changes no item.
+    After Ctrl-C, an interrupted write has happened either whole or not at all. An interrupted
+    *draw*, which is a `sample`, `take` or `pop`, has not happened.
+
+    `add`, `sample` and `take` wait only with a limit or a `timeout` in seconds, and raise
+    `TimeoutError` when that is up. Pass `math.inf` to wait without a deadline. `close` ends every
+    wait, and a draw then returns what there is, which may be only invalid rows. Neither a timeout
+    nor Ctrl-C ends a wait for another thread's call, which may be compiling or saving.
 
     Args:
         example: One item. A `Mixed` takes a tuple, with one for each source.
         storage: A `HostStorage` or `DiskStorage`. By default the items are on the device. A `Mixed`
             takes a tuple with one for each source, or a single `HostStorage` for all.
-        limit: A `RateLimit`, which blocks adds or samples. A `timeout`, in seconds, ends the wait
-            with `TimeoutError`.
+        limit: A `RateLimit`, which makes adds or draws wait. It remembers the size of each call,
+            even of one that times out.
 
     >>> queue = jxr.Stateful(jxr.fifo(100), example=0)
     >>> queue.add(np.arange(3))
@@ -106,8 +116,8 @@ class Stateful:
         self._updater = Updater(self._monitor, engine)
         self._padder = Padder()
         # Checking even these arguments takes as long as several adds, so each `n` is checked once.
-        plain = functools.partial(checked_request, engine, "sample", by=None, view=None, where={})
-        self._plain_request = functools.cache(plain)
+        check_n = functools.partial(checked_request, engine, "sample", by=None, view=None, where={})
+        self._request_for_n = functools.cache(check_n)
         multiprocessing.reduction.ForkingPickler.register(type(self), _refuse_to_send)
 
     @property
@@ -117,31 +127,31 @@ class Stateful:
         Assign one that differs only in hyperparameters to anneal those. New ones of the sampler
         reweigh every item, and a new `max_staleness` or `max_uses` evicts, both at O(capacity).
         """
-        return self._monitor.state.buffer
+        return self._monitor.deferred.buffer
 
     @buffer.setter
     def buffer(self, buffer: AnyBuffer) -> None:
-        with self._monitor.changing(may_evict=True) as state:
-            saves.check_annealed(state.buffer, buffer)
+        with self._monitor.changing(may_evict=True) as deferred:
+            saves.check_annealed(deferred.buffer, buffer)
             buffer._engine.check_state(self._state_spec)
-            state.anneal(buffer)
+            deferred.anneal(buffer)
 
     @property
     def state(self) -> PyTree:
         """A copy of the state, with all items on the device. Assigning one copies it in."""
-        with self._monitor.locked() as state:
-            state.flush()
-            return placement.copied_to_device(state.donated.state, self._state_spec)
+        with self._monitor.locked() as deferred:
+            deferred.flush()
+            return placement.copied_to_device(deferred.donated.state, self._state_spec)
 
     @state.setter
     def state(self, given: PyTree) -> None:
-        with self._monitor.keeping_debt() as state:
-            given = placement.checked_state(state.buffer._engine, given, self._state_spec)
-            copy = functools.partial(placement.copied_into, given=given, buffer=state.buffer)
-            if state.donated.host_stores:
-                saves.overwrite(state, self._item_specs, copy, state.buffer, state.keys)
+        with self._monitor.keeping_debt() as deferred:
+            given = placement.checked_state(deferred.buffer._engine, given, self._state_spec)
+            copy = functools.partial(placement.copied_into, given=given, buffer=deferred.buffer)
+            if deferred.donated.host_stores:
+                saves.overwrite(deferred, self._item_specs, copy, deferred.buffer, deferred.keys)
             else:
-                state.replace(state.buffer, copy(state.donated.state), state.keys)
+                deferred.replace(deferred.buffer, copy(deferred.donated.state), deferred.keys)
 
     def __len__(self) -> int:
         return self.size()
@@ -202,9 +212,11 @@ class Stateful:
         With a limit or a `timeout`, it waits for the limit, and until something can be drawn. With
         neither, it raises `RuntimeError` if nothing can be.
         """
-        is_plain = type(n) is int and replace is True and by is None and view is None and not where
-        if is_plain:
-            request = self._plain_request(n)
+        has_only_n = (
+            type(n) is int and replace is True and by is None and view is None and not where
+        )
+        if has_only_n:
+            request = self._request_for_n(n)
         else:
             request = checked_request(self._engine, "sample", n, by, view, where, replace=replace)
         if timeout is None and self._monitor.limit is None:
@@ -223,7 +235,8 @@ class Stateful:
     ) -> Batch:
         """Returns a `Batch` of `n` rows with up to `n` distinct items, and counts a use of each.
 
-        It waits as `sample` does; with `partial=False`, until it can have all `n`.
+        With a limit or a `timeout`, it waits as `sample` does, and with `partial=False` until it
+        can have all `n`. With neither, it returns what there is, and does not raise.
         """
         request = checked_request(self._engine, "take", n, by, view, where)
         if timeout is not None or self._monitor.limit is not None:
@@ -244,7 +257,11 @@ class Stateful:
         """Removes up to `n` items (`partial=False`: `n` or none), and returns a `Batch` of `n`.
 
         It first waits until it can have all `n`, for at most `timeout` seconds, or with None for
-        as long as it takes. `close` ends the wait. If a limit still holds it then, it removes none.
+        ever. It never raises `TimeoutError`: if a limit still holds it when its time is up, it
+        removes none. After `close`, it neither waits nor obeys the limit.
+
+        An add that lacks room, or has timed out for lack of it, ends the wait early. If one is
+        waiting, `partial=False` raises `ValueError`, since each would wait for the other.
         """
         request = checked_request(self._engine, "pop", n, by, None, where)
         request = request.returning_after(timeout)
@@ -316,10 +333,10 @@ class Stateful:
 
     def evict(self, which: Ids | Predicate, *, mask: ArrayLike | None = None) -> None:
         """Removes items by ids, or by a predicate of one item."""
-        with self._monitor.locked() as state:
-            state.resolve_delivery()
-            state.flush()
-            change = changes.evict(self._engine, state.donated.state, which, mask)
+        with self._monitor.locked() as deferred:
+            deferred.resolve_delivery()
+            deferred.flush()
+            change = changes.evict(self._engine, deferred.donated.state, which, mask)
             self._change(change, may_evict=True)
 
     def end_episodes(self, mask: ArrayLike | None = None, *, source: int = 0) -> None:
@@ -341,67 +358,67 @@ class Stateful:
     def set_version(self, version: ArrayLike) -> None:
         """Sets the current policy version, and evicts what is now stale."""
         cores = [source.core for source in self.buffer._engine.sources()]
-        has_limits = any(limit is not None for core in cores for limit in core.rules.limits)
+        may_evict = any(bound is not None for core in cores for bound in core.rules.expiry)
         with self._monitor.locked():
-            self._change(changes.set_version(version), may_evict=has_limits)
+            self._change(changes.set_version(version), may_evict=may_evict)
 
     def window_ids(self, ids: Ids, *, view: View | None = None) -> Ids:
         """Returns `Ids` of shape [n, time]: every step of these windows."""
         ids = checks.ids(ids)
-        with self._monitor.locked() as state:
-            engine = state.donated.engine.with_view(view)
+        with self._monitor.locked() as deferred:
+            engine = deferred.donated.engine.with_view(view)
             padded = self._padder.pad("window_ids", ids, ids.slot.shape)
-            return unpad(state.read(type(engine).window_ids, engine, padded), ids.slot.shape)
+            return unpad(deferred.read(type(engine).window_ids, engine, padded), ids.slot.shape)
 
     def get(self, ids: Ids, *, view: View | None = None) -> Batch:
         """Returns a `Batch` with one row per id."""
         ids = checks.ids(ids)
-        with self._monitor.locked() as state:
-            engine = state.donated.engine.with_view(view)
+        with self._monitor.locked() as deferred:
+            engine = deferred.donated.engine.with_view(view)
             padded = self._padder.pad("get", ids, ids.slot.shape)
-            batch = state.read(type(engine).get, engine, padded)
-            return unpad(state.donated.fetch(engine, batch), ids.slot.shape)
+            batch = deferred.read(type(engine).get, engine, padded)
+            return unpad(deferred.donated.fetch(engine, batch), ids.slot.shape)
 
     def find(self, items: PyTree = None, *, keys: PyTree = None, **where: Any) -> Batch:
         """Returns a `Batch` with one row per query: its stored duplicate, or an invalid row."""
         self._engine.require_core(BufferCore, "find")
-        with self._monitor.locked() as state:
+        with self._monitor.locked() as deferred:
             queries, batch_shape = self._only_source.check_queries(self._state_spec, items, keys)
-            [source] = state.sources
+            [source] = deferred.sources
             engine = source.select(**where)
-            batch = state.find(engine, *self._padder.pad("find", queries, batch_shape))
+            batch = deferred.find(engine, *self._padder.pad("find", queries, batch_shape))
             return unpad(batch, batch_shape)
 
     def contents(self, **where: Any) -> Batch:
         """Returns a `Batch` of `capacity` rows on the device: the items, then invalid rows."""
-        with self._monitor.locked() as state:
-            engine = state.donated.engine.select(**where)
-            return state.donated.fetch(engine, state.read(type(engine).contents, engine))
+        with self._monitor.locked() as deferred:
+            engine = deferred.donated.engine.select(**where)
+            return deferred.donated.fetch(engine, deferred.read(type(engine).contents, engine))
 
     def size(self, *args: Any, **where: Any) -> int:
         """Returns the number of stored items."""
-        with self._monitor.locked() as state:
-            engine = state.donated.engine.select_or_all(*args, **where)
-            return int(state.read(type(engine).size, engine))
+        with self._monitor.locked() as deferred:
+            engine = deferred.donated.engine.select_or_all(*args, **where)
+            return int(deferred.read(type(engine).size, engine))
 
     def can_sample(self, n: int = 1, **where: Any) -> bool:
         """Returns whether at least `n` items are stored, and one can be sampled."""
-        with self._monitor.locked() as state:
+        with self._monitor.locked() as deferred:
             count = checks.per_row(n, np.int32, "n")
-            engine = state.donated.engine.select_or_all(**where)
-            return bool(state.read(type(engine).can_sample, engine, count))
+            engine = deferred.donated.engine.select_or_all(**where)
+            return bool(deferred.read(type(engine).can_sample, engine, count))
 
     def total_weight(self, **where: Any) -> float:
         """Returns the sum of the sampler's weights."""
-        with self._monitor.locked() as state:
-            engine = state.donated.engine.select(**where)
-            return float(state.read(type(engine).total_weight, engine))
+        with self._monitor.locked() as deferred:
+            engine = deferred.donated.engine.select(**where)
+            return float(deferred.read(type(engine).total_weight, engine))
 
     def stats(self, *args: Any, **where: Any) -> Stats:
         """Returns `Stats`: how many rows were added, refused and removed."""
-        with self._monitor.locked() as state:
-            engine = state.donated.engine.select_or_all(*args, **where)
-            return state.read(type(engine).stats, engine)
+        with self._monitor.locked() as deferred:
+            engine = deferred.donated.engine.select_or_all(*args, **where)
+            return deferred.read(type(engine).stats, engine)
 
     def close(self) -> None:
         """Refuses further adds, and wakes all who wait. What is stored can still be drawn."""
@@ -420,8 +437,8 @@ class Stateful:
         memory.
         """
         # A signal handler that saves may have interrupted JAX while it traced something else.
-        with jax.core.eval_context(), self._monitor.locked() as state:
-            metadata, arrays = saves.packed(state, self._monitor.limit)
+        with jax.core.eval_context(), self._monitor.locked() as deferred:
+            metadata, arrays = saves.packed(deferred, self._monitor.limit)
             _checkpoint.write(path, metadata, arrays, extras)
 
     def load(self, path: PathLike) -> None:
@@ -438,10 +455,10 @@ class Stateful:
             _refuse_to_send(self)  # It is inside something that pickles by itself.
         if not all(config is None or config._can_be_copied for config in self._storage_configs):
             raise TypeError("A Stateful on a DiskStorage cannot be copied. Use save and load.")
-        with self._monitor.locked() as state:
-            arrays = _checkpoint.as_arrays(*saves.packed(state, self._monitor.limit))
+        with self._monitor.locked() as deferred:
+            arrays = _checkpoint.as_arrays(*saves.packed(deferred, self._monitor.limit))
             return {
-                "buffer": state.buffer,
+                "buffer": deferred.buffer,
                 "example": self._engine.join(self._item_specs),
                 "options": {"storage": self._storage, "limit": self._monitor.limit},
                 "arrays": jax.device_get(arrays),
@@ -476,11 +493,11 @@ class Stateful:
         self, change: Change, source: int | None = None, *, may_evict: bool = False
     ) -> None:
         """Carries out a change. Build it under the lock, so that no handler cuts its checks."""
-        with self._monitor.changing(may_evict=may_evict) as state:
+        with self._monitor.changing(may_evict=may_evict) as deferred:
             if isinstance(change.target, Ids):
                 context.refuse_tracers(change)
                 change = self._padder.pad(change.step, change, change.target.slot.shape)
-            state.change_now(change, source)
+            deferred.change_now(change, source)
 
 
 def _batches(drawer: Drawer, request: Request, depth: int) -> Generator[Batch, None, None]:

@@ -36,12 +36,12 @@ class Updater:
             self._monitor.defer(write)
             return
 
-        with self._monitor.changing(may_evict=False) as state:
+        with self._monitor.changing(may_evict=False) as deferred:
             change = changes.update_priorities(self._engine, ids, priorities, mask)
             context.refuse_tracers(change)
             num_ids = ids.slot.size
             is_ordinary = num_ids <= _MAX_DEFERRED_IDS and _are_as_issued(ids)
-            if is_ordinary and state.donated.can_defer(change):
+            if is_ordinary and deferred.donated.can_defer(change):
                 write = writes.of_change(
                     change, num_ids, self._padder.length_for("update", num_ids)
                 )
@@ -49,7 +49,7 @@ class Updater:
                 self._monitor.defer(write)
             else:
                 assert isinstance(change.target, Ids)
-                state.change_now(self._padder.pad("update", change, change.target.slot.shape))
+                deferred.change_now(self._padder.pad("update", change, change.target.slot.shape))
 
 
 def _are_as_issued(ids: Ids) -> bool:

@@ -1,6 +1,7 @@
 """Deferred writes as bytes, and the one block of memory in which they go to the device.
 
 Every array that enters a compiled call costs microseconds, so all rows travel in a single one.
+Lengths are in *steps*. A step is one row, or in a buffer with environments, one row of each.
 """
 
 import functools
@@ -50,7 +51,7 @@ class Write(NamedTuple):
     """A call's own copy of its arguments."""
 
     layout: WriteLayout
-    length: int  # In steps. A step is a row, or with environments, a row of each.
+    length: int  # In steps.
     columns: list[bytes]  # One for each field.
 
 

@@ -7,9 +7,9 @@ from jax import Array
 
 
 class Draw(NamedTuple):
-    """The rows of a draw. An invalid row has the index `no_slot`, and probability 0."""
+    """The rows of a draw. An invalid row has `no_slot` and probability 0."""
 
-    indices: Array  # int32[n]
+    indices: Array  # int32[n]; the slots.
     valid: Array  # bool[n]
     probability: Array  # float32[n]
 

@@ -72,10 +72,10 @@ def from_sortable(sortable: Array) -> Array:
     return lax.bitcast_convert_type(_reverse_negatives(sortable), jnp.float32)
 
 
-def priority_key(priority: Array) -> Array:
+def priority_score(priority: Array) -> Array:
     """Returns float32 values as uint32 in the same order, with -0.0 equal to 0.0.
 
-    Priorities are compared by these keys, since a CPU and a TPU take a subnormal float for 0.
+    Priorities are compared by these scores, since a CPU and a TPU take a subnormal float for 0.
     """
     sortable = to_sortable(priority)
     sortable = jnp.where(sortable == _SORTABLE_NEGATIVE_ZERO, 0, sortable)

@@ -21,7 +21,8 @@ class WindowSpec:
     """The steps that must be stored around a step before it can be drawn.
 
     A *run* is an episode, or with `across` all steps of an environment. Checkpoints hold these
-    fields by name.
+    fields by name. Every view has such a spec, even `NStep`. A core's `draws_windows` is about
+    something else: whether a batch's rows have a time axis.
     """
 
     before: int = 0  # So many earlier steps, as far as the run has them.
@@ -39,7 +40,7 @@ class Listing(NamedTuple):
 
 @dataclass(frozen=True)
 class EnvRings(abc.ABC):
-    extent: Array  # int32[2 or more, envs]: `head` and `sizes`, so that one kernel moves both.
+    extent: Array  # int32[2 or more, envs]: `head` and `sizes`, so that one write moves both.
     window: WindowSpec = dataclasses.field(metadata=STATIC)
     capacity: int = dataclasses.field(metadata=STATIC)
 
@@ -49,8 +50,8 @@ class EnvRings(abc.ABC):
         """Where each ring lists the steps that can be drawn."""
 
     @abc.abstractmethod
-    def listed_slot(self, entry: Array) -> Array:
-        """Returns the slots that entries of the listing name. Entries are numbered as slots are."""
+    def listed_slot(self, position: Array) -> Array:
+        """Returns the slots at positions of the listing. Those are numbered as slots are."""
 
     @abc.abstractmethod
     def is_drawable(self, slot: Array) -> Array:

@@ -76,8 +76,8 @@ class RecordRings(EnvRings):
         # List the records that start a complete window.
         is_start = (slot < rings.no_slot) & rings.is_drawable(slot)
         starts_before = running_sum(is_start)
-        entry = rings.slot_of(starts_before[:-1], is_start)
-        starts = tiling.scatter_drop(rings.starts, entry, slot)
+        position = rings.slot_of(starts_before[:-1], is_start)
+        starts = tiling.scatter_drop(rings.starts, position, slot)
         num_windows = starts_before[-1]
         starts_tail = num_windows % rings.length
         extent = jnp.stack([head, sizes, phase, next_run_step, starts_tail, num_windows])
@@ -91,8 +91,8 @@ class RecordRings(EnvRings):
     def listing(self) -> Listing:
         return Listing(self.extent[..., _STARTS_TAIL, :], self.extent[..., _NUM_WINDOWS, :])
 
-    def listed_slot(self, entry: Array) -> Array:
-        return self._tiling.gather_clip(self.starts, entry)
+    def listed_slot(self, position: Array) -> Array:
+        return self._tiling.gather_clip(self.starts, position)
 
     def is_drawable(self, slot: Array) -> Array:
         first = self.offset_of(slot)
@@ -163,13 +163,13 @@ class RecordRings(EnvRings):
         ring_index = (rings.head + rings.sizes - num_added)[None] + rank
         stays = accepted & (num_added[None] - rank <= length)
         slot = rings.slot_of(ring_index, stays)
-        first_new_entry = rings.listing.stop - num_completed
-        entry = rings.slot_of(first_new_entry[None] + completed_before[:-1], completes)
+        first_new_position = rings.listing.stop - num_completed
+        position = rings.slot_of(first_new_position[None] + completed_before[:-1], completes)
         start_slot = rings.slot_of(ring_index - lookahead)
         rings = dataclasses.replace(
             rings,
             run_step=self._tiling.scatter_drop(self.run_step, slot, run_step[:-1], unique=True),
-            starts=self._tiling.scatter_drop(self.starts, entry, start_slot, unique=True),
+            starts=self._tiling.scatter_drop(self.starts, position, start_slot, unique=True),
         )
         return rings, slot
 

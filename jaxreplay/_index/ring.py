@@ -42,7 +42,7 @@ _SIZE = 1
 class Ring:
     slots: Array  # int32[capacity], tiled.
     offsets: Array | None  # int32[capacity], tiled: the inverse of `slots`. None in a ring by age.
-    extent: Array  # int32[2]: the tail and the size, side by side so that one kernel moves both.
+    extent: Array  # int32[2]: the tail and the size, side by side so that one write moves both.
     is_permuted: Array  # bool[]; until it is set, `slots` is 0, 1, 2 and so on.
     capacity: int = dataclasses.field(metadata=STATIC)
 
@@ -97,7 +97,7 @@ class Ring:
 
     def grow(self, n: Array) -> "Ring":
         """Returns the ring after `n` rows have taken their `next_slots`."""
-        # Both are computed for the whole extent, so that this is one kernel.
+        # Both are computed for the whole extent, so that XLA fuses them.
         wrapped = (self.extent + n) % self.capacity
         capped = jnp.minimum(self.extent + n, self.capacity)
         return dataclasses.replace(self, extent=jnp.where(iota(2) == _TAIL, wrapped, capped))

@@ -38,9 +38,9 @@ class ListedSteps(NamedTuple):
         env_ends = jnp.cumsum(listing.size, dtype=jnp.int32)
         method = "compare_all" if rings.num_envs <= _FEW_ENVS else "scan"
         env = jnp.searchsorted(env_ends[:-1], number, side="right", method=method).astype(jnp.int32)
-        first_entry = env * rings.length
+        first_position = env * rings.length
         ring_index = number + gather_clip(listing.stop - env_ends, env)
-        return materialize_on_cpu(rings.listed_slot(first_entry + ring_index % rings.length))
+        return materialize_on_cpu(rings.listed_slot(first_position + ring_index % rings.length))
 
     def end_slots(self, table: SlotTable, n: int, *, newest: bool) -> Array | None:
         rings = self.rings
@@ -50,8 +50,8 @@ class ListedSteps(NamedTuple):
             size = gather_clip(listing.size, env)
             stop = gather_clip(listing.stop, env)
             ring_index = stop - (k + 1 if newest else size - k)
-            entry = env * rings.length + ring_index % rings.length
-            return jnp.where(k < size, rings.listed_slot(entry), self.no_slot)
+            position = env * rings.length + ring_index % rings.length
+            return jnp.where(k < size, rings.listed_slot(position), self.no_slot)
 
         return _merge_by_age(table, kth_slot, rings.num_envs, n, newest)
 

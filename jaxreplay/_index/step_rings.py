@@ -51,8 +51,8 @@ class StepInfo(NamedTuple):
     """What is known of some steps beside their data."""
 
     obs_index: Array  # int32; the ring index of the step's observation.
-    # int32; how many steps of its run precede it. Past the ring's length, it is right only modulo
-    # the period.
+    # int32; how many steps of its episode precede it, or with `WindowSpec.across`, of its
+    # environment. Past the ring's length, it is right only modulo the period.
     episode_step: Array
     first: Array  # bool; whether it starts an episode.
     terminated: Array  # bool
@@ -87,7 +87,7 @@ class NewSteps(NamedTuple):
 
     offered: Array  # Whether the mask lets the step through.
     accepted: Array  # Whether it is also valid.
-    continues: Array  # Whether its observation is the next one of the step offered before it.
+    continues: Array  # Whether its `obs` equals the `next_obs` of the step offered before it.
     terminated: Array
     truncated: Array
 
@@ -181,8 +181,8 @@ class StepRings(EnvRings):
         stop, size = self.drawable_range()
         return Listing(self.head + stop, size)
 
-    def listed_slot(self, entry: Array) -> Array:
-        return entry  # The drawable steps are consecutive, so they are their own listing.
+    def listed_slot(self, position: Array) -> Array:
+        return position  # The drawable steps are consecutive, so they are their own listing.
 
     def is_drawable(self, slot: Array) -> Array:
         offset = self.offset_of(slot)
@@ -199,7 +199,10 @@ class StepRings(EnvRings):
     # Appending.
 
     def read_ends(self, time: int) -> Ends:
-        """Returns what an append of `time` steps must know. Each step may displace two."""
+        """Returns what an append of `time` steps must know.
+
+        A step may write two observations, and so displace two old steps.
+        """
         offset = jnp.concatenate([self.sizes[None] - 1, self.first_offsets(2 * time)])
         packed = _info_tiling(self.capacity).gather_fill(self.info, self.slot_at(offset))
         packed = materialize(packed)
@@ -224,6 +227,7 @@ class StepRings(EnvRings):
         # The ring keeps the last `length` observations, and a step stays if its own is among them.
         stays = accepted & (num_later_obs + 2 <= length)
         oldest_slot = self.slot_at(self.first_offsets(2 * len(accepted)))
+        # This counts the observations from a step's own to the newest, and is from 1 to `length`.
         obs_from_tail = (obs_tail[None] - ends.oldest.obs_index - 1) % length + 1
         is_gone = (oldest_slot < self.no_slot) & (obs_from_tail + num_obs[None] > length)
 
@@ -266,7 +270,7 @@ class StepRings(EnvRings):
         return dataclasses.replace(self, info=packed, extent=extent), appended
 
     def _link_steps(self, newest: StepInfo, steps: NewSteps) -> tuple[Array, Array, Array]:
-        """Returns which steps join an open episode, which cut one, and which are the last before.
+        """Returns which steps join an open episode, which cut one, and which the next cuts off.
 
         The third result is bool[1 + time, envs]. It starts with the newest old step.
         """

@@ -2,6 +2,8 @@
 
 It does not know what the items are, nor which slot is filled next. A write to `no_slot` is dropped,
 and a read of it gives zeros.
+
+An array that is called *tiled* has the stated shape only logically. `tiling.py` lays it out.
 """
 
 import dataclasses
@@ -53,7 +55,7 @@ class SlotTable:
 
     entries: Array  # int32[capacity, 4], packed and tiled.
     trees: dict[str, Nodes]  # They are derived from the entries.
-    max_priority: Array  # float32[]; the largest that was ever given, which is the default.
+    max_priority: Array  # float32[]; the largest ever stored, and at least 1. It is the default.
     counts: Count  # The vector of counters of `stats.py`.
     capacity: int = dataclasses.field(metadata=STATIC)
     uses: Array | None = None  # int32[capacity], tiled.

@@ -19,7 +19,7 @@ class Reads(NamedTuple):
     step: PyTree  # Steps, without their observations and flags.
     obs: tuple[PyTree, ...]  # Any number of sets of observations.
     info: StepInfo  # The info of the steps.
-    notes: PyTree = None  # Whatever else the view has learned from the index.
+    notes: PyTree = None  # Whatever else a view's `_plan_row` passes on to its `_build_row`.
 
     def from_storage(self, steps: Storage, obs: Storage) -> "Reads":
         return self._replace(step=steps.read(self.step), obs=tuple(map(obs.read, self.obs)))

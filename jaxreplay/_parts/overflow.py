@@ -15,7 +15,7 @@ from jaxreplay._backend.numbers import count, count_before
 from jaxreplay._base import random
 from jaxreplay._base.count import Count
 from jaxreplay._common.pytrees import pytree_dataclass
-from jaxreplay._index.entries import Entries, priority_key
+from jaxreplay._index.entries import Entries, priority_score
 from jaxreplay._index.min_tree import INDEX_WORD, MinTree
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.table import SlotTable, TreeSpec
@@ -81,7 +81,12 @@ class DropLowest(Overflow):
 
         def leaves(entries: Entries, slot: Array) -> Array:
             serial = entries.serial
-            words = priority_key(entries.priority), serial.high, serial.low, slot.astype(jnp.uint32)
+            words = (
+                priority_score(entries.priority),
+                serial.high,
+                serial.low,
+                slot.astype(jnp.uint32),
+            )
             is_drawable = entries.drawable[:, None]
             return jnp.where(is_drawable, jnp.stack(words, axis=-1), tree.identity[None])
 
@@ -89,7 +94,7 @@ class DropLowest(Overflow):
 
     def _placer(self, table: SlotTable, ring: Ring, priority: Array, key: Array | None) -> Placer:
         lowest = MinTree(ring.capacity).least(table.trees[self._name], len(priority))
-        return functools.partial(_replace_lowest, ring, lowest, priority_key(priority))
+        return functools.partial(_replace_lowest, ring, lowest, priority_score(priority))
 
 
 @pytree_dataclass
@@ -111,8 +116,10 @@ class Reservoir(Overflow):
 def fill_free_slots(ring: Ring, wanted: Array) -> Placement:
     """Places rows in free slots while there are any, and refuses the rest."""
     rank = count_before(wanted)
-    fits = wanted & (rank < ring.capacity - ring.size)
-    return Placement(ring.grow(count(fits)), ring.next_slots(rank), accepted=fits, stays=fits)
+    has_room = wanted & (rank < ring.capacity - ring.size)
+    return Placement(
+        ring.grow(count(has_room)), ring.next_slots(rank), accepted=has_room, stays=has_room
+    )
 
 
 def replace_oldest(ring: Ring, wanted: Array) -> Placement:
@@ -125,29 +132,30 @@ def replace_oldest(ring: Ring, wanted: Array) -> Placement:
     return Placement(grown, slot, accepted=wanted, stays=wanted & is_among_last)
 
 
-def _replace_lowest(ring: Ring, lowest: Array, row_key: Array, wanted: Array) -> Placement:
+def _replace_lowest(ring: Ring, lowest: Array, row_score: Array, wanted: Array) -> Placement:
     """Places n rows, given the leaves of the n lowest items, since no other can be displaced.
 
-    A row gets in if fewer than `capacity` items and earlier rows are as high. It is always the
-    lowest item that is displaced, and later arrivals are higher, so items leave in ascending order.
+    A row gets in if the free slots and the lower items together outnumber the earlier rows that
+    are at least as high. It is always the lowest item that is displaced, and later arrivals are
+    higher, so items leave in ascending order.
     """
     n = len(wanted)
     num_free = ring.capacity - ring.size
     item_slot = lowest[:, INDEX_WORD].astype(jnp.int32)
-    item_key = lowest[:, 0]
+    item_score = lowest[:, 0]
     is_earlier = jnp.tri(n, k=-1, dtype=bool)
 
-    num_lower_items = count(item_key[None] < row_key[:, None], axis=1)
+    num_lower_items = count(item_score[None] < row_score[:, None], axis=1)
     is_earlier_row = is_earlier & wanted[None]
-    num_rows_as_high = count(is_earlier_row & (row_key[None] >= row_key[:, None]), axis=1)
+    num_rows_as_high = count(is_earlier_row & (row_score[None] >= row_score[:, None]), axis=1)
     accepted = wanted & (num_rows_as_high < num_free + num_lower_items)
     ring, free_slot, has_free_slot, _ = fill_free_slots(ring, accepted)
     if n == 1:
         return Placement(ring, jnp.where(has_free_slot, free_slot, item_slot), accepted, accepted)
 
     # The candidates to leave are the items and then the rows, so that ties go to the oldest.
-    candidate_key = jnp.concatenate([item_key, jnp.where(accepted, row_key, ~jnp.uint32(0))])
-    lowest_first = jnp.argsort(candidate_key).astype(jnp.int32)
+    candidate_score = jnp.concatenate([item_score, jnp.where(accepted, row_score, ~jnp.uint32(0))])
+    lowest_first = jnp.argsort(candidate_score).astype(jnp.int32)
     displaced = gather_clip(lowest_first, count_before(accepted) - num_free)
 
     # A row that displaces an earlier row takes the slot which that one took.

@@ -18,7 +18,7 @@ from jaxreplay._index.table import TreeSpec
 
 class Traits(NamedTuple):
     random: bool = False  # Whether the part needs a key.
-    scored: bool = False  # Whether it takes priorities as scores, which have no default.
+    scored: bool = False  # Whether `add` must be given `priority=`.
     signed: bool = True  # Whether it allows a negative priority.
     uniform: bool = False  # Whether it draws all items equally often.
     by_age: bool | None = None  # True if it wants the ring in order of age, False if it breaks it.

@@ -15,7 +15,7 @@ from jaxreplay._backend.numbers import count, is_negative, zero_subnormals
 from jaxreplay._base import checks, random
 from jaxreplay._common.pytrees import STATIC, is_traced, pytree_dataclass
 from jaxreplay._index.draw import Draw
-from jaxreplay._index.entries import Entries, priority_key
+from jaxreplay._index.entries import Entries, priority_score
 from jaxreplay._index.ring import Ring
 from jaxreplay._index.sampling_trees import FLOAT_MAX, FewestUsesTree, SoftmaxTree, SumTree
 from jaxreplay._index.table import SlotTable, TreeSpec
@@ -329,7 +329,7 @@ class Highest(Ordered):
     _traits = _IN_ORDER._replace(scored=True)
 
     def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
-        return ~priority_key(entries.priority), entries.serial.high, entries.serial.low
+        return ~priority_score(entries.priority), entries.serial.high, entries.serial.low
 
 
 @pytree_dataclass
@@ -340,4 +340,4 @@ class Lowest(Ordered):
     _traits = _IN_ORDER._replace(scored=True)
 
     def _sort_keys(self, entries: Entries) -> tuple[Array, ...]:
-        return priority_key(entries.priority), entries.serial.high, entries.serial.low
+        return priority_score(entries.priority), entries.serial.high, entries.serial.low

@@ -63,6 +63,7 @@ class View(Part, abc.ABC):
 
     @compiled()
     def _build_changed_fields(self, rows: Reads) -> PyTree:
+        """Builds the rows. An unchanged field comes back as a marker, since `jit` would copy it."""
         fields_read = jax.tree.leaves(rows)
         unchanged = {id(field): _Unchanged(number) for number, field in enumerate(fields_read)}
         data = jax.vmap(self._build_row)(rows)

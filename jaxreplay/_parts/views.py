@@ -72,7 +72,7 @@ class NStep(View):
         shift = iota(self.n)
         last = self._last_step(cursor, shift)
 
-        # `obs` is the observation of the drawn step, and `next_obs` is the one after the last step.
+        # The newest frames of `obs` and `next_obs` are at the shifts 0 and `last + 1`.
         newest_frame = iota(2) * (last + 1)
         lag = iota(self.history) - (self.history - 1)
         frame = newest_frame[:, None] + lag[None]
@@ -95,7 +95,7 @@ class NStep(View):
         return last
 
     def _build_row(self, rows: Reads) -> Transition:
-        steps = rows.step
+        steps = rows.step  # Those after `last` were read from `no_slot`, so they are zeros.
         obs, next_obs = rows.obs
         valid, last = rows.notes
         gamma_powers = jnp.cumprod(jnp.append(1, jnp.full(self.n, self.gamma, jnp.float32)))

@@ -126,7 +126,7 @@ class ShardedEngine(Engine[ShardedState]):
         def sample_own_rows(shard: Shard, key: Array, by: Sampler | None) -> Batch:
             core = shard.core
             index = shard.state.index
-            sampler = by or core.own_sampler
+            sampler = by or core.effective_sampler
             owner_key, draw_key = jax.random.split(key)
 
             # All shards have the same key and totals, so they agree on which supplies each row.

@@ -227,7 +227,7 @@ def test_the_queue_does_not_grow_without_reads():
     for write in (lambda: replay.add(1), lambda: replay.update_priorities(ids, 1.0)):
         for _ in range(2000):
             write()
-            assert len(replay._monitor.state._queue) <= 256
+            assert len(replay._monitor.deferred._queue) <= 256
 
 
 def test_a_steady_loop_makes_one_compiled_call_a_step(monkeypatch):
@@ -240,7 +240,7 @@ def test_a_steady_loop_makes_one_compiled_call_a_step(monkeypatch):
 
     for _ in range(3):
         step()
-    donated = replay._monitor.state.donated
+    donated = replay._monitor.deferred.donated
     for name in ("read", "write", "write_small"):
         usual = getattr(donated, name)
         monkeypatch.setattr(donated, name, lambda *a, f=usual, **k: calls.append(f) or f(*a, **k))
@@ -271,7 +271,7 @@ def test_a_loop_of_varying_pattern_compiles_few_programs():
 def test_a_fused_call_copies_no_large_array(method, monkeypatch):
     buffer = jxr.prioritized(2**18, overflow=jxr.Reject(), max_uses=2)
     replay, calls = jxr.Stateful(buffer, np.zeros(4)), []
-    donated = replay._monitor.state.donated
+    donated = replay._monitor.deferred.donated
     write = donated._write_small
     monkeypatch.setattr(donated, "_write_small", lambda *a: calls.append(a) or write(*a))
     for _ in range(4):

@@ -123,7 +123,7 @@ def test_a_handler_may_itself_draw_at_each_moment_of_an_add():
 
 def test_a_signal_just_after_the_state_was_donated_loses_nothing():
     replay = jxr.Stateful(jxr.fifo(11), 0)
-    (old, *_) = replay._monitor.state.donated._arrays
+    (old, *_) = replay._monitor.deferred.donated._arrays
     assert interrupted(lambda: replay.offer([1, 2]), 0, lambda _: old.is_deleted())
     assert replay.contents().trim().data.tolist() == [1, 2]
 

@@ -127,11 +127,11 @@ def test_the_store_is_updated_in_place_and_a_snapshot_stays_valid():
     buffer = jxr.Stateful(jxr.prioritized(1000), 0)
     buffer.add(1)
     snapshot, stats = buffer.state, buffer.stats()
-    address = buffer._monitor.state.donated.state.store.arrays[0].unsafe_buffer_pointer()
+    address = buffer._monitor.deferred.donated.state.store.arrays[0].unsafe_buffer_pointer()
     buffer.add(2)
     buffer.update_priorities(buffer.sample(4).ids, 3.0)
     assert len(buffer) == 2
-    assert buffer._monitor.state.donated.state.store.arrays[0].unsafe_buffer_pointer() == address
+    assert buffer._monitor.deferred.donated.state.store.arrays[0].unsafe_buffer_pointer() == address
     assert (held(buffer.buffer, snapshot), stats.added) == ([1], 1)
 
     buffer.state = snapshot
