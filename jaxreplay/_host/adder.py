@@ -76,6 +76,8 @@ class Adder:
             priority_column = None if priority is None else after_items_and_mask
             self._encoders.learn(values, keywords, write, priority_column)
         monitor.defer(write)
+        if monitor.closed:  # Another thread has closed it since the test above.
+            monitor.check_was_in_time(write)
 
     def offer(self, rows: Rows, route: Route, timeout: float | None) -> Receipt:
         rows, batch_shape = self._check(rows, route)

@@ -70,6 +70,9 @@ class DeferredState:
         self.queue_load = 0.0
         self._queue: collections.deque[Write] = collections.deque()
         self._delivery: Delivery | None = None
+        # Both are by the `id` of each write. See `close`.
+        self._queued_at_close: dict[int, Write] | None = None
+        self._late_adds: dict[int, Write] = {}
         self._occupancy: Occupancy | None = None  # It is kept until the next write.
         self._is_unchecked = False  # Whether the state came from outside, and was not drawn from.
         self._is_small: dict[DrawKind, bool] = {}  # It has the kinds of draw that have succeeded.
@@ -92,7 +95,7 @@ class DeferredState:
         # at the buffer could cancel a slow draw again and again.
         if self._queue or (self._delivery and self._delivery.is_claimed):
             self.resolve_delivery()
-            self._write_runs(list(self._queue))
+            self._write_runs(self._queued())
 
     def retry_failed_writes(self) -> None:
         """Raises if any rows that were added still cannot be written to their storage."""
@@ -100,6 +103,27 @@ class DeferredState:
         for store in self.donated.host_stores:
             store.retry_writes()
         self.queue_load = 0
+
+    def close(self) -> None:
+        """Voids every add that is queued from now on. One that takes no lock may be on its way."""
+        if self._queued_at_close is None:
+            self._queued_at_close = {id(write): write for write in list(self._queue)}
+
+    def is_late_add(self, write: Write) -> bool:
+        """Returns whether a write is an add that was queued after `close`."""
+        self._queued()  # This notes the late adds that are still in the queue.
+        return id(write) in self._late_adds
+
+    def _queued(self) -> list[Write]:
+        """Returns the writes in the queue, with an add of no rows in place of each late one."""
+        queued = list(self._queue)
+        if self._queued_at_close is None:
+            return queued
+        for position, write in enumerate(queued):
+            if write.layout.is_add and id(write) not in self._queued_at_close:
+                self._late_adds[id(write)] = write
+                queued[position] = Write(write.layout, 0, [b""] * len(write.columns))
+        return queued
 
     def _write_runs(self, queued: list[Write]) -> None:
         """Carries out the first writes of the queue, with one call for each run of like ones."""
@@ -155,7 +179,7 @@ class DeferredState:
             narrowing = self.donated.off_other_devices((engine, request.by))
         trailer = calls.trailer(self.keys.seed_key, self.keys.draw_key(ahead), min_rows)
 
-        queued = list(self._queue)
+        queued = self._queued()
         if request.has_own_parts and self._is_small.get(request.kind):
             batch = self._write_and_draw(queued, request.kind, trailer, narrowing)
             if batch is not None:

@@ -16,6 +16,8 @@ from jaxreplay._host.writes import Write
 
 T = TypeVar("T")
 
+_CLOSED = "This buffer is closed, so nothing can be added."
+
 
 class Monitor:
     """No signal handler runs while the lock is held, and its holder waits for no other call.
@@ -116,7 +118,8 @@ class Monitor:
     def close(self) -> None:
         self.check_process()
         with SignalsHeld(), self._lock:
-            self.closed = True
+            self.closed = True  # This comes first, so an add that still finds it false is in time.
+            self.deferred.close()
             self._waits.wake_all()
 
     def check_process(self) -> None:
@@ -125,4 +128,10 @@ class Monitor:
 
     def check_open(self) -> None:
         if self.closed:
-            raise RuntimeError("This buffer is closed, so nothing can be added.")
+            raise RuntimeError(_CLOSED)
+
+    def check_was_in_time(self, add: Write) -> None:
+        """Raises if the buffer was closed before this add was queued, which voided it."""
+        with self.locked() as deferred:
+            if deferred.is_late_add(add):
+                raise RuntimeError(_CLOSED)

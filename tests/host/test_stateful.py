@@ -109,6 +109,38 @@ def test_close_wakes_a_waiter_and_refuses_adds(queue):
         queue.add(2)
 
 
+@pytest.mark.parametrize("is_read_meanwhile", [False, True])
+def test_an_add_that_close_overtakes_raises_and_adds_nothing(queue, monkeypatch, is_read_meanwhile):
+    def defer_after_close(write):
+        queue.close()
+        drained.extend(batch.trim().data.tolist() for batch in queue.batches(4, how="pop"))
+        defer(write)
+        if is_read_meanwhile:
+            len(queue)
+
+    drained = []
+    defer = queue._monitor.deferred.defer
+    monkeypatch.setattr(queue._monitor.deferred, "defer", defer_after_close)
+    with pytest.raises(RuntimeError, match="closed"):
+        queue.add(2)
+    assert drained == [[1]]
+    assert counts(queue.stats()) == {"added": 1, "popped": 1}
+
+
+@pytest.mark.parametrize("is_read_meanwhile", [False, True])
+def test_an_add_that_is_queued_just_before_close_counts(queue, monkeypatch, is_read_meanwhile):
+    def defer_before_close(write):
+        defer(write)
+        if is_read_meanwhile:
+            len(queue)
+        queue.close()
+
+    defer = queue._monitor.deferred.defer
+    monkeypatch.setattr(queue._monitor.deferred, "defer", defer_before_close)
+    queue.add(2)
+    assert queue.pop(4).trim().data.tolist() == [1, 2]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("array", [np.asarray, jax.device_put])
 def test_batches_of_a_hundred_lengths_compile_a_few_times(array):
