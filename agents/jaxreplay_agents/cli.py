@@ -184,7 +184,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="change a setting, as in hidden=256,256; a wrong name lists them all",
+        help="change a setting, as in hidden=256,256; repeat it for more; a wrong name lists all",
     )
     seed = functools.partial(_count, least=0, most=_LARGEST_SEED)
     add("--seed", type=seed, metavar="N", help="the first seed (default: 0)")

@@ -179,9 +179,9 @@ class Journal:
             continues = not self._differs(state, old[::spacing]).any()
         if not continues:
             raise ValueError(
-                f"state does not continue the history in {self._file.path}: it is behind it, or "
-                f"from another run. It has had {added:,} items added, and the journal "
-                f"{history.added:,}. Start from restore(), or use a new journal."
+                f"state does not continue the history in {self._file.path}: it is behind it, was "
+                f"resized, or is from another run. It has had {added:,} items added, and the "
+                f"journal {history.added:,}. Start from restore(), or use a new journal."
             )
 
     def _rewritten(self, state: BufferState, old: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ def raises(message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"obs": np.ones((2, 5))}, "but this buffer stores (3,). Pass (3,) or (batch, 3)."),
+        ({"obs": np.ones((2, 5))}, "stores (3,) for each item. Pass (3,) or (batch, 3)."),
         ({"obs": np.ones((4, 2, 3))}, 'items["obs"] has shape (4, 2, 3)'),
         ({"obs": 1.0}, 'items["obs"] has shape ()'),
         ({"obs": np.ones(3)}, 'items["obs"] has shape (3,), which is one item'),

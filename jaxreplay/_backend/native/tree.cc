@@ -1,4 +1,4 @@
-// Draws from a sum tree, and updates it. The JAX code is `SumTree` in `_index/tree.py`.
+// Draws from a sum tree, and updates it. The JAX code is in `_index/weight_tree.py` and `tree.py`.
 //
 // Floats are added in the same order as there, so that both give the same bits. A short loop
 // is marked `unroll 1` where GCC would otherwise unroll it, instead of making vector code of it.
