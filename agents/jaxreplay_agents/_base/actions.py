@@ -113,10 +113,7 @@ Actions = Choices | Bounds
 
 
 def bounds_of_env(name: str, low: Numbers, high: Numbers) -> Bounds:
-    """Returns an environment's bounds. Raises if they are too wide for any action to be of use.
-
-    Raises if they are so wide that no action would be of use.
-    """
+    """Returns an environment's bounds. Raises if they are too wide for any action to be of use."""
     widest = np.abs(np.array([*np.ravel(low), *np.ravel(high)], np.float64)).max()
     if widest > LARGEST_BOUND:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Files: the archives of policies and models, which are NumPy arrays under a JSON header."""
+"""Reads and writes the archives of policies and models: NumPy arrays under a JSON header."""
 
 import contextlib
 import json

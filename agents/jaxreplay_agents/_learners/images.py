@@ -73,9 +73,8 @@ def has_channels_first(shape: Sequence[int]) -> bool:
     """Returns whether an image, or each of a stack, has by all appearances its channels first."""
     channels, height, width = shape[-3:]
     side = min(height, width)
-    return channels < side and side >= (
-        _SMALLEST_SIDE if height == width else _SMALLEST_OBLONG_SIDE
-    )
+    smallest_side = _SMALLEST_SIDE if height == width else _SMALLEST_OBLONG_SIDE
+    return channels < side and side >= smallest_side
 
 
 def _image_shapes(obs_shape: Shape) -> list[tuple[int, ...]]:

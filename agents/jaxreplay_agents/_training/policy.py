@@ -126,9 +126,7 @@ class Policy:
     def act(self, obs: Observation, *, seed: int | None = None) -> jax.Array:
         """Returns a seed's action for one observation, or for a batch.
 
-        By default it is the first seed's.
-
-        It can be traced.
+        By default it is the first seed's. It can be traced.
         """
         if isinstance(agent_of(self), Recurrent):
             raise ValueError("this policy has a memory. Call: action, memory = step(obs, memory).")
@@ -140,9 +138,8 @@ class Policy:
     ) -> tuple[jax.Array, jax.Array | None]:
         """Returns what `act` does, and the memory for the next step.
 
-        Pass None as the memory at the start of an episode.
-
-        Only a recurrent policy has a memory. For the others, it stays None.
+        Pass None as the memory at the start of an episode. Only a recurrent policy has a memory.
+        For the others, it stays None.
         """
         obs = jax.tree.map(jnp.asarray, obs, is_leaf=lambda part: not isinstance(part, dict))
         if self.obs_shape not in (shape_of(obs), shape_of(obs, skip=1)):

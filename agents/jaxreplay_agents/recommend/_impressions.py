@@ -51,9 +51,8 @@ class Impressions:
     def earliest(self, share: float) -> "Impressions":
         """Returns that share of the rows, by time.
 
-        Rows of one time stay together, on the later side.
-
-        A user who has later rows has not left, so their episode is truncated at the cut.
+        Rows of one time stay together, on the later side. A user who has later rows has not left,
+        so their episode is truncated at the cut.
         """
         if not 0 < share <= 1:
             raise InputError(f"share is {share}, but it must be above 0 and at most 1.")

@@ -96,9 +96,8 @@ def read_commands(paths: list[Path]) -> RobotEpisodes:
 def to_command(action: Numbers, *, low: Numbers, high: Numbers) -> jax.Array:
     """Returns an action in [-1, 1], or a batch of them, in the robot's units.
 
-    This undoes the scaling of `load`.
-
-    `low` and `high` are the episodes' `limits`. A pretrained policy's `command` knows them.
+    This undoes the scaling of `load`. `low` and `high` are the episodes' `limits`. A pretrained
+    policy's `command` knows them.
     """
     return Bounds.of(low, high).from_unit(jnp.asarray(action))
 
