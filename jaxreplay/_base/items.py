@@ -161,8 +161,8 @@ def _raise_for_first_bad_shape(
         if not any(_matches(field.shape, pattern) for pattern in patterns):
             allowed = " or ".join(str(pattern).replace("'", "") for pattern in patterns)
             raise ValueError(
-                f"{name} has shape {field.shape}, which does not fit. "
-                f"This buffer stores {spec.shape} for each item. Pass {allowed}."
+                f"{name} has shape {field.shape}, but that does not fit a buffer which "
+                f"stores {spec.shape} for each item. Pass {allowed}."
             )
         batch_shape = _batch_shape(field, spec)
         if batch_shape != first_batch_shape:
