@@ -40,6 +40,14 @@ def quick_compile(request):
         yield
 
 
+@pytest.fixture
+def without_gc():
+    """Python would drop the exception of a signal that came during a garbage collection."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.fixture(params=["usual", "missing", "EINVAL", "EOPNOTSUPP"])
 def any_fallocate(request, monkeypatch):
     """`posix_fallocate` as on Linux, as on macOS, and as on file systems that refuse it."""

@@ -150,6 +150,7 @@ def test_an_error_in_the_thread_reaches_the_consumer(monkeypatch):
         next(batches)
 
 
+@pytest.mark.usefixtures("without_gc")
 def test_ctrl_c_ends_a_loop_that_is_waiting():
     replay, usual = jxr.Stateful(jxr.uniform(8), 0), signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler)

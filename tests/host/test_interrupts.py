@@ -68,6 +68,7 @@ def ours(frame):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGALRM, max(signal.valid_signals())])
+@pytest.mark.usefixtures("without_gc")
 def test_a_real_signal_in_a_loop_of_calls_leaves_the_state_whole(number):
     replay, rng = jxr.Stateful(jxr.prioritized(4), 0), random.Random(0)
 

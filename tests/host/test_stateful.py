@@ -196,6 +196,7 @@ def test_a_failed_call_changes_nothing(call, error):
     assert set(buffer.sample(64).data.tolist()) == {7, 8}
 
 
+@pytest.mark.usefixtures("without_gc")
 def test_ctrl_c_in_a_loop_of_adds_leaves_the_buffer_usable():
     buffer = jxr.Stateful(jxr.uniform(4), 0)
     for _ in range(3):
