@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._backend.indexing import gather_clip, iota
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._common.pytrees import PyTree
 
 T = TypeVar("T")
@@ -61,7 +62,7 @@ def scan_in_blocks(
     n = len(jax.tree.leaves(rows)[0])
 
     def run(block_size: int) -> tuple[T, PyTree]:
-        num_blocks = -(-n // block_size)
+        num_blocks = ceil_div(n, block_size)
 
         def split(field: Array) -> Array:
             padding = jnp.repeat(field[-1:], -n % block_size, axis=0)

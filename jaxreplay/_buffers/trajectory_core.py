@@ -28,6 +28,7 @@ from jaxreplay._buffers.redistribute import redistribute_episodes
 from jaxreplay._buffers.rows import Rows, cast_rows, drop_padding, validate_rows
 from jaxreplay._buffers.snapshot import state_of
 from jaxreplay._buffers.state import Index, Snapshot, TrajectoryState
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._common.pytrees import PyTree, pytree_dataclass
 from jaxreplay._index.draw import Draw
 from jaxreplay._index.env_rings import WindowSpec, forward_fill
@@ -157,7 +158,7 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
             entries = materialize_off_cpu(table.read(slot)._replace(uses=None))
             return self.write_changed(table, slot, entries, drawable)
 
-        num_blocks = -(-max_over_instances(revisions.total) // block_size)
+        num_blocks = ceil_div(max_over_instances(revisions.total), block_size)
         return fori_loop(num_blocks, revise_block, table)
 
     def end_episodes(self, index: Index[StepRings], mask: Array) -> Index[StepRings]:

@@ -19,6 +19,7 @@ from jaxreplay._base.checks import Shape, Values
 from jaxreplay._base.items import count_items
 from jaxreplay._buffers.operation import Change
 from jaxreplay._buffers.rows import Rows
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._common.pytrees import PyTree, Structure, flatten
 
 # A block holds no more than this. With more rows, the queue's objects alone would set off Python's
@@ -183,7 +184,7 @@ def _zeros(size: int) -> Any:
 def _column_words(layout: WriteLayout, length: int) -> list[int]:
     """Returns the words that each column of a run takes up in a block."""
     sizes = (length * field.size * field.dtype.itemsize for field in layout.fields)
-    return [-(-size // WORD.itemsize) for size in sizes]
+    return [ceil_div(size, WORD.itemsize) for size in sizes]
 
 
 def _power_of_four(n: int) -> int:

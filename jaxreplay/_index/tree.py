@@ -18,6 +18,7 @@ from jax import Array
 from jaxreplay._backend.barriers import materialize, materialize_on_cpu, true_after
 from jaxreplay._backend.indexing import NO_INDEX, gather_clip, iota
 from jaxreplay._backend.tiling import Tiling
+from jaxreplay._common.integers import ceil_div
 
 FAN_BITS = 4  # Each level is a sequential step, and those cost more than wider rows.
 FAN = 1 << FAN_BITS  # The children of each node.
@@ -68,10 +69,10 @@ class Tree(abc.ABC):
     @property
     def tilings(self) -> list[Tiling]:
         """How each level lies, from the leaves up. Identities fill its last row of siblings."""
-        num_rows = -(-self.capacity // FAN)
+        num_rows = ceil_div(self.capacity, FAN)
         tilings = [Tiling.of(num_rows * FAN, self.identity.shape)]
         while num_rows > 1:
-            num_rows = -(-num_rows // FAN)
+            num_rows = ceil_div(num_rows, FAN)
             if num_rows > FAN**2:
                 tilings.append(Tiling.of(num_rows * FAN, self.identity.shape))
             else:  # A small level is cheap to copy, and quicker to trace if it is not tiled.

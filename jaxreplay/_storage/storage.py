@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxreplay._backend.indexing import iota
 from jaxreplay._base.checks import Shape, Values
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._common.pytrees import PyTree, is_traced
 
 T = TypeVar("T")
@@ -80,7 +81,7 @@ class Storage(abc.ABC):
         total_bytes = self.capacity * growth * self._row_bytes(numbers)
         block_bytes = _COMPILED_BLOCK_BYTES if self.traceable else HOST_BLOCK_BYTES
         num_blocks = 1 + total_bytes // block_bytes
-        block_size = -(-self.capacity // num_blocks)
+        block_size = ceil_div(self.capacity, num_blocks)
 
         def map_block(number: Array | int) -> Array:
             slot = number * block_size + iota(block_size)

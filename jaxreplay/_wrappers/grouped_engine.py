@@ -33,6 +33,7 @@ from jaxreplay._buffers.rows import (
     with_rollout_version,
 )
 from jaxreplay._buffers.state import BufferState, Index, State, Stores, describe_state
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass, register_dataclass
 from jaxreplay._index.open_groups import Joins, NewRows, OpenGroups
 from jaxreplay._storage.storage import Storage, StorageFactory
@@ -163,12 +164,12 @@ class GroupedEngine(Engine[GroupedState]):
         `group_size` times the add's memory.
         """
         num_rows = len(groups.joins.finishes)
-        block_size = max(-(-num_rows // self.group_size), _MIN_BLOCK)
+        block_size = max(ceil_div(num_rows, self.group_size), _MIN_BLOCK)
         offer_block = functools.partial(_offer_block, block_size)
         num_blocks, receipt = _count_blocks(groups.joins, block_size=block_size)
         carry = state, receipt
         if state.store.traceable:
-            max_blocks = -(-len(groups.joins.is_real) // block_size)
+            max_blocks = ceil_div(len(groups.joins.is_real), block_size)
             return repeat_rounds(
                 offer_block, max_blocks, num_blocks, vary(carry, like=groups), groups
             )
@@ -290,7 +291,7 @@ def _offer_block(
 def _count_blocks(joins: Joins, *, block_size: int) -> tuple[Array, Receipt]:
     """Returns how many blocks hold finished groups, and a receipt that accepts no row yet."""
     zeros = jnp.zeros_like(joins.finishes)
-    num_blocks = -(-count(joins.is_real) // block_size)
+    num_blocks = ceil_div(count(joins.is_real), block_size)
     return num_blocks, make_receipt(zeros > 0, Ids(zeros, Count.of(zeros)))
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._backend.versions import in_host_memory, local_parts, tensorstore_read_context
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._storage.columns import aligned_array
 from jaxreplay._storage.device import Layout
 from jaxreplay._storage.storage import HOST_BLOCK_BYTES, Storage
@@ -221,8 +222,8 @@ def _pieces(shape: tuple[int, ...], part: np.ndarray) -> Pieces:
         return
     long_enough = [axis for axis in full_axes if part.nbytes <= _PIECE_BYTES * shape[axis]]
     axis = (long_enough or full_axes)[0]
-    num_pieces = -(-part.nbytes // _PIECE_BYTES)
-    piece_length = -(-shape[axis] // num_pieces)
+    num_pieces = ceil_div(part.nbytes, _PIECE_BYTES)
+    piece_length = ceil_div(shape[axis], num_pieces)
     for start in range(0, shape[axis], piece_length):
         index = (*[slice(None)] * axis, slice(start, min(start + piece_length, shape[axis])))
         yield index, part[index]

@@ -17,6 +17,7 @@ from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.snapshot import state_of
 from jaxreplay._buffers.state import BufferState, Index, Snapshot, Stores
 from jaxreplay._common import disk
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._common.pytrees import PyTree, leaf_names
 from jaxreplay._index.entries import Entries
 from jaxreplay._storage.storage import Storage
@@ -175,7 +176,7 @@ class Journal:
             and (slots["uses"][old] >= history.slots["uses"][old]).all()
         )
         if continues and not self._has_new_rewrites(state):
-            spacing = max(1, -(-len(old) // min(_SPOT_CHECKS, history.block_size)))
+            spacing = max(1, ceil_div(len(old), min(_SPOT_CHECKS, history.block_size)))
             continues = not self._differs(state, old[::spacing]).any()
         if not continues:
             raise ValueError(

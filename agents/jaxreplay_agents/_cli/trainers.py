@@ -6,10 +6,10 @@ import jax
 from jax.sharding import Mesh
 
 import jaxreplay as jxr
+from jaxreplay._common.integers import ceil_div
 from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.aliases import PlainBuffer, ReplayBuffer
 from jaxreplay_agents._base.errors import InputError, as_input_error
-from jaxreplay_agents._base.integers import ceil_div
 from jaxreplay_agents._cli.train_env import TrainEnv
 from jaxreplay_agents._envs.catalog import make_env
 from jaxreplay_agents._learners.agent import Recurrent

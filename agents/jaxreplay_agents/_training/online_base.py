@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import jaxreplay as jxr
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._common.pytrees import STATIC
 from jaxreplay_agents._base.actions import Actions
 from jaxreplay_agents._base.aliases import (
@@ -19,7 +20,6 @@ from jaxreplay_agents._base.aliases import (
     ReplayState,
 )
 from jaxreplay_agents._base.checks import require_at_least
-from jaxreplay_agents._base.integers import ceil_div
 from jaxreplay_agents._base.trees import tree_index
 from jaxreplay_agents._learners.agent import (
     Agent,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxreplay_agents._base.integers import ceil_div
+from jaxreplay._common.integers import ceil_div
 from jaxreplay_agents.recommend._network import States, Weights
 
 _BATCH_SIZE = 1024

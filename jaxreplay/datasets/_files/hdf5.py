@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets._columns import rows_of_shape
 from jaxreplay.datasets._files.row_reader import RowReader, rows_per_block
@@ -147,7 +148,7 @@ class Hdf5(Mapping[str, PyTree]):
         # HDF5 unpacks whole chunks, and makes up a fill value for those that were never written.
         chunk_shape = node.chunks or shape
         chunks_per_axis = [
-            _divide_rounding_up(size, max(chunk_size, 1))
+            ceil_div(size, max(chunk_size, 1))
             for size, chunk_size in zip(shape, chunk_shape, strict=True)
         ]
         unpacked_shape = (*chunks_per_axis, *chunk_shape)
@@ -203,11 +204,7 @@ def _require_filters(path: str, node: "h5py.Dataset") -> None:
 def _read_blocks(node: "h5py.Dataset") -> Iterator[np.ndarray]:
     """Yields a data set's rows in whole chunks, or a chunk would be unpacked for several blocks."""
     chunk_rows = node.chunks[0] if node.chunks else 1
-    chunks_per_block = _divide_rounding_up(rows_per_block(node.shape, node.dtype), chunk_rows)
+    chunks_per_block = ceil_div(rows_per_block(node.shape, node.dtype), chunk_rows)
     block_rows = chunks_per_block * chunk_rows
     for start in range(0, len(node), block_rows):
         yield node[start : start + block_rows]
-
-
-def _divide_rounding_up(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
