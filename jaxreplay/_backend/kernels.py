@@ -107,9 +107,8 @@ def _map_over(
     moved = []
     new_axes = []
     for number, (argument, axis) in enumerate(zip(arguments, axes, strict=True)):
-        if (
-            axis is None and number < call.num_updated
-        ):  # Each instance writes to an array of its own.
+        if axis is None and number < call.num_updated:
+            # Each instance writes to an array of its own.
             argument = jnp.broadcast_to(argument, (size, *argument.shape))
             axis = 0
         moved.append(argument if axis is None else jnp.moveaxis(argument, axis, 0))

@@ -55,9 +55,8 @@ def update_items(
 ) -> Change:
     ids = checks.ids(ids, any_shape=True)
     shape = ids.slot.shape
-    for core, core_state in engine.leaf_buffers(
-        state
-    ):  # The fields must suit each source of a mix.
+    # The fields must suit each source of a mix.
+    for core, core_state in engine.leaf_buffers(state):
         if core.rules.unique:
             raise ValueError(
                 "update_items could make duplicates, so a buffer with unique has none. "

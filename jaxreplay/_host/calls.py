@@ -93,9 +93,8 @@ class Program(NamedTuple):
             if layout.source is None:
                 state = engine.change(state, rows_or_change)
             else:
-                state, _ = Add(layout.source, self.key_impl)(
-                    engine, state, rows_or_change, seed_key
-                )
+                add = Add(layout.source, self.key_impl)
+                state, _ = add(engine, state, rows_or_change, seed_key)
         if self.draw is None:
             return state, None
         key = jax.random.wrap_key_data(draw_key, impl=self.key_impl)

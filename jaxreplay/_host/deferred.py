@@ -340,9 +340,9 @@ class DeferredState:
 
     def _item_writer(self, source: int) -> Writer:
         """Returns what runs a call that writes the items of a source."""
-        return (
-            self.donated.write_stepwise if self.donated.is_on_host[source] else self.donated.write
-        )
+        if self.donated.is_on_host[source]:
+            return self.donated.write_stepwise
+        return self.donated.write
 
 
 def _differ(old: PyTree, new: PyTree) -> bool:

@@ -163,9 +163,8 @@ class DonatedState:
             jax.block_until_ready(args)
             needed = 2 * _nbytes(args)  # This is a generous guess at the call's temporary arrays.
             if scans_index:
-                needed += 2 * _nbytes(
-                    [own.index for _, own in self.engine.leaf_buffers(self.state)]
-                )
+                indexes = [own.index for _, own in self.engine.leaf_buffers(self.state)]
+                needed += 2 * _nbytes(indexes)
             np.empty(needed, np.uint8)  # Raises `MemoryError` if there is none, and touches none.
         return args
 

@@ -40,9 +40,10 @@ class Prefetcher:
         batches = {}
         for ahead in range(1, self._depth + 1):
             epoch_and_position = deferred.epoch, deferred.keys.position + ahead
-            batches[epoch_and_position] = self._batches.get(epoch_and_position) or self._start(
-                deferred, ahead
-            )
+            batch = self._batches.get(epoch_and_position)
+            if batch is None:
+                batch = self._start(deferred, ahead)
+            batches[epoch_and_position] = batch
         self._batches = batches
 
     def close(self) -> None:

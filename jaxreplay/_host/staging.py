@@ -17,9 +17,7 @@ class Outcome(NamedTuple):
     """What a staged call gives the host."""
 
     result: Any  # That of the call itself.
-    writes: dict[
-        str, RecordedWrites
-    ]  # By the role of each storage, the slots and fields to write to it.
+    writes: dict[str, RecordedWrites]  # The slots and fields to write, by their storage's role.
     slots_to_read: Slots  # Those of the next add.
 
 

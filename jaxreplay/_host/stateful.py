@@ -468,9 +468,8 @@ class Stateful:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Stateful.__init__(self, saved["buffer"], saved["example"], **saved["options"])
         with self._monitor.locked():
-            saves.load(
-                self._monitor, self._item_specs, _checkpoint.Checkpoint.of_arrays(saved["arrays"])
-            )
+            checkpoint = _checkpoint.Checkpoint.of_arrays(saved["arrays"])
+            saves.load(self._monitor, self._item_specs, checkpoint)
         if saved["closed"]:
             self.close()
 

@@ -42,9 +42,8 @@ class Updater:
             num_ids = ids.slot.size
             is_ordinary = num_ids <= _MAX_DEFERRED_IDS and _are_as_issued(ids)
             if is_ordinary and deferred.donated.can_defer(change):
-                write = writes.of_change(
-                    change, num_ids, self._padder.length_for("update", num_ids)
-                )
+                padded_length = self._padder.length_for("update", num_ids)
+                write = writes.of_change(change, num_ids, padded_length)
                 self._encoders.learn(values, (), write, _PRIORITY_COLUMN)
                 self._monitor.defer(write)
             else:

@@ -102,9 +102,9 @@ def _check_shapes(
     first = parts[0]
     fixed_axes = [axis for axis in range(first.ndim) if axis not in target_lengths]
     for i, part in enumerate(parts):
-        if part.ndim != first.ndim or any(
-            part.shape[axis] != first.shape[axis] for axis in fixed_axes
-        ):
+        has_same_rank = part.ndim == first.ndim
+        fits = has_same_rank and all(part.shape[axis] == first.shape[axis] for axis in fixed_axes)
+        if not fits:
             raise ValueError(
                 f"{name}[{i}] has shape {part.shape}, but {name}[0] has {first.shape}, and only "
                 f"axes {list(target_lengths)} are padded."

@@ -25,9 +25,8 @@ HOST_BLOCK_BYTES = 2**24
 FieldRows = Any  # [n, ...] of one field: a JAX array, or on the host a NumPy one.
 FieldNumbers = tuple[int, ...]  # Fields are numbered in the order of an item's leaves.
 Fields = dict[int, FieldRows]  # Rows of some fields, by their numbers.
-ReadBlock = Callable[
-    [slice, FieldNumbers], list[FieldRows]
-]  # It is called as `Storage.read_block` is.
+# This is called as `Storage.read_block` is.
+ReadBlock = Callable[[slice, FieldNumbers], list[FieldRows]]
 
 
 class Storage(abc.ABC):

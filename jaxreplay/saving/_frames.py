@@ -16,9 +16,8 @@ from typing import NamedTuple
 from jaxreplay._common import disk
 
 File = io.FileIO | io.BufferedReader  # Only its descriptor is used.
-Payload = Callable[
-    [], Iterable[disk.Bytes]
-]  # Gives the same pieces for the checksum and to be written.
+# A payload gives the same pieces twice: for the checksum, and to be written.
+Payload = Callable[[], Iterable[disk.Bytes]]
 
 SIGNATURE = b"jaxreplay-journal 3\n"
 _SIGNATURE_2 = b"jaxreplay-journal 2\n"

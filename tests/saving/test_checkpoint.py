@@ -112,9 +112,8 @@ def test_orbax_itself_reads_the_arrays_and_no_file_is_a_pickle(path):
     rows = ocp.PyTreeCheckpointHandler(use_ocdbt=False).restore(arrays, args=args)
     assert rows["table0_store_0"][:, 3].tolist() == [4, 1, 2, 3, 0]
     for file in filter(Path.is_file, path.rglob("*")):
-        if (
-            "c" not in file.relative_to(path).parts and file.suffix != ".lock"
-        ):  # Zarr's chunks are raw bytes.
+        # Zarr's chunks are raw bytes.
+        if "c" not in file.relative_to(path).parts and file.suffix != ".lock":
             assert json.loads(file.read_bytes())
 
 
