@@ -3,7 +3,7 @@
 from jaxreplay import datasets, plots, saving, tables, testing
 from jaxreplay._backend.library import kernel_status
 from jaxreplay._base.batch import Batch, Ids, Receipt
-from jaxreplay._base.records import Step, Transition, Window
+from jaxreplay._base.records import Chunk, Step, Transition, Window
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.presets import (
@@ -22,6 +22,7 @@ from jaxreplay._buffers.trajectory import TrajectoryBuffer
 from jaxreplay._host.limit import RateLimit
 from jaxreplay._host.stateful import Stateful
 from jaxreplay._index.segment_tree import SegmentTree
+from jaxreplay._parts.hindsight import Hindsight
 from jaxreplay._parts.overflow import DropLowest, DropOldest, Reject, Reservoir
 from jaxreplay._parts.samplers import (
     Highest,
@@ -34,7 +35,7 @@ from jaxreplay._parts.samplers import (
     Uniform,
     Weighted,
 )
-from jaxreplay._parts.views import Hindsight, NStep, Sequences
+from jaxreplay._parts.views import Chunks, NStep, Sequences
 from jaxreplay._rollouts.packing import Packed, pack
 from jaxreplay._rollouts.padding import stack_pad
 from jaxreplay._rollouts.rollout import Rollout
@@ -58,6 +59,8 @@ __all__ = [
     "BucketedState",
     "Buffer",
     "BufferState",
+    "Chunk",
+    "Chunks",
     "DiskStorage",
     "DropLowest",
     "DropOldest",

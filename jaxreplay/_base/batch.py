@@ -20,15 +20,34 @@ _ABOVE_ANY_LOG = 100  # The logarithm of the largest float32 is 89.
 
 
 @register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Ids:
-    """Opaque item ids, one per row or per step of a window. Index, slice or concatenate them.
+    """Opaque item ids of any shape. Index, reshape or compare them, as you would an array.
 
     An id matches its item until that item is removed. A null id matches no item.
     """
 
-    slot: Array  # int32[n]
-    serial: Count  # [n]; the item was the serial-th to be added, and 0 is the null id
+    slot: Array  # int32[...]
+    serial: Count  # [...]; the item was the serial-th to be added, and 0 is the null id
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape, such as `(n,)` for the ids of a batch."""
+        return self.slot.shape
+
+    def reshape(self, *shape: int | tuple[int, ...]) -> "Ids":
+        """Returns the same ids in another shape."""
+        return jax.tree.map(lambda field: field.reshape(*shape), self)
+
+    def __eq__(self, other: object) -> Array:  # type: ignore[override]
+        """Returns which ids are those of the same item. All null ids are equal."""
+        if not isinstance(other, Ids):
+            return NotImplemented
+        is_null = self.serial == 0
+        return (self.serial == other.serial) & (is_null | (self.slot == other.slot))
+
+    def __ne__(self, other: object) -> Array:  # type: ignore[override]
+        return ~(self == other) if isinstance(other, Ids) else NotImplemented
 
     def __getitem__(self, rows: Any) -> "Ids":
         return Ids(self.slot[rows], self.serial[rows])
@@ -118,23 +137,30 @@ def shift_slots(ids: Ids, offset: Array | int) -> Ids:
 
 
 class RelativeIds(NamedTuple):
-    """The ids of a window's steps, relative to its own id, so wrappers need not renumber them."""
+    """The ids of steps near a row's own, relative to that, so wrappers need not renumber them."""
 
-    is_real: Array  # bool[n, time]; false where a step has the null id
-    differences: Ids  # [n, time]; slots minus the window's, and serial numbers XOR the window's
+    is_real: Array  # bool[n, ...]; false where a step has the null id
+    differences: Ids  # [n, ...]; slots minus the row's, and serial numbers XOR the row's
 
     @classmethod
-    def between(cls, windows: Ids, steps: Ids) -> "RelativeIds":
-        """Returns the [n, time] ids of steps, relative to the [n] ids of their windows."""
-        serial = jax.tree.map(jnp.bitwise_xor, steps.serial, windows.serial[:, None])
+    def between(cls, rows: Ids, steps: Ids) -> "RelativeIds":
+        """Returns the [n, ...] ids of steps, relative to the [n] ids of their rows."""
+        rows = _with_axes_of(steps, rows)
+        serial = jax.tree.map(jnp.bitwise_xor, steps.serial, rows.serial)
         is_real = steps.serial != 0
-        return cls(is_real, Ids(steps.slot - windows.slot[:, None], serial))
+        return cls(is_real, Ids(steps.slot - rows.slot, serial))
 
-    def absolute(self, windows: Ids) -> Ids:
-        """Returns the ids of the steps, in the numbering of these ids of their windows."""
-        serial = jax.tree.map(jnp.bitwise_xor, self.differences.serial, windows.serial[:, None])
-        slot = self.differences.slot + windows.slot[:, None]
-        return _null_unless(self.is_real, Ids(slot, serial))
+    def absolute(self, rows: Ids) -> Ids:
+        """Returns the ids of the steps, in the numbering of these ids of their rows."""
+        rows = _with_axes_of(self.differences, rows)
+        serial = jax.tree.map(jnp.bitwise_xor, self.differences.serial, rows.serial)
+        return _null_unless(self.is_real, Ids(self.differences.slot + rows.slot, serial))
+
+
+def _with_axes_of(steps: Ids, rows: Ids) -> Ids:
+    """Returns the ids of rows, with an axis of length 1 for each further axis of their steps."""
+    further_axes = range(len(rows.shape), len(steps.shape))
+    return jax.tree.map(lambda field: jnp.expand_dims(field, further_axes), rows)
 
 
 def _null_unless(kept: Array, ids: Ids) -> Ids:

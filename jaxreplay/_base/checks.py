@@ -6,6 +6,7 @@ dtype are known, so `cast` marks the ones that must be refused.
 
 import math
 import numbers
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +17,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxreplay._base.batch import Ids
-from jaxreplay._common.pytrees import is_traced
+from jaxreplay._common.pytrees import FieldNames, is_traced
 
 MAX_CAPACITY = 2**30  # Indices into the trees are int32.
 MAX_INT32 = 2**31 - 1
@@ -127,18 +128,38 @@ def part(name: str, value: object, kind: type, example: str) -> None:
         raise ValueError(f"{name} must be a part such as {example}, but is {value!r}.")
 
 
-def ids(value: object, *, any_shape: bool = False) -> Ids:
-    """Returns ids with one axis, or under `any_shape` with at least one. A single id gets one."""
+def ids(value: object) -> Ids:
+    """Returns the value, or raises unless it is ids."""
     if not isinstance(value, Ids):
         raise ValueError(
             f"ids must be the ids of a batch or a receipt, but is of type {type(value).__name__}."
         )
-    if value.slot.ndim > 1 and not any_shape:
+    return value
+
+
+def ids_to_change(value: object, *, any_shape: bool = True) -> Ids:
+    """Returns ids with at least one axis, or without `any_shape` with one. A single id gets one."""
+    checked = ids(value)
+    if len(checked.shape) > 1 and not any_shape:
         raise ValueError(
-            f"ids has shape {value.slot.shape}, but must have one axis. Pass a slice, such as "
-            "ids[0], or all as jax.tree.map(jnp.ravel, ids)."
+            f"ids has shape {checked.shape}, but must have one axis. Pass a slice, such as "
+            "ids[0], or all as ids.reshape(-1)."
         )
-    return value if value.slot.ndim else value[None]
+    return checked if checked.shape else checked[None]
+
+
+def field_names(fields: object, available: Collection[str]) -> FieldNames | None:
+    """Returns the `fields` of a read as a tuple, in the order of those that are available."""
+    if fields is None:
+        return None
+    if not isinstance(fields, list | tuple | set | frozenset):
+        raise ValueError(f'fields must be a list of names, such as ["obs"], but is {fields!r}.')
+    names = [str(field) for field in fields]
+    for name in names:
+        if name not in available:
+            has = f"has the fields {', '.join(available)}" if available else "is a single array"
+            raise ValueError(f"fields names {name!r}, but a batch's data {has}.")
+    return tuple(name for name in available if name in names)
 
 
 def per_row(value: object, dtype: DTypeLike, name: str, shape: Shape = ()) -> Values:

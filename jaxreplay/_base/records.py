@@ -34,6 +34,27 @@ class Transition(NamedTuple):
     extras: Any = None
 
 
+class Chunk(NamedTuple):
+    """An observation, and the actions from its step on. Compute the loss where `mask` is true.
+
+    Attributes:
+        obs: [n, ...], or with a frame history [n, history, ...].
+        action: [n, horizon, ...]. Past the episode's end, its last action repeats.
+        mask: bool[n, horizon]; true on the real actions.
+        extras: [n, ...]; those of the first step.
+        reward: This, `discount` and `next_obs` are those of the `Transition` over all the real
+            actions. They are None if the view has no `gamma`.
+    """
+
+    obs: Any
+    action: Any
+    mask: Any
+    extras: Any = None
+    reward: Any = None
+    discount: Any = None
+    next_obs: Any = None
+
+
 class Window(NamedTuple):
     """A sequence of steps: the fields of a `Step` as [n, time, ...], and three bool[n, time] flags.
 

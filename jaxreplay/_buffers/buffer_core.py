@@ -191,7 +191,7 @@ class BufferCore(Core[BufferState]):
         return draw.indices
 
     def read(self, state: BufferState, slots: Array) -> PyTree:
-        return state.store.read(slots)
+        return state.store.read(slots, self.fields)
 
     def check_queries(
         self, state: BufferState, items: PyTree, keys: PyTree

@@ -34,8 +34,8 @@ from jaxreplay._common.pytrees import LeafPath, PyTree, leaf_paths
 def update_priorities(
     engine: Router, ids: Ids, priorities: ArrayLike, mask: ArrayLike | None
 ) -> Change:
-    ids = checks.ids(ids, any_shape=True)
-    shape = ids.slot.shape
+    ids = checks.ids_to_change(ids)
+    shape = ids.shape
     mask = checks.mask(mask, shape)
     signed = engine.strictest_sampler._traits.signed
     priorities = checks.priorities(priorities, "priorities", shape, where=mask, signed=signed)
@@ -43,7 +43,7 @@ def update_priorities(
 
 
 def _update_priorities(core: Core, index: Index, ids: Ids, priority: Array, mask: Array) -> Index:
-    priority = jnp.broadcast_to(priority, ids.slot.shape).astype(jnp.float32)
+    priority = jnp.broadcast_to(priority, ids.shape).astype(jnp.float32)
     ids, priority, mask = jax.tree.map(jnp.ravel, (ids, priority, mask))
     is_valid = core.sampler._accepts(priority, core.capacity)
     table = index.table.update_priorities(core.tree_specs, ids, priority, mask, is_valid)
@@ -53,8 +53,8 @@ def _update_priorities(core: Core, index: Index, ids: Ids, priority: Array, mask
 def update_items(
     engine: Router, state: PyTree, ids: Ids, items: PyTree, mask: ArrayLike | None
 ) -> Change:
-    ids = checks.ids(ids, any_shape=True)
-    shape = ids.slot.shape
+    ids = checks.ids_to_change(ids)
+    shape = ids.shape
     # The fields must suit each source of a mix.
     for core, core_state in engine.leaf_buffers(state):
         if core.rules.unique:
@@ -136,8 +136,8 @@ def evict(engine: Router, state: PyTree, which: Ids | Predicate, mask: ArrayLike
         [source] = engine.sources()
         flags = source.map_members(lambda member: mark_items(which, member.store), state)
         return Change(evict_marked, flags, (checks.mask(mask),))
-    ids = checks.ids(which)
-    return Change(evict_ids, ids, (checks.mask(mask, ids.slot.shape),))
+    ids = checks.ids_to_change(which, any_shape=False)
+    return Change(evict_ids, ids, (checks.mask(mask, ids.shape),))
 
 
 def end_episodes(engine: Engine, mask: ArrayLike | None) -> Change:

@@ -8,7 +8,7 @@ in the same three steps, which `Core.sample` shows:
 3. `fetch` *reads* those from the storage.
 
 Adding is in each kind's own file. `take_and_pop.py` and `changes.py` have the other methods that
-change a state.
+change a state, and `queries.py` those that look items up by id.
 """
 
 import abc
@@ -23,14 +23,14 @@ from typing_extensions import Self
 from jaxreplay._backend.barriers import materialize_off_cpu
 from jaxreplay._backend.jit import compiled
 from jaxreplay._base import checks
-from jaxreplay._base.batch import Batch, Ids, Plan, PlannedBatch, Receipt, RelativeIds
+from jaxreplay._base.batch import Batch, Ids, Plan, PlannedBatch, Receipt
 from jaxreplay._base.checks import Shape, Values
 from jaxreplay._base.stats import Stats, as_stats
-from jaxreplay._buffers.operation import Change, operation
+from jaxreplay._buffers.operation import Change, Query, operation
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.rules import Rules
 from jaxreplay._buffers.state import Index, Snapshot, State
-from jaxreplay._common.pytrees import STATIC, PyTree, is_traced
+from jaxreplay._common.pytrees import STATIC, FieldNames, PyTree, is_traced, named_children
 from jaxreplay._index.draw import Draw
 from jaxreplay._index.entries import Entries
 from jaxreplay._index.table import SlotTable, TreeSpecs
@@ -52,6 +52,8 @@ class Core(abc.ABC, Generic[S]):
     capacity: int = field(metadata=STATIC)
     sampler: Sampler
     rules: Rules = field(default=Rules(), kw_only=True)
+    # The top-level fields of a batch's data to read, for one call. None stands for all.
+    fields: FieldNames | None = field(default=None, kw_only=True, metadata=STATIC)
 
     kind: ClassVar[str]  # The name of the public class.
     state_type: ClassVar[Any]
@@ -107,9 +109,15 @@ class Core(abc.ABC, Generic[S]):
         return Batch(plan, draw.valid, ids, draw.probability, entries.priority, entries.version)
 
     def plan_batch_at(self, index: Index, slot: Array) -> PlannedBatch:
-        """Returns the planned batch of given slots. A row is invalid unless it could be drawn."""
-        draw = Draw.where(index.table.read(slot).drawable, slot, 1, self.no_slot)
-        return self.plan_batch(index, draw)
+        """Returns the planned batch of given slots, each of which holds an item or is `no_slot`.
+
+        A row is valid if it could be drawn. With `fields`, it is enough that those are stored.
+        """
+        if self.fields is None:
+            is_valid = index.table.read(slot).drawable
+        else:
+            is_valid = self.has_fields(index, slot, self.fields)
+        return self.plan_batch(index, Draw.where(is_valid, slot, 1, self.no_slot))
 
     def fetch(self, state: S, planned: PlannedBatch) -> Batch:
         """Returns the batch with its data. With a stand-in for the storage, it stays planned."""
@@ -128,25 +136,16 @@ class Core(abc.ABC, Generic[S]):
         oldest = Oldest()
         return self.plan_batch(index, oldest._draw(self.pool(index, oldest), None, self.capacity))
 
-    @operation("step_ids")
-    def get(self, state: S, ids: Ids, *, step_ids: bool = False) -> Batch:
-        """Returns the items with these ids. With `step_ids`, the data are their `RelativeIds`."""
-        planned = self._plan_ids(state.index, ids)
-        if step_ids:
-            return self._window_ids(state.index, planned)
-        return self.fetch(state, planned)
+    @operation()
+    def get(self, state: S, ids: Ids, query: Query | None = None) -> Batch:
+        """Returns the items with these ids, or the answers to a query about them."""
+        if query is not None:
+            return query.answer(self, state.index, ids, *query.values)
+        return self.fetch(state, self._plan_ids(state.index, ids))
 
     @compiled()
     def _plan_ids(self, index: Index, ids: Ids) -> PlannedBatch:
         return self.plan_batch_at(index, index.table.locate(ids))
-
-    @compiled()
-    def _window_ids(self, index: Index, planned: PlannedBatch) -> Batch:
-        slot = self.window_slots(planned.data.slots)
-        step_ids = Ids(slot, index.table.read(slot).serial)
-        batch: Batch = planned
-        batch = dataclasses.replace(batch, data=RelativeIds.between(planned.ids, step_ids))
-        return materialize_off_cpu(batch)
 
     @operation()
     def size(self, state: S) -> Array:
@@ -295,6 +294,15 @@ class Core(abc.ABC, Generic[S]):
     def read(self, state: S, slots: PyTree) -> PyTree:
         """Returns a batch's data, given its `slots_to_fetch`."""
 
+    def field_names(self, state: S) -> FieldNames:
+        """Returns the names of the top-level fields of a batch's data."""
+        is_one_array = isinstance(state.item_spec, jax.ShapeDtypeStruct)
+        return () if is_one_array else tuple(named_children(state.item_spec))
+
+    def has_fields(self, index: Index, slot: Array, fields: FieldNames) -> Array:
+        """Returns bool[n]: whether each slot has an item, with all that these fields need."""
+        return slot < self.no_slot
+
     @property
     def effective_sampler(self) -> Sampler:
         """The sampler that really draws, which may stand in for `sampler`."""
@@ -310,8 +318,12 @@ class Core(abc.ABC, Generic[S]):
             f"{self} draws no windows. window_ids needs a SequenceBuffer, or the view Sequences."
         )
 
-    def with_view(self, view: View) -> Self:
-        """Returns the core that shows its draws through another view."""
+    def with_view(self, view: View, *, for_any_draw: bool = True) -> Self:
+        """Returns the core that shows its steps through another view.
+
+        Args:
+            for_any_draw: Whether the view must be able to show every step that can be drawn.
+        """
         raise ValueError(f"view= is for a TrajectoryBuffer, and a {self.kind} has no views.")
 
     # What each kind supplies, to be described, saved and resized.

@@ -20,17 +20,18 @@ from jax import Array, ShapeDtypeStruct
 from jax.sharding import NamedSharding
 from typing_extensions import Self
 
+from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, PlannedBatch, Receipt
 from jaxreplay._base.checks import Shape, Values
 from jaxreplay._base.items import count_items
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.core import Core, Settings
-from jaxreplay._buffers.operation import Change, operation
+from jaxreplay._buffers.operation import Change, Query
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import Index, State, Stores
 from jaxreplay._buffers.take_and_pop import MinRows, Withdrawal
-from jaxreplay._common.pytrees import PyTree, pytree_dataclass
+from jaxreplay._common.pytrees import FieldNames, PyTree, pytree_dataclass
 from jaxreplay._parts.sampler_base import Sampler
 from jaxreplay._parts.view_base import View
 from jaxreplay._storage.storage import StorageFactory
@@ -68,6 +69,11 @@ class Router(abc.ABC, Generic[S]):
     def strictest_sampler(self) -> Sampler:
         """The sampler by which new priorities are checked."""
 
+    @property
+    def num_shards(self) -> int:
+        """The number of devices over which a batch is split."""
+        return 1
+
     def is_traceable(self, state: S) -> bool:
         """Returns whether an operation on this state can be one program."""
         return all(own.store.traceable for _, own in self.leaf_buffers(state))
@@ -87,8 +93,29 @@ class Router(abc.ABC, Generic[S]):
         """Returns the one core, or raises `TypeError` if it is of a kind that lacks the method."""
 
     @abc.abstractmethod
-    def with_view(self, view: View | None) -> Self:
-        """Returns the engine that shows its draws through another view, if one is given."""
+    def with_view(self, view: View | None, *, for_any_draw: bool = True) -> Self:
+        """Returns the engine that shows its steps through another view, if one is given."""
+
+    @abc.abstractmethod
+    def with_fields(self, fields: FieldNames | None) -> Self:
+        """Returns the engine that reads only these checked fields, if any are given."""
+
+    def check_fields(self, state: S, fields: object) -> FieldNames | None:
+        """Returns the `fields` of a call as a tuple. Raises for one that its batch lacks."""
+        if fields is None:
+            return None
+        (core, core_state), *_ = self.leaf_buffers(state)  # All sources give rows of one form.
+        return checks.field_names(fields, core.field_names(core_state))
+
+    def to_sample(self, state: S, view: View | None, fields: object) -> Self:
+        """Returns the engine for a `sample` with these arguments."""
+        engine = self.with_view(view)
+        return engine.with_fields(engine.check_fields(state, fields))
+
+    def to_get(self, state: S, view: View | None, fields: object) -> Self:
+        """Returns the engine for a `get`. With `fields`, that need not go by what can be drawn."""
+        engine = self.with_view(view, for_any_draw=fields is None)
+        return engine.with_fields(engine.check_fields(state, fields))
 
     @abc.abstractmethod
     def select(self, **where: Any) -> "Router[S]":
@@ -110,13 +137,8 @@ class Router(abc.ABC, Generic[S]):
         """Returns a batch with its data, given what an operation gave in the planned mode."""
 
     @abc.abstractmethod
-    def get(self, state: S, ids: Ids, *, step_ids: bool = False) -> Batch:
-        """Returns the items with these ids. With `step_ids`, the data are their `RelativeIds`."""
-
-    @operation()
-    def window_ids(self, state: S, ids: Ids) -> Ids:
-        batch = self.get(state, ids, step_ids=True)
-        return batch.data.absolute(batch.ids)
+    def get(self, state: S, ids: Ids, query: Query | None = None) -> Batch:
+        """Returns the items with these [n] ids, or the answers to a query about them."""
 
     @abc.abstractmethod
     def change(self, state: S, change: Change) -> S:
@@ -213,10 +235,15 @@ class Engine(Router[S]):
             raise TypeError(f"A {self.core.kind} has no {method}.")
         return self.core
 
-    def with_view(self, view: View | None) -> Self:
+    def with_view(self, view: View | None, *, for_any_draw: bool = True) -> Self:
         if view is None:
             return self
-        return dataclasses.replace(self, core=self.core.with_view(view))
+        return dataclasses.replace(self, core=self.core.with_view(view, for_any_draw=for_any_draw))
+
+    def with_fields(self, fields: FieldNames | None) -> Self:
+        if fields is None:
+            return self
+        return dataclasses.replace(self, core=dataclasses.replace(self.core, fields=fields))
 
     def select(self, **where: Any) -> Self:
         if where:
@@ -259,8 +286,8 @@ class Engine(Router[S]):
     def fetch(self, state: S, planned: PlannedBatch) -> Batch:
         return self.core.fetch(self.core_state(state), planned)
 
-    def get(self, state: S, ids: Ids, *, step_ids: bool = False) -> Batch:
-        return self.core.get(self.core_state(state), ids, step_ids=step_ids)
+    def get(self, state: S, ids: Ids, query: Query | None = None) -> Batch:
+        return self.core.get(self.core_state(state), ids, query)
 
     def find(self, state: S, items: PyTree, keys: PyTree) -> Batch:
         core_state: Any = self.core_state(state)

@@ -27,7 +27,7 @@ from typing import Any, Literal, Protocol, TypeVar, cast
 from jax import Array
 
 from jaxreplay._backend.jit import compiled, replicated
-from jaxreplay._base.batch import Ids
+from jaxreplay._base.batch import Batch, Ids
 from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -84,3 +84,18 @@ class Change:
 
     def with_target(self, target: Target) -> "Change":
         return Change(self.step, target, self.values, self.scope)
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class Query:
+    """A question about the items with some ids, which a buffer answers from its index alone.
+
+    Attributes:
+        answer: `answer(core, index, ids, *values)` returns a batch with the answers as its data. A
+            wrapper takes each row from the buffer in which that is valid.
+        values: More arguments, each with a row for each id.
+    """
+
+    answer: Callable[..., Batch] = field(metadata=STATIC)
+    values: tuple[Array, ...] = ()

@@ -5,6 +5,7 @@ passes the call on to the *core* (`core.py`), which does the work.
 """
 
 import abc
+from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
 import jax
@@ -17,7 +18,7 @@ from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.items import item_spec_of
 from jaxreplay._base.stats import Stats
-from jaxreplay._buffers import changes, take_and_pop
+from jaxreplay._buffers import changes, queries, take_and_pop
 from jaxreplay._buffers.engine import Engine, Router
 from jaxreplay._buffers.eviction import Predicate
 from jaxreplay._buffers.rows import Rows
@@ -38,6 +39,23 @@ class SupportsUpdate(abc.ABC):
     @property
     @abc.abstractmethod
     def _engine(self) -> Router: ...
+
+    def get(
+        self,
+        state: PyTree,
+        ids: Ids,
+        *,
+        view: View | None = None,
+        fields: Sequence[str] | None = None,
+    ) -> Batch:
+        """Returns a `Batch` whose fields lead with the shape of `ids`, which may be any.
+
+        A row is invalid if its item was removed, or if it is a step that cannot be sampled now.
+        With `fields`, as in `sample`, a step is valid wherever those fields are stored, and `view`
+        may need more steps than the buffer's own.
+        """
+        engine = checked_engine(self, state).to_get(state, view, fields)
+        return queries.get(engine, state, checks.ids(ids))
 
     def update_priorities(
         self, state: S, ids: Ids, priorities: ArrayLike, *, mask: ArrayLike | None = None
@@ -97,7 +115,38 @@ class SupportsWindows(SupportsUpdate):
         Padding has null ids, as does a whole window that can no longer be sampled. If you sampled
         with `view=`, pass the same view.
         """
-        return checked_engine(self, state).with_view(view).window_ids(state, checks.ids(ids))
+        engine = checked_engine(self, state).with_view(view)
+        return queries.window_ids(engine, state, checks.ids(ids))
+
+
+@named_scopes
+class SupportsEpisodes(SupportsWindows):
+    """The public methods of a `TrajectoryBuffer`, and of the wrappers that may hold one."""
+
+    def steps_left(self, state: PyTree, ids: Ids) -> Array:
+        """Returns int32 in the shape of `ids`: how many later steps of the episode are stored.
+
+        It is 0 for a null id, and for that of a step which was overwritten.
+        """
+        return queries.steps_left(checked_engine(self, state), state, checks.ids(ids))
+
+    def shift(self, state: PyTree, ids: Ids, offset: ArrayLike) -> Ids:
+        """Returns the ids of the steps `offset` later in the same episode, or earlier if negative.
+
+        `offset` is a scalar, or has the shape of `ids` and any further axes. Where no such step is
+        stored, the id is null.
+
+        >>> buffer = jxr.TrajectoryBuffer(10)
+        >>> state = buffer.init(jxr.Step(0, 0, 0.0, 0, False, False))
+        >>> state, first = buffer.offer(state, jxr.Step(7, 0, 0.0, 8, False, False))
+        >>> state = buffer.add(state, jxr.Step(8, 0, 0.0, 9, False, True))
+        >>> later = buffer.get(state, buffer.shift(state, first.ids, [[0, 1, 2]]), fields=["obs"])
+        >>> later.data.obs.tolist(), later.valid.tolist()
+        ([[7, 8, 0]], [[True, True, False]])
+        """
+        ids = checks.ids(ids)
+        offset = queries.checked_offset(ids, offset)
+        return queries.shift(checked_engine(self, state), state, ids, offset)
 
 
 @named_scopes
@@ -172,6 +221,7 @@ class Replay(SupportsUpdate, Generic[S]):
         replace: bool = True,
         by: Sampler | None = None,
         view: View | None = None,
+        fields: Sequence[str] | None = None,
     ) -> Batch:
         """Returns a `Batch` whose fields are [n, ...]. Rows that cannot be filled are invalid.
 
@@ -183,18 +233,15 @@ class Replay(SupportsUpdate, Generic[S]):
             by: Another sampler, for this call only. It may cost O(capacity).
             view: Another view of a trajectory buffer, for this call only. It must not need more
                 steps before or after the sampled one than the buffer's own view.
+            fields: The top-level fields of `data` to read, such as `["obs"]`. The others are None.
         """
-        engine = checked_engine(self, state).with_view(view)
+        engine = checked_engine(self, state).to_sample(state, view, fields)
         key = engine.check_draw(state, key, by)
         return sample_shaped(engine, state, key, by, shape=checks.sample_shape(n), replace=replace)
 
     def set_version(self, state: S, version: ArrayLike) -> S:
         """Returns the state with a new current policy version, and with stale items evicted."""
         return checked_engine(self, state).change(state, changes.set_version(version))
-
-    def get(self, state: S, ids: Ids, *, view: View | None = None) -> Batch:
-        """Returns a `Batch` with one row per id. A row is invalid if its item was removed."""
-        return checked_engine(self, state).with_view(view).get(state, checks.ids(ids))
 
     def contents(self, state: S) -> Batch:
         """Returns a `Batch` of `capacity` rows: the items, oldest first, then invalid rows."""

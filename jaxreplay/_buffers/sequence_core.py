@@ -20,7 +20,7 @@ from jaxreplay._buffers.operation import operation
 from jaxreplay._buffers.rows import Rows, cast_rows, drop_padding, validate_rows
 from jaxreplay._buffers.snapshot import state_of
 from jaxreplay._buffers.state import Index, SequenceState, Snapshot
-from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
+from jaxreplay._common.pytrees import STATIC, FieldNames, PyTree, pytree_dataclass
 from jaxreplay._index.draw import Draw
 from jaxreplay._index.entries import Entries
 from jaxreplay._index.env_rings import EnvRings, WindowSpec, broadcast_like, running_sum
@@ -112,9 +112,12 @@ class SequenceCore(EnvCore[SequenceState]):
         return jnp.where(draw.valid[:, None], slot, self.no_slot)
 
     def read(self, state: SequenceState, slots: Array) -> PyTree:
-        records = state.store.read(slots)
+        records = state.store.read(slots, self.fields)
         # They are often written back to in the same step, so the read must be done by then.
         return materialize_off_cpu(records) if state.store.traceable else records
+
+    def has_fields(self, index: Index[RecordRings], slot: Array, fields: FieldNames) -> Array:
+        return index.ring.has_window(slot)
 
     @property
     def draws_windows(self) -> bool:

@@ -13,8 +13,8 @@ from jaxreplay._base.stats import TrajectoryStats
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.engine import Engine
 from jaxreplay._buffers.replay import (
+    SupportsEpisodes,
     SupportsTake,
-    SupportsWindows,
     check_and_offer,
     check_capacity_and_sampler,
     checked_engine,
@@ -32,18 +32,18 @@ from jaxreplay._parts.views import NStep
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True, repr=False)
-class TrajectoryBuffer(SupportsTake[TrajectoryState], SupportsWindows):
+class TrajectoryBuffer(SupportsTake[TrajectoryState], SupportsEpisodes):
     """Stores the `Step`s of `num_envs` environments, with each observation stored once.
 
     `init` takes one step of one environment. `sample` picks steps, and the view turns each into a
-    `Transition` or a `Window`. Steps are removed only by being overwritten, so there is no `pop` or
-    `evict`.
+    `Transition`, a `Chunk` or a `Window`. Steps are removed only by being overwritten, so there is
+    no `pop` or `evict`.
 
     Args:
         capacity: The maximum number of observations, rounded down to a multiple of `num_envs`. An
             episode of T steps takes T + 1.
         num_envs: The number of parallel environments.
-        view: `NStep`, `Sequences` or `Hindsight`.
+        view: `NStep`, `Chunks`, `Sequences` or `Hindsight`.
         sampler: How steps are chosen, among those that the view can show.
     """
 

@@ -29,13 +29,14 @@ from jaxreplay._buffers.rows import Rows, cast_rows, drop_padding, validate_rows
 from jaxreplay._buffers.snapshot import state_of
 from jaxreplay._buffers.state import Index, Snapshot, TrajectoryState
 from jaxreplay._common.integers import ceil_div
-from jaxreplay._common.pytrees import PyTree, pytree_dataclass
+from jaxreplay._common.pytrees import FieldNames, PyTree, pytree_dataclass
 from jaxreplay._index.draw import Draw
 from jaxreplay._index.env_rings import WindowSpec, forward_fill
 from jaxreplay._index.step_order import ListedSteps, PeriodicSteps
 from jaxreplay._index.step_rings import Appended, Ends, NewSteps, StepInfo, StepRings
 from jaxreplay._index.table import SlotTable
-from jaxreplay._parts.cursor import Cursor, Reads
+from jaxreplay._parts.cursor import Cursor
+from jaxreplay._parts.reads import STEP_FIELDS, Reads
 from jaxreplay._parts.sampler_base import Order, Sampler
 from jaxreplay._parts.samplers import UniformByTree
 from jaxreplay._parts.view_base import View
@@ -70,6 +71,7 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
 
     def init(self, item_spec: Step, make_storage: StorageFactory) -> TrajectoryState:
         _check_is_one_step(item_spec)
+        self.view._check_obs(item_spec.obs)
         rings = StepRings.empty(self.capacity, self.num_envs, self.window)
         index = Index(self.empty_table(), rings, version=jnp.zeros((), jnp.int32))
         store = make_storage(_without_obs_and_flags(item_spec), self.capacity)
@@ -188,25 +190,34 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
         return ListedSteps(index.ring)
 
     def slots_to_fetch(self, index: Index[StepRings], draw: Draw, key: Array | None) -> Reads:
-        return self._shown_view._plan(index.ring, draw, key)
+        return self._shown_view._plan(index.ring, draw, key, self.fields)
 
     def read(self, state: TrajectoryState, slots: Reads) -> PyTree:
         rows = slots.from_storage(state.store, state.obs)
         if self.draws_windows and state.store.traceable:
             # They are often written back to in the same step, so the read must be done by then.
-            rows = rows._replace(step=materialize_off_cpu(rows.step))
-        return self._shown_view._build(rows)
+            rows = rows._replace(fields=materialize_off_cpu(rows.fields))
+        return self._shown_view._build(rows, self.fields)
+
+    def field_names(self, state: TrajectoryState) -> FieldNames:
+        return self._shown_view._field_names
+
+    def has_fields(self, index: Index[StepRings], slot: Array, fields: FieldNames) -> Array:
+        return self._shown_view._has_fields(index.ring, slot, fields)
 
     @property
     def draws_windows(self) -> bool:
         return self._shown_view._traits.windowed
 
     def window_slots(self, slots: Reads) -> Array:
-        return slots.step if self.draws_windows else super().window_slots(slots)
+        return slots.steps[STEP_FIELDS] if self.draws_windows else super().window_slots(slots)
 
-    def with_view(self, view: View) -> "TrajectoryCore":
+    def with_view(self, view: View, *, for_any_draw: bool = True) -> "TrajectoryCore":
         checks.part("view", view, View, "jxr.NStep(3)")
-        view._check_can_replace(self.view)
+        if for_any_draw:
+            view._check_can_replace(self.view)
+        else:
+            view._check_can_read(self.view)
         return dataclasses.replace(self, view_override=view)
 
     @property
@@ -255,7 +266,7 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
                 carried = ("first",)
 
         slot = slot.ravel()
-        reads = jax.vmap(lambda one: Cursor(rings, one, valid=one < self.no_slot).steps())(slot)
+        reads = Cursor(rings, slot, valid=slot < self.no_slot).steps()
         steps = reads.from_storage(state.store, state.obs).as_steps()
         moved = move_items(self, state, new, steps, slot, key, carried)
         snapshot = moved.snapshot | {"cuts": cuts.words()}

@@ -11,6 +11,7 @@ C = TypeVar("C", bound=type)
 PyTree = Any  # Nested tuples, dicts and records of arrays. Python's types cannot express this.
 Structure = Any  # A `PyTreeDef`, whose methods type checkers cannot see.
 LeafPath = tuple[str, ...]  # The keys or attribute names that lead to a leaf.
+FieldNames = tuple[str, ...]  # The keys or attribute names of some children of a tree's root.
 
 # As a field's metadata, this makes the field part of the pytree's structure, and not a leaf.
 STATIC = {"static": True}
@@ -84,6 +85,19 @@ def named_children(tree: PyTree) -> dict[str, tuple[object, PyTree]]:
     """Returns, by name, the path entry and the value of each child of the tree's root."""
     nodes = jax.tree_util.tree_leaves_with_path(tree, is_leaf=lambda node: node is not tree)
     return {_entry_name(entry): (entry, child) for (entry,), child in nodes}
+
+
+def only_children(tree: PyTree, names: FieldNames | None) -> PyTree:
+    """Returns the tree with None for each child of its root that is not named. None keeps all."""
+    if names is None:
+        return tree
+
+    def keep_if_named(path: tuple[object, ...], child: PyTree) -> PyTree:
+        return child if _entry_name(path[0]) in names else None
+
+    return jax.tree_util.tree_map_with_path(
+        keep_if_named, tree, is_leaf=lambda node: node is not tree
+    )
 
 
 def _entry_name(entry: object) -> str:

@@ -19,7 +19,7 @@ from jaxreplay._buffers.engine import Engine, Router
 from jaxreplay._buffers.operation import Change
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.shaped import sample_shaped
-from jaxreplay._common.pytrees import PyTree
+from jaxreplay._common.pytrees import FieldNames, PyTree
 from jaxreplay._host import writes
 from jaxreplay._host.keys import KeyImpl
 from jaxreplay._host.writes import Run, WriteLayout
@@ -44,6 +44,7 @@ class DrawKind:
     method: DrawMethod
     shape: Shape
     replace: bool
+    fields: FieldNames | None
 
     @functools.cached_property
     def num_rows(self) -> int:
@@ -156,6 +157,7 @@ def read_occupancy(engine: Router, state: PyTree) -> tuple[PyTree, list[Array]]:
 def _draw(
     kind: DrawKind, engine: Router, state: PyTree, key: Array, by: Sampler | None, min_rows: Any
 ) -> tuple[PyTree, Batch]:
+    engine = engine.with_fields(kind.fields)
     if kind.method == "sample":
         return state, sample_shaped(engine, state, key, by, shape=kind.shape, replace=kind.replace)
     n = kind.num_rows

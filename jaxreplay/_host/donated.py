@@ -283,4 +283,4 @@ def _merge_axes(num_axes: int, field: Array) -> np.ndarray:
 
 
 def _split_axis(shape: tuple[int, ...], field: Array) -> Array:
-    return field.reshape(*shape, *field.shape[1:])
+    return field.reshape((*shape, *field.shape[1:]))

@@ -11,6 +11,7 @@ from jaxreplay._base.batch import Batch
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Router
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host.calls import DrawKind, DrawMethod, draw_kind
 from jaxreplay._parts.sampler_base import Sampler
@@ -48,10 +49,10 @@ class Request(NamedTuple):
         return self.by is None and self.view is None
 
     def engine_to_draw_from(self, engine: Router) -> Router:
-        """Returns the buffer's engine, narrowed to the bucket and the view."""
+        """Returns the buffer's engine, narrowed to the bucket, the view and the fields."""
         if self.kind.method == "pop_ready":  # It chooses its bucket as it runs.
             return engine
-        return engine.select(**self.where).with_view(self.view)
+        return engine.select(**self.where).with_view(self.view).with_fields(self.kind.fields)
 
     def raising_after(self, timeout: float | None) -> "Request":
         """Returns the request as one that waits, and raises `TimeoutError` when its time is up."""
@@ -83,6 +84,7 @@ class Request(NamedTuple):
 
 def checked_request(
     engine: Router,
+    state_spec: PyTree,
     method: DrawMethod,
     n: int | tuple[int, ...],
     by: Sampler | None,
@@ -90,6 +92,7 @@ def checked_request(
     where: dict[str, Any],
     *,
     replace: bool = True,
+    fields: object = None,
 ) -> Request:
     """Returns a request that does not wait, after checking that this buffer can serve it."""
     if method == "pop":
@@ -99,13 +102,15 @@ def checked_request(
     if isinstance(engine, MixedEngine) and (by is not None or not replace or where):
         raise ValueError(
             "A Mixed samples from all its sources, with replacement and by their own samplers. "
-            "It takes only n and view."
+            "It takes only n, view and fields."
         )
     for source in engine.sources():
         source.core.check_by(by)
     if method != "sample":
         checks.whole_number("n", n)  # Only a sample may have several axes.
-    request = Request(draw_kind(method, checks.sample_shape(n), bool(replace)), by, view, where)
+    shape = checks.sample_shape(n)
     with SignalsHeld():  # NumPy turns an interrupt in JAX's dtype checks into another error.
-        request.engine_to_draw_from(engine)  # This checks the bucket and the view.
+        names = engine.with_view(view).check_fields(state_spec, fields)
+        request = Request(draw_kind(method, shape, bool(replace), names), by, view, where)
+        request.engine_to_draw_from(engine)  # This checks the bucket.
     return request

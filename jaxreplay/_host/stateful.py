@@ -10,7 +10,7 @@ draw counts only once its caller *claims* it (`delivery.py`).
 import functools
 import multiprocessing.context
 import multiprocessing.reduction
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, NoReturn
 
 import jax
@@ -20,9 +20,9 @@ from jax.typing import ArrayLike
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.stats import Stats
-from jaxreplay._buffers import changes
+from jaxreplay._buffers import changes, queries
 from jaxreplay._buffers.buffer_core import BufferCore
-from jaxreplay._buffers.engine import Engine
+from jaxreplay._buffers.engine import Engine, Router
 from jaxreplay._buffers.eviction import Predicate
 from jaxreplay._buffers.operation import Change
 from jaxreplay._buffers.replay import AnyBuffer
@@ -115,8 +115,9 @@ class Stateful:
         self._drawer = Drawer(self._monitor)
         self._updater = Updater(self._monitor, engine)
         self._padder = Padder()
+        self._request = functools.partial(checked_request, engine, self._state_spec)
         # Checking even these arguments takes as long as several adds, so each `n` is checked once.
-        check_n = functools.partial(checked_request, engine, "sample", by=None, view=None, where={})
+        check_n = functools.partial(self._request, "sample", by=None, view=None, where={})
         self._request_for_n = functools.cache(check_n)
         multiprocessing.reduction.ForkingPickler.register(type(self), _refuse_to_send)
 
@@ -204,6 +205,7 @@ class Stateful:
         replace: bool = True,
         by: Sampler | None = None,
         view: View | None = None,
+        fields: Sequence[str] | None = None,
         timeout: float | None = None,
         **where: Any,
     ) -> Batch:
@@ -212,13 +214,11 @@ class Stateful:
         With a limit or a `timeout`, it waits for the limit, and until something can be drawn. With
         neither, it raises `RuntimeError` if nothing can be.
         """
-        has_only_n = (
-            type(n) is int and replace is True and by is None and view is None and not where
-        )
-        if has_only_n:
+        has_defaults = replace is True and by is None and view is None and fields is None
+        if has_defaults and type(n) is int and not where:
             request = self._request_for_n(n)
         else:
-            request = checked_request(self._engine, "sample", n, by, view, where, replace=replace)
+            request = self._request("sample", n, by, view, where, replace=replace, fields=fields)
         if timeout is None and self._monitor.limit is None:
             return self._drawer.sample_now(request)
         return self._drawer.wait_and_draw(request.raising_after(timeout))
@@ -238,7 +238,7 @@ class Stateful:
         With a limit or a `timeout`, it waits as `sample` does, and with `partial=False` until it
         can have all `n`. With neither, it returns what there is, and does not raise.
         """
-        request = checked_request(self._engine, "take", n, by, view, where)
+        request = self._request("take", n, by, view, where)
         if timeout is not None or self._monitor.limit is not None:
             request = request.raising_after(timeout)
         if not partial:
@@ -263,7 +263,7 @@ class Stateful:
         An add that lacks room, or has timed out for lack of it, ends the wait early. If one is
         waiting, `partial=False` raises `ValueError`, since each would wait for the other.
         """
-        request = checked_request(self._engine, "pop", n, by, None, where)
+        request = self._request("pop", n, by, None, where)
         request = request.returning_after(timeout)
         return self._drawer.wait_and_draw(
             request.waiting_for_all(self._only_source.core.capacity, partial=partial)
@@ -280,7 +280,7 @@ class Stateful:
             first_slot = int(np.asarray(batch.ids.slot)[0])
             return first_slot // self._only_source.core.capacity, batch
 
-        request = checked_request(self._engine, "pop_ready", n, None, None, {})
+        request = self._request("pop_ready", n, None, None, {})
         request = request.returning_after(timeout)._replace(finish=with_bucket)
         return self._drawer.wait_and_draw(
             request.waiting_for_all(self._only_source.core.capacity, partial=False)
@@ -293,6 +293,7 @@ class Stateful:
         how: Literal["sample", "take", "pop"] = "sample",
         by: Sampler | None = None,
         view: View | None = None,
+        fields: Sequence[str] | None = None,
         bucket: int | None = None,
         prefetch: int = 2,
         sharding: Any = None,
@@ -310,7 +311,7 @@ class Stateful:
         checks.choice("how", how, "sample", "take", "pop")
         depth = checks.whole_number("prefetch", prefetch, least=0)
         where = {} if bucket is None else {"bucket": bucket}
-        request = checked_request(self._engine, how, n, by, view, where)
+        request = self._request(how, n, by, view, where, fields=fields)
         request = request.raising_after(None)._replace(ends_on_close=True)
         if sharding is not None:
             request = request.placed_on(sharding)
@@ -364,20 +365,29 @@ class Stateful:
 
     def window_ids(self, ids: Ids, *, view: View | None = None) -> Ids:
         """Returns `Ids` of shape [n, time]: every step of these windows."""
-        ids = checks.ids(ids)
         with self._monitor.locked() as deferred:
             engine = deferred.donated.engine.with_view(view)
-            padded = self._padder.pad("window_ids", ids, ids.slot.shape)
-            return unpad(deferred.read(type(engine).window_ids, engine, padded), ids.slot.shape)
+            return self._look_up(queries.window_ids, engine, checks.ids(ids))
 
-    def get(self, ids: Ids, *, view: View | None = None) -> Batch:
-        """Returns a `Batch` with one row per id."""
-        ids = checks.ids(ids)
+    def steps_left(self, ids: Ids) -> jax.Array:
+        """Returns int32 in the shape of `ids`: how many later steps of the episode are stored."""
         with self._monitor.locked() as deferred:
-            engine = deferred.donated.engine.with_view(view)
-            padded = self._padder.pad("get", ids, ids.slot.shape)
-            batch = deferred.read(type(engine).get, engine, padded)
-            return unpad(deferred.donated.fetch(engine, batch), ids.slot.shape)
+            return self._look_up(queries.steps_left, deferred.donated.engine, checks.ids(ids))
+
+    def shift(self, ids: Ids, offset: ArrayLike) -> Ids:
+        """Returns the ids of the steps `offset` later in the same episode, or null ids."""
+        with self._monitor.locked() as deferred:
+            offset = queries.checked_offset(checks.ids(ids), offset)
+            return self._look_up(queries.shift, deferred.donated.engine, ids, offset)
+
+    def get(
+        self, ids: Ids, *, view: View | None = None, fields: Sequence[str] | None = None
+    ) -> Batch:
+        """Returns a `Batch` whose fields lead with the shape of `ids`."""
+        with self._monitor.locked() as deferred:
+            engine = deferred.donated.engine.to_get(self._state_spec, view, fields)
+            planned = self._look_up(queries.get, engine, checks.ids(ids))
+            return deferred.donated.fetch(engine, planned)
 
     def find(self, items: PyTree = None, *, keys: PyTree = None, **where: Any) -> Batch:
         """Returns a `Batch` with one row per query: its stored duplicate, or an invalid row."""
@@ -488,6 +498,14 @@ class Stateful:
         is_plainly_good = type(source) is int and 0 <= source < len(self._adders)
         return self._adders[source if is_plainly_good else self._checked_source(source)]
 
+    def _look_up(
+        self, method: Callable[..., PyTree], engine: Router, ids: Ids, *args: PyTree
+    ) -> Any:
+        """Returns the result of a function of `queries.py`. Call it under the lock."""
+        first_axis = ids.shape[:1]
+        padded = self._padder.pad(method, (ids, *args), first_axis)
+        return unpad(self._monitor.deferred.read(method, engine, *padded), first_axis)
+
     def _change(
         self, change: Change, source: int | None = None, *, may_evict: bool = False
     ) -> None:
@@ -495,7 +513,7 @@ class Stateful:
         with self._monitor.changing(may_evict=may_evict) as deferred:
             if isinstance(change.target, Ids):
                 context.refuse_tracers(change)
-                change = self._padder.pad(change.step, change, change.target.slot.shape)
+                change = self._padder.pad(change.step, change, change.target.shape)
             deferred.change_now(change, source)
 
 

@@ -101,6 +101,18 @@ class RecordRings(EnvRings):
         is_one_run = self._run_step_at(last) >= self._window_length - 1
         return is_stored & is_one_run & self._is_window_start(first)
 
+    def has_window(self, slot: Array) -> Array:
+        """Returns whether a whole window is stored from each slot on, whatever the period is.
+
+        The slots may be of any environments.
+        """
+        env = slot // self.length
+        lookahead = self._window_length - 1
+        last = (slot - gather_fill(self.head, env)) % self.length + lookahead
+        last_slot = env * self.length + (slot + lookahead) % self.length
+        is_one_run = self._tiling.gather_fill(self.run_step, last_slot) >= lookahead
+        return (last < gather_fill(self.sizes, env)) & is_one_run
+
     def offsets_to_revise(self, time: int) -> Array:
         first_incomplete = self.sizes - (self._window_length - 1)
         return first_incomplete[None] + self.first_offsets(min(time, self._window_length - 1))

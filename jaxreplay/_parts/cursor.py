@@ -1,37 +1,14 @@
 """Finds the slots of the steps and observations around one drawn step."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._backend.indexing import gather_clip
-from jaxreplay._base.records import Step
-from jaxreplay._common.pytrees import PyTree
 from jaxreplay._index.step_rings import StepInfo, StepRings
-from jaxreplay._storage.storage import Storage
-
-
-class Reads(NamedTuple):
-    """What a view reads. `step` and `obs` hold slots, until `from_storage` puts the rows there."""
-
-    step: PyTree  # Steps, without their observations and flags.
-    obs: tuple[PyTree, ...]  # Any number of sets of observations.
-    info: StepInfo  # The info of the steps.
-    notes: PyTree = None  # Whatever else a view's `_plan_row` passes on to its `_build_row`.
-
-    def from_storage(self, steps: Storage, obs: Storage) -> "Reads":
-        return self._replace(step=steps.read(self.step), obs=tuple(map(obs.read, self.obs)))
-
-    def as_steps(self) -> Step:
-        """Returns steps with all their fields, once the rows of `Cursor.steps` have been read."""
-        return self.step._replace(
-            obs=self.obs[0],
-            next_obs=self.obs[1],
-            terminated=self.info.terminated,
-            truncated=self.info.truncated,
-        )
+from jaxreplay._parts.history import Frames
+from jaxreplay._parts.reads import STEP_FIELDS, Reads
 
 
 @dataclass(frozen=True)
@@ -42,23 +19,39 @@ class Cursor:
     """
 
     rings: StepRings
-    slot: Array  # int32[]
-    valid: Array  # bool[]
+    slot: Array  # int32[]. An array of slots also works, with a scalar shift or one for each.
+    valid: Array  # bool, in the shape of `slot`.
 
     def info(self, shift: Array | int = 0, where: Array | bool = True) -> StepInfo:
         """Returns the info of the steps at these shifts."""
-        return self.rings.read(self._in_own_ring(self.slot + shift, where))
+        return self.rings.read(self.step_slots(shift, where))
 
     def steps(self, shift: Array | int = 0, where: Array | bool = True) -> Reads:
         """Returns the slots of the steps at these shifts, and of both their observations."""
         info = self.info(shift, where)
-        obs = self._in_own_ring(info.obs_index, where)
-        next_obs = self._in_own_ring(info.obs_index + 1, where)
-        return Reads(self._in_own_ring(self.slot + shift, where), (obs, next_obs), info)
+        obs: dict[str, Frames] = {
+            "obs": self._in_own_ring(info.obs_index, where),
+            "next_obs": self._in_own_ring(info.obs_index + 1, where),
+        }
+        return Reads({STEP_FIELDS: self.step_slots(shift, where)}, obs, info)
+
+    def step_slots(self, shift: Array | int = 0, where: Array | bool = True) -> Array:
+        """Returns the slots of the steps at these shifts."""
+        return self._in_own_ring(self.slot + shift, where)
 
     def obs_slots(self, shift: Array | int, where: Array | bool = True) -> Array:
         """Returns the slots of the observations at these shifts, within the step's episode."""
         return self._in_own_ring(self.info().obs_index + shift, where)
+
+    def is_stored(self, shift: Array | int) -> Array:
+        """Returns whether the environment's ring holds the steps at these shifts."""
+        return self.valid & (shift >= -self._offset) & (shift <= self._num_later_in_ring)
+
+    def is_in_episode(self, shift: Array | int) -> Array:
+        """Returns whether the steps at these shifts are stored, and are of the step's episode."""
+        # An episode's end would have put one more observation between the two steps.
+        num_ends_between = self.info(shift).obs_index - self.info().obs_index - shift
+        return self.is_stored(shift) & (num_ends_between % self.rings.length == 0)
 
     def num_steps_before(self) -> Array:
         """Returns how many earlier steps of the episode are stored."""
@@ -66,20 +59,19 @@ class Cursor:
 
     def num_steps_after(self) -> Array:
         """Returns how many later steps of the episode are stored. It finds them by bisection."""
-        rings = self.rings
-        obs_index = self.info().obs_index
-        env = self.slot // rings.length
-        num_later_in_ring = gather_clip(rings.sizes, env) - 1 - self._offset
-        num_bits = (rings.length - 1).bit_length()
+        num_bits = (self.rings.length - 1).bit_length()
 
         def try_next_bit(i: Array, num_known: Array) -> Array:
             shift = num_known + (1 << (num_bits - 1 - i))
-            # An episode's end would have put one more observation between the two steps.
-            is_same_episode = (self.info(shift).obs_index - obs_index) % rings.length == shift
-            return jnp.where(is_same_episode & (shift <= num_later_in_ring), shift, num_known)
+            return jnp.where(self.is_in_episode(shift), shift, num_known)
 
         first_bit, stop_bit = jnp.int32(0), jnp.int32(num_bits)
-        return lax.fori_loop(first_bit, stop_bit, try_next_bit, jnp.zeros_like(obs_index))
+        return lax.fori_loop(first_bit, stop_bit, try_next_bit, jnp.zeros_like(self.slot))
+
+    @property
+    def _num_later_in_ring(self) -> Array:
+        env = self.slot // self.rings.length
+        return gather_clip(self.rings.sizes, env) - 1 - self._offset
 
     @property
     def _offset(self) -> Array:

@@ -1,22 +1,24 @@
-"""The views: each says which steps of a trajectory can be sampled, and what a batch holds."""
+"""The views: each says which steps of a trajectory can be sampled, and what a batch holds.
 
-from collections.abc import Callable
+These show steps as they were stored. `hindsight.py` has one that changes them.
+"""
+
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxreplay._backend.indexing import gather_clip, iota
-from jaxreplay._base import checks, random
-from jaxreplay._base.items import checked_items
-from jaxreplay._base.records import Step, Transition, Window
-from jaxreplay._common.pytrees import STATIC, PyTree, pytree_dataclass
+from jaxreplay._base import checks
+from jaxreplay._base.records import Chunk, Transition, Window
+from jaxreplay._common.pytrees import STATIC, FieldNames, PyTree, pytree_dataclass
 from jaxreplay._index.env_rings import WindowSpec
-from jaxreplay._parts.cursor import Cursor, Reads
+from jaxreplay._parts.cursor import Cursor
+from jaxreplay._parts.history import History, checked_history, field_lengths, frames_of, longest
 from jaxreplay._parts.part import Traits
+from jaxreplay._parts.reads import Reads, RowsRead
 from jaxreplay._parts.view_base import View
 
 
@@ -31,7 +33,7 @@ class NStep(View):
 
     Args:
         history: The number of stacked frames. If above 1, both observations are [batch, history,
-            ...], oldest first.
+            ...], oldest first. A dict, such as `{"pixels": 3}`, stacks only the keys that it names.
         padding: What fills a history before its episode's start: "repeat" for the first
             observation, or "zeros".
         horizon: How many steps to sum, from 1 to `n`. It may be traced, and is then clipped to that
@@ -48,17 +50,19 @@ class NStep(View):
 
     n: int = field(default=1, metadata=STATIC)
     gamma: float | Array = 0.99
-    history: int = field(default=1, metadata=STATIC)
+    history: History = field(default=1, metadata=STATIC)
     _: KW_ONLY
     padding: Literal["repeat", "zeros"] = field(default="repeat", metadata=STATIC)
     horizon: int | Array | None = None
+
+    _field_names = Transition._fields
 
     def __post_init__(self) -> None:
         checks.choice("padding", self.padding, "repeat", "zeros")
         vars(self).update(
             n=checks.whole_number("n", self.n),
             gamma=checks.hyperparameter("gamma", self.gamma, most=1),
-            history=checks.whole_number("history", self.history),
+            history=checked_history(self.history),
         )
         if self.horizon is not None:
             horizon = checks.whole_hyperparameter("horizon", self.horizon, 1, self.n)
@@ -66,27 +70,49 @@ class NStep(View):
 
     @property
     def _window(self) -> WindowSpec:
-        return WindowSpec(before=self.history - 1, after=self.n - 1)
+        return WindowSpec(before=longest(self.history) - 1, after=self.n - 1)
+
+    def _check_obs(self, obs_spec: PyTree) -> None:
+        field_lengths(self.history, obs_spec)
 
     def _plan_row(self, cursor: Cursor, key: Array | None) -> Reads:
         shift = iota(self.n)
-        last = self._last_step(cursor, shift)
+        last = self._last_step(cursor)
 
         # The newest frames of `obs` and `next_obs` are at the shifts 0 and `last + 1`.
         newest_frame = iota(2) * (last + 1)
-        lag = iota(self.history) - (self.history - 1)
+        num_earlier_frames = self._window.before
+        lag = iota(num_earlier_frames + 1) - num_earlier_frames
         frame = newest_frame[:, None] + lag[None]
         first_frame = -cursor.info().episode_step
         clipped_frame = jnp.maximum(frame, first_frame)
         is_read = True if self.padding == "repeat" else frame >= first_frame
-        frame_slots = cursor.obs_slots(clipped_frame, is_read)
-        obs, next_obs = frame_slots if self.history > 1 else frame_slots[:, 0]
+        obs_slots, next_obs_slots = cursor.obs_slots(clipped_frame, is_read)
+        obs = {
+            "obs": frames_of(self.history, obs_slots),
+            "next_obs": frames_of(self.history, next_obs_slots),
+        }
 
         reads = cursor.steps(shift, shift <= last)
-        return reads._replace(obs=(obs, next_obs), notes=(cursor.valid, last))
+        return reads._replace(obs=obs, notes=(cursor.valid, last))
 
-    def _last_step(self, cursor: Cursor, shift: Array) -> Array | int:
+    def _stored_fields(self, cursor: Cursor) -> dict[str, Array]:
+        def has_history(newest_frame: Array | int) -> Array:
+            oldest_frame = newest_frame - self._window.before
+            return cursor.is_in_episode(jnp.clip(oldest_frame, -cursor.info().episode_step, 0))
+
+        last = self._last_step(cursor)
+        is_complete = cursor.is_in_episode(last)
+        return {
+            "obs": has_history(0),
+            "reward": is_complete,
+            "discount": is_complete,
+            "next_obs": is_complete & has_history(last + 1),
+        }
+
+    def _last_step(self, cursor: Cursor) -> Array | int:
         """Returns the shift of the last step whose reward is summed."""
+        shift = iota(self.n)
         last: Array | int = 0
         if self.n > 1:
             last = jnp.where(cursor.info(shift).ended, shift, self.n - 1).min()
@@ -94,18 +120,99 @@ class NStep(View):
             last = jnp.minimum(last, jnp.clip(self.horizon, 1, self.n).astype(jnp.int32) - 1)
         return last
 
-    def _build_row(self, rows: Reads) -> Transition:
-        steps = rows.step  # Those after `last` were read from `no_slot`, so they are zeros.
-        obs, next_obs = rows.obs
+    def _build_row(self, rows: RowsRead) -> Transition:
+        steps = rows.as_steps()
+        reward, discount = self._reward_and_discount(rows)
+        action = _first_step(steps.action)
+        extras = _first_step(steps.extras)
+        return Transition(steps.obs, action, reward, discount, steps.next_obs, extras)
+
+    def _reward_and_discount(self, rows: RowsRead) -> tuple[PyTree, Array]:
+        steps = rows.as_steps()  # Those after `last` were read from `no_slot`, so they are zeros.
         valid, last = rows.notes
         gamma_powers = jnp.cumprod(jnp.append(1, jnp.full(self.n, self.gamma, jnp.float32)))
-        action = _first_step(steps.action)
         reward = jax.tree.map(
             lambda rewards: _weighted_sum(gamma_powers[:-1], rewards), steps.reward
         )
-        bootstraps = valid & ~rows.info.terminated.any()
-        discount = jnp.where(bootstraps, gather_clip(gamma_powers, last + 1), 0)
-        return Transition(obs, action, reward, discount, next_obs, _first_step(steps.extras))
+        bootstraps = valid & ~steps.terminated.any()
+        return reward, jnp.where(bootstraps, gather_clip(gamma_powers, last + 1), 0)
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class Chunks(View):
+    """Samples `Chunk`s: an observation, and the `horizon` actions from its step on.
+
+    This is action chunking, as in ACT (Zhao et al. 2023) and diffusion policies. A step can be
+    sampled when it could under `NStep(horizon, history=history)`. Only the observations that are
+    returned are read.
+
+    Args:
+        history: The number of stacked frames, or a dict of them by key, as in `NStep`.
+        gamma: With it, a chunk also has the `reward`, `discount` and `next_obs` of
+            `NStep(horizon, gamma)`, for Q-chunking (Li et al. 2025).
+
+    >>> buffer = jxr.TrajectoryBuffer(10, view=jxr.Chunks(3))
+    >>> state = buffer.init(jxr.Step(0, 0, 0.0, 0, False, False))
+    >>> state = buffer.add(state, jxr.Step(7, 1, 0.0, 8, False, False))
+    >>> state = buffer.add(state, jxr.Step(8, 2, 0.0, 9, False, True))
+    >>> first = jax.tree.map(lambda rows: rows[0].tolist(), buffer.contents(state).data)
+    >>> first.obs, first.action, first.mask
+    (7, [1, 2, 2], [True, True, False])
+    """
+
+    horizon: int = field(metadata=STATIC)
+    history: History = field(default=1, metadata=STATIC)
+    gamma: float | Array | None = None
+
+    _field_names = Chunk._fields
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            horizon=checks.whole_number("horizon", self.horizon),
+            history=checked_history(self.history),
+        )
+        if self.gamma is not None:
+            vars(self).update(gamma=checks.hyperparameter("gamma", self.gamma, most=1))
+
+    @property
+    def _n_step(self) -> NStep:
+        """The view of the same steps as one transition, whose `gamma` is not set."""
+        return NStep(self.horizon, history=self.history)
+
+    @property
+    def _window(self) -> WindowSpec:
+        return WindowSpec(before=longest(self.history) - 1, after=self.horizon - 1)
+
+    def _check_obs(self, obs_spec: PyTree) -> None:
+        self._n_step._check_obs(obs_spec)
+
+    def _plan_row(self, cursor: Cursor, key: Array | None) -> Reads:
+        reads = self._n_step._plan_row(cursor, key)
+        _, last = reads.notes
+        shift = iota(self.horizon)
+        steps: dict[FieldNames, Array] = {
+            ("action",): cursor.step_slots(jnp.minimum(shift, last)),
+            ("reward",): cursor.step_slots(shift, shift <= last),
+            ("extras",): cursor.step_slots(),
+        }
+        reads = reads._replace(steps=steps)
+        return reads.only(["obs", "action", "extras"]) if self.gamma is None else reads
+
+    def _stored_fields(self, cursor: Cursor) -> dict[str, Array]:
+        stored = self._n_step._stored_fields(cursor)
+        chunk_fields = {"obs": stored["obs"], "action": stored["reward"], "mask": stored["reward"]}
+        return chunk_fields if self.gamma is None else stored | chunk_fields
+
+    def _build_row(self, rows: RowsRead) -> Chunk:
+        steps = rows.as_steps()
+        valid, last = rows.notes
+        mask = valid & (iota(self.horizon) <= last)
+        chunk = Chunk(steps.obs, steps.action, mask, steps.extras)
+        if self.gamma is None:
+            return chunk
+        reward, discount = NStep(self.horizon, self.gamma)._reward_and_discount(rows)
+        return chunk._replace(reward=reward, discount=discount, next_obs=steps.next_obs)
 
 
 @pytree_dataclass
@@ -137,6 +244,7 @@ class Sequences(View):
     across_episodes: bool = field(default=False, metadata=STATIC)
 
     _traits = Traits(windowed=True)
+    _field_names = Window._fields
 
     def __post_init__(self) -> None:
         checks.choice("across_episodes", self.across_episodes, False, True)
@@ -151,148 +259,40 @@ class Sequences(View):
         return WindowSpec(self.burn_in, self.length - 1, self.period, bool(self.across_episodes))
 
     def _plan_row(self, cursor: Cursor, key: Array | None) -> Reads:
+        shift, is_real = self._steps_in_window(cursor)
+        reads = cursor.steps(shift, is_real)
+        is_burn_in = is_real & (shift < 0)
+        return reads._replace(notes=(is_real, is_burn_in))
+
+    def _stored_fields(self, cursor: Cursor) -> dict[str, Array]:
+        shift, is_real = self._steps_in_window(cursor)
+        is_stored = cursor.is_stored(shift) if self.across_episodes else cursor.is_in_episode(shift)
+        return dict.fromkeys(Window._fields, (is_stored | ~is_real).all())
+
+    def _steps_in_window(self, cursor: Cursor) -> tuple[Array, Array]:
+        """Returns the shifts of a window's steps, and which of those are real and not padding."""
         shift = iota(self.burn_in + self.length) - self.burn_in
         is_real = cursor.valid & (shift >= -cursor.info().episode_step)
         if not self.across_episodes:
             ended = cursor.info(shift, shift >= 0).ended
             episode_end = jnp.where(ended, shift, self.length).min()
             is_real &= shift <= episode_end
-        reads = cursor.steps(shift, is_real)
-        is_burn_in = is_real & (shift < 0)
-        return reads._replace(notes=(is_real, is_burn_in))
+        return shift, is_real
 
-    def _build_row(self, rows: Reads) -> Window:
+    def _build_row(self, rows: RowsRead) -> Window:
         is_real, is_burn_in = rows.notes
         return Window(*rows.as_steps(), mask=is_real, burn_in=is_burn_in, first=rows.info.first)
-
-
-def _with_desired_goal(obs: PyTree, goal: PyTree) -> PyTree:
-    if not isinstance(obs, dict) or "desired_goal" not in obs:
-        raise ValueError(
-            'Hindsight puts a goal in obs["desired_goal"], which these observations lack. '
-            "Pass relabel_fn=, a function from (obs, goal) to the observation with that goal."
-        )
-    return {**obs, "desired_goal": goal}
-
-
-@pytree_dataclass
-@dataclass(frozen=True)
-class Hindsight(View):
-    """Samples one-step `Transition`s, some relabelled with a goal that their episode reached.
-
-    This is hindsight experience replay (Andrychowicz et al. 2017). The functions take one step,
-    with no batch axis. Only random samplers relabel: `get` and `contents` do not.
-
-    Args:
-        goal_fn: Maps an observation to the goal that it achieves.
-        reward_fn: Maps `(step, goal)` to the reward. The step's observations hold the new goal.
-        strategy: "future" picks uniformly from the `next_obs` of this step and the episode's later
-            stored steps. "geometric" weights the one k steps later by `gamma ** k`. "episode" also
-            includes earlier steps. "final" takes the episode's last observation, so a step can be
-            sampled only once its episode has ended.
-        share: The probability that a row is relabelled.
-        relabel_fn: Maps `(obs, goal)` to the observation with that goal. By default it sets
-            `obs["desired_goal"]`.
-        terminated_fn: Maps `(step, goal)` to whether the step terminates. Pass it if reaching the
-            goal ends an episode. By default a step keeps its own flag.
-    """
-
-    goal_fn: Callable[[PyTree], PyTree] = field(metadata=STATIC)
-    reward_fn: Callable[[Step, PyTree], ArrayLike] = field(metadata=STATIC)
-    _: KW_ONLY
-    strategy: Literal["future", "final", "episode", "geometric"] = field(
-        default="future", metadata=STATIC
-    )
-    share: float | Array = 0.8
-    gamma: float | Array = 0.99
-    relabel_fn: Callable[[PyTree, PyTree], PyTree] = field(
-        default=_with_desired_goal, metadata=STATIC
-    )
-    terminated_fn: Callable[[Step, PyTree], ArrayLike] | None = field(default=None, metadata=STATIC)
-
-    _traits = Traits(random=True)
-
-    def __post_init__(self) -> None:
-        checks.choice("strategy", self.strategy, "future", "final", "episode", "geometric")
-        for name in ("goal_fn", "reward_fn", "relabel_fn", "terminated_fn"):
-            fn = getattr(self, name)
-            is_omitted = name == "terminated_fn" and fn is None
-            if not (callable(fn) or is_omitted):
-                raise ValueError(f"{name} must be a function, but is {fn!r}.")
-        vars(self).update(
-            share=checks.hyperparameter("share", self.share, most=1),
-            gamma=checks.hyperparameter("gamma", self.gamma, most=1),
-        )
-
-    @property
-    def _window(self) -> WindowSpec:
-        return WindowSpec(after=None if self.strategy == "final" else 0)
-
-    def _plan_row(self, cursor: Cursor, key: Array | None) -> Reads:
-        reads = cursor.steps()
-        if key is None:
-            return reads._replace(notes=(cursor.valid, None))
-        relabel_key, goal_key = jax.random.split(key)
-        goal_step = self._choose_goal_step(cursor, goal_key)
-        is_relabelled = cursor.valid & (jax.random.uniform(relabel_key) < self.share)
-        goal_slot = cursor.obs_slots(goal_step + 1)  # The goal is that step's next observation.
-        return reads._replace(obs=(*reads.obs, goal_slot), notes=(cursor.valid, is_relabelled))
-
-    def _choose_goal_step(self, cursor: Cursor, key: Array) -> Array:
-        """Returns the shift of the step that reached the new goal."""
-        num_later = cursor.num_steps_after()
-        if self.strategy == "final":
-            return num_later
-        if self.strategy == "geometric":
-            return random.geometric(key, self.gamma, num_later + 1)
-        num_earlier = cursor.num_steps_before() if self.strategy == "episode" else 0
-        return random.integers(key, 1, num_earlier + num_later + 1)[0] - num_earlier
-
-    def _build_row(self, rows: Reads) -> Transition:
-        valid, is_relabelled = rows.notes
-        step = rows.as_steps()
-        step = step._replace(reward=jax.tree.map(_as_float, step.reward))
-        if is_relabelled is not None:
-            _, _, goal_obs = rows.obs
-            relabelled = self._relabel(step, self.goal_fn(goal_obs))
-            step = jax.tree.map(
-                lambda new, old: jnp.where(is_relabelled, new, old), relabelled, step
-            )
-        discount = jnp.where(valid & ~step.terminated, jnp.float32(self.gamma), 0)
-        return Transition(step.obs, step.action, step.reward, discount, step.next_obs, step.extras)
-
-    def _relabel(self, step: Step, goal: PyTree) -> Step:
-        """Returns the step as it would have been with this goal."""
-
-        def with_goal(obs: PyTree) -> PyTree:
-            return _checked_result(self.relabel_fn(obs, goal), step.obs, "relabel_fn(obs, goal)")
-
-        step = step._replace(obs=with_goal(step.obs), next_obs=with_goal(step.next_obs))
-        terminated = step.terminated
-        if self.terminated_fn is not None:
-            terminated = self.terminated_fn(step, goal)
-        return step._replace(
-            reward=_checked_result(
-                self.reward_fn(step, goal), step.reward, "reward_fn(step, goal)"
-            ),
-            terminated=_checked_result(terminated, step.terminated, "terminated_fn(step, goal)"),
-        )
-
-
-def _checked_result(result: PyTree, stored: PyTree, name: str) -> PyTree:
-    """Returns what a user's function gave, if it can take the place of a stored value."""
-    result, _ = checked_items(result, stored, name, batch_shapes=[()])
-    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), result, stored)
 
 
 def _first_step(steps: PyTree) -> PyTree:
     return jax.tree.map(lambda field: field[0], steps)
 
 
-def _as_float(reward: Array) -> Array:
+def as_float(reward: Array) -> Array:
+    """Returns a reward as a float of at least 32 bits."""
     return reward.astype(jnp.promote_types(reward.dtype, jnp.float32))
 
 
 def _weighted_sum(weights: Array, rewards: Array) -> Array:
     # This is no matrix product, since accelerators round those to fewer bits.
-    return (jnp.expand_dims(weights, range(1, rewards.ndim)) * _as_float(rewards)).sum(axis=0)
+    return (jnp.expand_dims(weights, range(1, rewards.ndim)) * as_float(rewards)).sum(axis=0)

@@ -9,7 +9,14 @@ import jax
 import numpy as np
 
 from jaxreplay._base.checks import Shape, Values
-from jaxreplay._common.pytrees import STATIC, PyTree, Structure, flatten, pytree_dataclass
+from jaxreplay._common.pytrees import (
+    STATIC,
+    FieldNames,
+    PyTree,
+    Structure,
+    flatten,
+    pytree_dataclass,
+)
 from jaxreplay._storage.storage import FieldNumbers, FieldRows, Fields, Storage
 
 RecordedWrites = tuple[tuple[Values, Fields], ...]  # The arguments of each `write_fields`.
@@ -118,16 +125,16 @@ class StackedStorage(Storage):
         for member in self.members:
             member.retry_writes()
 
-    def read_across(self, slot: np.ndarray, valid: np.ndarray) -> PyTree:
+    def read_across(self, slot: np.ndarray, valid: np.ndarray, names: FieldNames | None) -> PyTree:
         """Returns the items at slots that are numbered through all members, or zeros if invalid."""
         member, own_slot = np.divmod(slot, self.capacity)
         first, *others = np.unique(member[valid]).tolist() or [0]
         # Usually all rows are one member's. It reads them all, and any others fill theirs in.
         is_of_first = valid & (member == first)
-        items = self.members[first].read(np.where(is_of_first, own_slot, self.no_slot))
+        items = self.members[first].read(np.where(is_of_first, own_slot, self.no_slot), names)
         for number in others:
             is_own = valid & (member == number)
-            own_fields = jax.tree.leaves(self.members[number].read(own_slot[is_own]))
+            own_fields = jax.tree.leaves(self.members[number].read(own_slot[is_own], names))
             for field, rows in zip(jax.tree.leaves(items), own_fields, strict=True):
                 field[is_own] = rows
         return items

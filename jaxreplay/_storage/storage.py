@@ -1,6 +1,7 @@
 """What a kind of storage must do: read and write the rows at given slots."""
 
 import abc
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -14,7 +15,14 @@ from jax import Array
 from jaxreplay._backend.indexing import iota
 from jaxreplay._base.checks import Shape, Values
 from jaxreplay._common.integers import ceil_div
-from jaxreplay._common.pytrees import PyTree, is_traced
+from jaxreplay._common.pytrees import (
+    FieldNames,
+    PyTree,
+    Structure,
+    flatten,
+    is_traced,
+    only_children,
+)
 
 T = TypeVar("T")
 
@@ -63,10 +71,10 @@ class Storage(abc.ABC):
     def all_fields(self) -> FieldNumbers:
         return tuple(range(len(jax.tree.leaves(self.item_spec))))
 
-    def read(self, slot: Values) -> PyTree:
-        """Returns the items at slots of any shape."""
-        fields = self.read_fields(slot, self.all_fields)
-        return jax.tree.unflatten(jax.tree.structure(self.item_spec), fields)
+    def read(self, slot: Values, names: FieldNames | None = None) -> PyTree:
+        """Returns the items at slots of any shape, or only their top-level fields of some names."""
+        numbers, structure = _named_fields(jax.tree.structure(self.item_spec), names)
+        return structure.unflatten(self.read_fields(slot, numbers))
 
     def write(self, slot: Values, items: PyTree) -> "Storage":
         """Returns the storage with [n, ...] items written to n distinct slots."""
@@ -169,6 +177,14 @@ class Storage(abc.ABC):
             carry, result = step(carry, jax.tree.map(operator.itemgetter(i), rows))
             results.append(jax.block_until_ready(result))  # Otherwise the blocks would pile up.
         return carry, jax.tree.map(lambda *each: jnp.stack(each), *results)
+
+
+@functools.lru_cache(maxsize=128)
+def _named_fields(structure: Structure, names: FieldNames | None) -> tuple[FieldNumbers, Structure]:
+    """Returns the numbers of the fields under some names, and the structure of only those."""
+    numbered = structure.unflatten(range(structure.num_leaves))
+    numbers, named_structure = flatten(only_children(numbered, names))
+    return tuple(numbers), named_structure
 
 
 StorageFactory = Callable[[PyTree, int], Storage]  # It maps an item spec and a capacity to one.

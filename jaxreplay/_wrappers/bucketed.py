@@ -1,5 +1,6 @@
 """An array of buffers behind one set of methods."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -113,9 +114,11 @@ class Bucketed(SupportsUpdate):
         bucket: ArrayLike,
         replace: bool = True,
         by: Sampler | None = None,
+        fields: Sequence[str] | None = None,
     ) -> Batch:
         """Returns a `Batch` of `n` rows from one bucket. `n` may be a tuple."""
         engine = checked_engine(self, state).select(bucket=bucket)
+        engine = engine.with_fields(engine.check_fields(state, fields))
         key = engine.check_draw(state, key, by)
         return sample_shaped(engine, state, key, by, shape=checks.sample_shape(n), replace=replace)
 
@@ -169,10 +172,6 @@ class Bucketed(SupportsUpdate):
     def set_version(self, state: BucketedState, version: ArrayLike) -> BucketedState:
         """Calls `Buffer.set_version` on all buckets. Returns the new state."""
         return checked_engine(self, state).change(state, changes.set_version(version))
-
-    def get(self, state: BucketedState, ids: Ids) -> Batch:
-        """Returns a `Batch` with one row per id, from any buckets."""
-        return checked_engine(self, state).get(state, checks.ids(ids))
 
     def find(
         self, state: BucketedState, items: PyTree = None, *, bucket: ArrayLike, keys: PyTree = None

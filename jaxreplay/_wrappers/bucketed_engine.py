@@ -28,7 +28,7 @@ from jaxreplay._buffers import take_and_pop
 from jaxreplay._buffers.buffer_core import BufferCore
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Engine
-from jaxreplay._buffers.operation import Change, Target, operation
+from jaxreplay._buffers.operation import Change, Query, Target, operation
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import BufferState, Index, State, Stores, describe_state
 from jaxreplay._buffers.take_and_pop import MinRows, Withdrawal
@@ -188,13 +188,14 @@ class BucketedEngine(Engine[BucketedState]):
         store = state.buckets.store
         assert isinstance(store, StackedStorage)
         # The plan has each row's slot within its bucket. The ids also tell which bucket that is.
-        data = store.read_across(np.asarray(planned.ids.slot), np.asarray(planned.valid))
+        slot = np.asarray(planned.ids.slot)
+        data = store.read_across(slot, np.asarray(planned.valid), self.core.fields)
         return dataclasses.replace(planned, data=data)
 
-    @operation("step_ids")
-    def get(self, state: BucketedState, ids: Ids, *, step_ids: bool = False) -> Batch:
+    @operation()
+    def get(self, state: BucketedState, ids: Ids, query: Query | None = None) -> Batch:
         def get(member: BufferState, number: Array) -> Batch:
-            return self.core.get(member, self._local_ids(ids, number), step_ids=step_ids)
+            return self.core.get(member, self._local_ids(ids, number), query)
 
         batches = self._for_each_bucket(get, state)
         return self._pick(batches, ids.slot // self.core.capacity)

@@ -13,7 +13,7 @@ from jaxreplay._backend.jit import named_scopes
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Ids
 from jaxreplay._buffers.buffer import Buffer
-from jaxreplay._buffers.replay import SupportsWindows, checked_engine
+from jaxreplay._buffers.replay import SupportsEpisodes, checked_engine
 from jaxreplay._buffers.sequence import SequenceBuffer
 from jaxreplay._buffers.shaped import sample_shaped
 from jaxreplay._buffers.trajectory import TrajectoryBuffer
@@ -26,7 +26,7 @@ from jaxreplay._wrappers.one_source import States
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True)
-class Mixed(SupportsWindows):
+class Mixed(SupportsEpisodes):
     """Samples each batch from several buffers in given shares. Its state is a tuple of theirs.
 
     Each source supplies its share of the rows, rounded up or down at random, and the rows are
@@ -61,15 +61,21 @@ class Mixed(SupportsWindows):
         return (*states[:source], state, *states[source + 1 :])
 
     def sample(
-        self, states: States, key: Array, n: int | tuple[int, ...], *, view: View | None = None
+        self,
+        states: States,
+        key: Array,
+        n: int | tuple[int, ...],
+        *,
+        view: View | None = None,
+        fields: Sequence[str] | None = None,
     ) -> MixedBatch:
         """Returns a `MixedBatch` of `n` rows, sampled with replacement.
 
         All rows are valid, unless no source can be sampled. If `n` is a tuple, the shares hold in
         each slice along its last axis. `view` replaces each trajectory buffer's own view for this
-        call.
+        call, and `fields` names the top-level fields of `data` to read.
         """
-        engine = checked_engine(self, states).with_view(view)
+        engine = checked_engine(self, states).to_sample(states, view, fields)
         shape = checks.sample_shape(n)
         checked_key = engine.check_draw(states, key, None)
         batch = sample_shaped(engine, tuple(states), checked_key, None, shape=shape, replace=True)

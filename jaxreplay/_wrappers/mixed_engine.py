@@ -19,10 +19,10 @@ from jaxreplay._base.count import Count
 from jaxreplay._base.stats import STAT_NAMES, Stats
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Engine, Router
-from jaxreplay._buffers.operation import Change, operation
+from jaxreplay._buffers.operation import Change, Query, operation
 from jaxreplay._buffers.state import State
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
-from jaxreplay._common.pytrees import PyTree, pytree_dataclass, register_dataclass
+from jaxreplay._common.pytrees import FieldNames, PyTree, pytree_dataclass, register_dataclass
 from jaxreplay._parts.sampler_base import Sampler
 from jaxreplay._parts.view_base import View
 from jaxreplay._wrappers.one_source import OneSource, States
@@ -114,15 +114,21 @@ class MixedEngine(Router[States]):
     def require_core(self, kind: type, method: str) -> NoReturn:
         raise TypeError(f"A Mixed has no {method}.")
 
-    def with_view(self, view: View | None) -> "MixedEngine":
+    def with_view(self, view: View | None, *, for_any_draw: bool = True) -> "MixedEngine":
         if view is None:
             return self
         if not any(isinstance(core, TrajectoryCore) for core in self.cores):
             self.cores[0].with_view(view)  # This raises, since it has no views.
-        cores = (
-            core.with_view(view) if isinstance(core, TrajectoryCore) else core
-            for core in self.cores
-        )
+        cores = list(self.cores)
+        for number, core in enumerate(cores):
+            if isinstance(core, TrajectoryCore):
+                cores[number] = core.with_view(view, for_any_draw=for_any_draw)
+        return MixedEngine(tuple(cores), self.shares)
+
+    def with_fields(self, fields: FieldNames | None) -> "MixedEngine":
+        if fields is None:
+            return self
+        cores = (dataclasses.replace(core, fields=fields) for core in self.cores)
         return MixedEngine(tuple(cores), self.shares)
 
     def select(self, source: Any = None, **where: Any) -> Router[States]:
@@ -175,9 +181,9 @@ class MixedEngine(Router[States]):
         ]
         return dataclasses.replace(planned, data=_merge_data(row_source, data))
 
-    @operation("step_ids")
-    def get(self, state: States, ids: Ids, *, step_ids: bool = False) -> Batch:
-        batches = [source.get(state, ids, step_ids=step_ids) for source in self.sources()]
+    @operation()
+    def get(self, state: States, ids: Ids, query: Query | None = None) -> Batch:
+        batches = [source.get(state, ids, query) for source in self.sources()]
         row_source = jnp.stack([batch.valid for batch in batches]).argmax(axis=0)
         return _merge(row_source, batches)
 

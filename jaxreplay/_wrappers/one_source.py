@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxreplay._base.batch import Batch, Ids, Plan, Receipt, shift_slots
 from jaxreplay._buffers.engine import Engine
-from jaxreplay._buffers.operation import Change
+from jaxreplay._buffers.operation import Change, Query
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import State
 from jaxreplay._common.pytrees import STATIC, pytree_dataclass
@@ -48,9 +48,9 @@ class OneSource(Engine[States]):
         # A source on the device has been read already, even if another is on the host.
         return super().fetch(state, planned) if isinstance(planned.data, Plan) else planned
 
-    def get(self, state: States, ids: Ids, *, step_ids: bool = False) -> Batch:
+    def get(self, state: States, ids: Ids, query: Query | None = None) -> Batch:
         own_ids = shift_slots(ids, -self.first_slot)
-        return self._with_mix_ids(super().get(state, own_ids, step_ids=step_ids))
+        return self._with_mix_ids(super().get(state, own_ids, query))
 
     def change(self, state: States, change: Change) -> States:
         if isinstance(change.target, Ids):

@@ -1,5 +1,6 @@
 """One buffer over many devices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -15,7 +16,7 @@ from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.eviction import Predicate
 from jaxreplay._buffers.replay import (
     Replay,
-    SupportsWindows,
+    SupportsEpisodes,
     checked_engine,
 )
 from jaxreplay._buffers.sequence import SequenceBuffer
@@ -32,7 +33,7 @@ from jaxreplay._wrappers.sharded_engine import ShardedEngine
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True)
-class Sharded(Replay[ShardedState], SupportsWindows):
+class Sharded(Replay[ShardedState], SupportsEpisodes):
     """One buffer made of a shard like `buffer` on each device along a mesh's `axis`.
 
     `buffer`'s capacity and `num_envs` are per shard. `add` splits its rows evenly over the shards,
@@ -84,6 +85,7 @@ class Sharded(Replay[ShardedState], SupportsWindows):
         replace: bool = True,
         by: Sampler | None = None,
         view: View | None = None,
+        fields: Sequence[str] | None = None,
         local: bool = False,
     ) -> Batch:
         """Returns a `Batch` of `n` rows, with replacement. `n` is a multiple of `num_shards`.
@@ -95,7 +97,7 @@ class Sharded(Replay[ShardedState], SupportsWindows):
         of a shard with nothing to sample are invalid.
         """
         checks.choice("local", local, False, True)
-        engine = checked_engine(self, state).with_view(view)
+        engine = checked_engine(self, state).to_sample(state, view, fields)
         shape = checks.sample_shape(n)
         if not replace:
             raise ValueError("replace=False cannot be sharded: each row depends on earlier ones.")

@@ -23,7 +23,7 @@ from jaxreplay._base.items import batch_shape_of
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Engine
-from jaxreplay._buffers.operation import Change
+from jaxreplay._buffers.operation import Change, Query
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import Index, State, Stores
 from jaxreplay._common.pytrees import STATIC, PyTree, Structure, flatten, pytree_dataclass
@@ -162,14 +162,13 @@ class ShardedEngine(Engine[ShardedState]):
 
         return self._read_shards(sample_own_part, state, key, by)
 
-    @compiled("step_ids")
-    def get(self, state: ShardedState, ids: Ids, *, step_ids: bool = False) -> Batch:
-        def get_own_rows(shard: Shard, ids: Ids) -> Batch:
-            batch = shard.core.get(shard.state, shard.local_ids(ids), step_ids=step_ids)
+    @compiled()
+    def get(self, state: ShardedState, ids: Ids, query: Query | None = None) -> Batch:
+        def get_own_rows(shard: Shard, ids: Ids, query: Query | None) -> Batch:
+            batch = shard.core.get(shard.state, shard.local_ids(ids), query)
             return shard.exchange(batch)
 
-        self.check_splits_evenly("The number of ids", len(ids))
-        return self._read_shards(get_own_rows, state, ids)
+        return self._read_shards(get_own_rows, state, ids, query)
 
     @compiled()
     def change(self, state: ShardedState, change: Change) -> ShardedState:

@@ -14,7 +14,7 @@ from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.state import BufferState, SequenceState, TrajectoryState
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host.stateful import Stateful
-from jaxreplay._parts.cursor import Reads
+from jaxreplay._parts.cursor import Cursor
 from jaxreplay._parts.overflow import DropLowest, Reservoir
 from jaxreplay._wrappers.mixed import Mixed
 from jaxreplay.datasets import _columns
@@ -150,10 +150,7 @@ def _read_rings(state: StateOfBuffer, stores_obs_apart: bool) -> tuple[Step, Arr
     rings = state.index.ring
     slot = rings.slots_by_age()
     if stores_obs_apart:
-        info = rings.read(slot)
-        reads = Reads(
-            slot, (rings.slot_of(info.obs_index), rings.slot_of(info.obs_index + 1)), info
-        )
+        reads = Cursor(rings, slot, valid=slot < rings.no_slot).steps()
         return reads.from_storage(state.store, state.obs).as_steps(), slot
     steps = state.store.read(slot)
     is_cut = gather_fill(rings.cuts(), slot)

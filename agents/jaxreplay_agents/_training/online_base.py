@@ -1,6 +1,7 @@
 """What the two online loops share: their hyperparameters, exploration and the stored step."""
 
 import dataclasses
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +100,7 @@ class OnlineTrainerBase:
         """Returns how many frames the buffer's view stacks into an observation."""
         buffer = self._online_buffer
         view = view_of(buffer.buffer if isinstance(buffer, jxr.Sharded) else buffer)
-        return view.history if isinstance(view, jxr.NStep) else 1
+        return cast(int, view.history) if isinstance(view, jxr.NStep) else 1
 
     @property
     def _warmup_iterations(self) -> int:

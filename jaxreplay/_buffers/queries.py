@@ -1,0 +1,121 @@
+"""The methods that look items up by id. Each is written here, once, for every buffer and wrapper.
+
+`get` reads the items. The others ask only the index, through a `Query`, which an engine routes as
+it does a `get`. The private function after each is that query's answer, which each core gives.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay._backend.barriers import materialize_off_cpu
+from jaxreplay._backend.jit import replicated
+from jaxreplay._base import checks
+from jaxreplay._base.batch import Batch, Ids, RelativeIds
+from jaxreplay._base.checks import Values
+from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.engine import Router
+from jaxreplay._buffers.operation import Query, operation
+from jaxreplay._buffers.state import Index
+from jaxreplay._buffers.trajectory_core import TrajectoryCore
+from jaxreplay._common.pytrees import PyTree
+from jaxreplay._index.step_rings import StepRings
+from jaxreplay._parts.cursor import Cursor
+
+
+@operation()
+def get(engine: Router, state: PyTree, ids: Ids, query: Query | None = None) -> Batch:
+    """Returns a batch whose fields lead with the shape of the ids.
+
+    An engine takes ids along one axis, which its shards must be able to split evenly.
+    """
+    shape = ids.shape
+    num_ids = math.prod(shape)
+    num_null_ids = -num_ids % engine.num_shards
+
+    def flattened(values: Array) -> Array:
+        rows = values.reshape(num_ids, *values.shape[len(shape) :])
+        if num_null_ids == 0:
+            return rows
+        return jnp.pad(rows, [(0, num_null_ids)] + [(0, 0)] * (rows.ndim - 1))
+
+    batch = engine.get(state, *jax.tree.map(flattened, (ids, query)))
+    if not shape or shape[0] % engine.num_shards:  # Then the first axis cannot stay split.
+        batch = jax.tree.map(lambda rows: rows[:num_ids], replicated(batch))
+    return jax.tree.map(lambda rows: rows.reshape((*shape, *rows.shape[1:])), batch)
+
+
+@operation()
+def window_ids(engine: Router, state: PyTree, ids: Ids) -> Ids:
+    batch = get(engine, state, ids, Query(_window_ids))
+    return batch.data.absolute(batch.ids)
+
+
+def _window_ids(core: Core, index: Index, ids: Ids) -> Batch:
+    planned: Batch = core.plan_batch_at(index, index.table.locate(ids))
+    slot = core.window_slots(planned.data.slots)
+    step_ids = Ids(slot, index.table.read(slot).serial)
+    batch = dataclasses.replace(planned, data=RelativeIds.between(planned.ids, step_ids))
+    return materialize_off_cpu(batch)
+
+
+@operation()
+def steps_left(engine: Router, state: PyTree, ids: Ids) -> Array:
+    _require_episodes(engine, "steps_left")
+    return get(engine, state, ids, Query(_steps_left)).data
+
+
+def _steps_left(core: Core, index: Index[StepRings], ids: Ids) -> Batch:
+    batch = _stored_items(index, ids)
+    num_later = Cursor(index.ring, batch.ids.slot, batch.valid).num_steps_after()
+    return dataclasses.replace(batch, data=num_later)
+
+
+def checked_offset(ids: Ids, offset: ArrayLike) -> Values:
+    """Returns the `offset` of a `shift` of these ids as an array."""
+    array = checks.typed(offset, np.dtype(np.int32), "offset")
+    if array.ndim and array.shape[: len(ids.shape)] != ids.shape:
+        raise ValueError(
+            f"offset has shape {array.shape}, but must be a scalar, or start with the shape of "
+            f"the ids, {ids.shape}."
+        )
+    return array
+
+
+@operation()
+def shift(engine: Router, state: PyTree, ids: Ids, offset: Values) -> Ids:
+    _require_episodes(engine, "shift")
+    offset = jnp.broadcast_to(offset, offset.shape or ids.shape)
+    batch = get(engine, state, ids, Query(_shift, (offset,)))
+    return batch.data.absolute(batch.ids)
+
+
+def _shift(core: Core, index: Index[StepRings], ids: Ids, offset: Array) -> Batch:
+    def shifted_slots(slot: Array, valid: Array, offset: Array) -> Array:
+        cursor = Cursor(index.ring, slot, valid)
+        offset, fits = checks.cast(offset, jnp.int32)
+        return cursor.step_slots(offset, fits & cursor.is_in_episode(offset))
+
+    batch = _stored_items(index, ids)
+    slot = jax.vmap(shifted_slots)(batch.ids.slot, batch.valid, offset)
+    shifted = Ids(slot, index.table.read(slot).serial)
+    batch = dataclasses.replace(batch, data=RelativeIds.between(batch.ids, shifted))
+    return materialize_off_cpu(batch)
+
+
+def _stored_items(index: Index, ids: Ids) -> Batch:
+    """Returns a batch without data, which is valid wherever an item is stored, even if hidden."""
+    entries = index.table.read(ids.slot)
+    valid = entries.matches(ids)
+    own_ids = jax.tree.map(lambda field: jnp.where(valid, field, 0), ids)
+    return Batch(None, valid, own_ids, None, None, None)  # type: ignore[arg-type]
+
+
+def _require_episodes(engine: Router, method: str) -> None:
+    for source in engine.sources():
+        source.require_core(TrajectoryCore, method)
