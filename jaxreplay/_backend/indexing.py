@@ -62,6 +62,15 @@ def is_last_occurrence(index: Array) -> Array:
     return scatter_drop(any_flags, row, is_last, unique=True)
 
 
+def previous_occurrence(index: Array) -> Array:
+    """Returns int32[n]: the last earlier row that has each row's index, or `NO_INDEX`."""
+    n = len(index)
+    sorted_index, row = lax.sort((index, iota(n)), num_keys=1, is_stable=True)
+    repeats = (sorted_index == jnp.roll(sorted_index, 1)) & (iota(n) > 0)
+    previous_row = jnp.where(repeats, jnp.roll(row, 1), NO_INDEX)
+    return scatter_drop(row, row, previous_row, unique=True)
+
+
 def iota(n: int) -> Array:
     """Returns 0 to n - 1, as int32 even when 64-bit types are on."""
     return jnp.arange(n, dtype=jnp.int32)

@@ -181,6 +181,18 @@ def mask(value: object, shape: Shape = ()) -> Values:
     return per_row(array, bool, "mask", shape)
 
 
+def envs(value: object, shape: Shape, num_envs: int) -> Values:
+    """Returns the `env` of an add, which is a scalar or one for each row. A host one must exist."""
+    array = per_row(value, np.int32, "env", shape)
+    if isinstance(array, Array):
+        return array
+    is_bad = (array < 0) | (array >= num_envs)
+    if is_bad.any():
+        first_bad = _describe_first("env", array, is_bad)
+        raise ValueError(f"{first_bad}, but must be from 0 to {num_envs - 1}.")
+    return array
+
+
 def priorities(value: object, name: str, shape: Shape, *, where: Values, signed: bool) -> Values:
     """Returns priorities for the rows. Host ones must be finite, and not negative unless `signed`.
 

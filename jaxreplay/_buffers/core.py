@@ -58,6 +58,7 @@ class Core(abc.ABC, Generic[S]):
     kind: ClassVar[str]  # The name of the public class.
     state_type: ClassVar[Any]
     state_depends_on: ClassVar[str]  # The arguments that shape a state, for an error message.
+    route_keyword: ClassVar[str | None] = None  # The argument of `add` that becomes `Rows.route`.
 
     # Sampling.
 
@@ -355,9 +356,8 @@ class Core(abc.ABC, Generic[S]):
 
     # What each kind supplies to `Stateful`.
 
-    @property
-    def step_shape(self) -> Shape:
-        """The shape of the rows that make up one time step of an add."""
+    def step_shape(self, rows: Rows) -> Shape:
+        """Returns the shape of those rows of an add that make up one time step."""
         return ()
 
     @property
@@ -366,7 +366,7 @@ class Core(abc.ABC, Generic[S]):
         return True
 
     def slots_read_by_add(self, index: Index) -> dict[str, Array]:
-        """Returns the slots that the next add will read, by the role of their storage."""
+        """Returns int32[envs]: the slot that each environment's next add will read, by role."""
         return {}
 
     def stays_sampleable(self) -> bool:

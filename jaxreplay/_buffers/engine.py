@@ -167,7 +167,8 @@ class Engine(Router[S]):
 
     core: Core
 
-    route_keyword: ClassVar[str | None] = None  # The argument of `add` that becomes `Rows.route`.
+    # The argument of a wrapper's `add` that must be given, and that becomes `Rows.route`.
+    route_keyword: ClassVar[str | None] = None
     shared_arrays: ClassVar[tuple[str, ...]] = ()  # Those `own_arrays` that no one member has.
 
     # What lies within.

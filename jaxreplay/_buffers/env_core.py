@@ -15,6 +15,7 @@ from jax import Array
 from jaxreplay._backend.barriers import materialize_off_cpu
 from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.numbers import count, count_before
+from jaxreplay._base import checks
 from jaxreplay._base.batch import Ids, Receipt, make_receipt
 from jaxreplay._base.checks import Shape
 from jaxreplay._base.items import ShapePattern, checked_items
@@ -34,6 +35,7 @@ T = TypeVar("T")
 class EnvCore(Core[S]):
     num_envs: int = field(metadata=STATIC)
 
+    route_keyword = "env"
     rows_name: ClassVar[str]  # What the public `add` calls its rows.
 
     @property
@@ -57,18 +59,18 @@ class EnvCore(Core[S]):
         if shards:
             num_envs *= shards[0]
         allowed: list[ShapePattern] = [(num_envs,), ("time", num_envs)]
-        if num_envs == 1 and not shards:
+        if rows.route is not None:
+            allowed = [(), ("time",)]
+        elif num_envs == 1 and not shards:
             allowed.append(())
         items, shape = checked_items(
             rows.items, state.item_spec, self.rows_name, batch_shapes=allowed
         )
         rows = check_per_row(rows._replace(items=items), shape, self.sampler, self.rules.overflow)
+        if rows.route is not None:
+            return rows._replace(route=checks.envs(rows.route, shape, num_envs)), shape
         has_time_axis = len(shape) == 2  # Only that axis can be padded.
         return rows, shape if has_time_axis else ()
-
-    def by_time(self, rows: Array) -> Array:
-        """Returns [time * envs, ...] rows as [time, envs, ...]."""
-        return rows.reshape(len(rows) // self.num_envs, self.num_envs, *rows.shape[1:])
 
     def enter_steps(
         self,
@@ -87,7 +89,7 @@ class EnvCore(Core[S]):
         accepted = rows.usable
         serial = index.table.counter("added") + (count_before(accepted) + 1)
         entries = Entries(serial, rows.priority, rows.version, hidden=~accepted)
-        entries = jax.tree.map(self.by_time, entries)
+        entries = jax.tree.map(new_rings.by_time, entries)
         table = self.update_table(index.table, index.ring, new_rings, slot, entries)
         if has_priority:
             table = table.update_max_priority(rows.priority, accepted)
@@ -168,9 +170,8 @@ class EnvCore(Core[S]):
 
     # For `Stateful`.
 
-    @property
-    def step_shape(self) -> Shape:
-        return (self.num_envs,)
+    def step_shape(self, rows: Rows) -> Shape:
+        return (self.num_envs,) if rows.route is None else ()
 
     def stays_sampleable(self) -> bool:
         # A full ring must have room for more than the steps that lack their history or their end.

@@ -185,9 +185,7 @@ class Replay(SupportsUpdate, Generic[S]):
         is refused instead: see `offer` and `stats`.
 
         Args:
-            items: One item, or fields of shape [batch, ...]. A `SequenceBuffer` takes [num_envs,
-                ...] or [time, num_envs, ...]. A `Sharded` splits the batch or the environments
-                evenly over its shards.
+            items: One item, or fields of shape [batch, ...].
             mask: Rows where it is false are skipped. `mask`, `priority` and `version` are scalars
                 or have one value per row.
             priority: Required with `DropLowest`, `Softmax`, `Highest` and `Lowest`. Otherwise it
@@ -262,6 +260,50 @@ class Replay(SupportsUpdate, Generic[S]):
     def stats(self, state: S) -> Stats:
         """Returns `Stats`: how many rows were added, refused and removed."""
         return checked_engine(self, state).stats(state)
+
+
+@named_scopes
+class SupportsEnv(Replay[S]):
+    """The `add` and `offer` of the buffers in which each environment has a stream of its own."""
+
+    def add(
+        self,
+        state: S,
+        items: PyTree,
+        *,
+        env: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        version: ArrayLike | None = None,
+        key: Array | None = None,
+    ) -> S:
+        """Returns the state with items added, of shape [num_envs, ...] or [time, num_envs, ...].
+
+        A `Sharded` splits the environments, or the rows of a `Buffer`, evenly over its shards. The
+        other arguments are those of `Buffer.add`.
+
+        Args:
+            env: One environment, to which alone the items go. They are then one item, or [time,
+                ...]. It may also be one environment for each of [n, ...] items.
+        """
+        rows = Rows(items, mask, priority, version, route=env)
+        state, _ = check_and_offer(self._engine, state, rows, key)
+        return state
+
+    def offer(
+        self,
+        state: S,
+        items: PyTree,
+        *,
+        env: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        version: ArrayLike | None = None,
+        key: Array | None = None,
+    ) -> tuple[S, Receipt]:
+        """Like `add`, but returns `(state, receipt)`. The `Receipt` has each row's outcome."""
+        rows = Rows(items, mask, priority, version, route=env)
+        return check_and_offer(self._engine, state, rows, key)
 
 
 @named_scopes

@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     mask: PerRow
     priority: PerRow
     version: PerRow
-    route: PerRow = None  # The bucket or the group to which a wrapper sends each row.
+    route: PerRow = None  # The bucket, the group or the environment to which each row goes.
 
     def without_items(self) -> "Rows":
         """Returns all that the work on the index needs."""

@@ -11,6 +11,7 @@ from jaxreplay._base import checks
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.engine import Engine
 from jaxreplay._buffers.replay import (
+    SupportsEnv,
     SupportsTake,
     SupportsWindows,
     check_capacity_and_sampler,
@@ -26,7 +27,7 @@ from jaxreplay._parts.samplers import Uniform
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True, repr=False)
-class SequenceBuffer(SupportsTake[SequenceState], SupportsWindows):
+class SequenceBuffer(SupportsEnv[SequenceState], SupportsTake[SequenceState], SupportsWindows):
     """Stores any pytrees from `num_envs` environments in time order.
 
     `add` takes fields of shape [num_envs, ...] or [time, num_envs, ...]. `sample` returns fields of

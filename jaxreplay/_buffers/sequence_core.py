@@ -15,9 +15,10 @@ from jaxreplay._base.batch import Receipt
 from jaxreplay._base.items import count_items
 from jaxreplay._buffers.core import Settings
 from jaxreplay._buffers.env_core import EnvCore
+from jaxreplay._buffers.env_route import EnvRoute
 from jaxreplay._buffers.moving import move_items
 from jaxreplay._buffers.operation import operation
-from jaxreplay._buffers.rows import Rows, cast_rows, drop_padding, validate_rows
+from jaxreplay._buffers.rows import Rows, ValidatedRows, cast_rows, drop_padding, validate_rows
 from jaxreplay._buffers.snapshot import state_of
 from jaxreplay._buffers.state import Index, SequenceState, Snapshot
 from jaxreplay._common.pytrees import STATIC, FieldNames, PyTree, pytree_dataclass
@@ -67,13 +68,22 @@ class SequenceCore(EnvCore[SequenceState]):
         self, index: Index[RecordRings], rows: Rows, fits: Array
     ) -> tuple[Index[RecordRings], Array, Receipt]:
         """Returns the index with the rows in it, the slot to write each to, and their receipt."""
-        validated = validate_rows(self.sampler, index, rows, fits)
-        offered = self.by_time(validated.offered)
-        accepted = self.by_time(validated.usable)
-        rings, slot = index.ring.append(offered, accepted)
+        route = EnvRoute.of(rows.route, self.num_envs)
+        validated = validate_rows(self.sampler, index, rows, fits & route.in_range)
         has_priority = rows.priority is not None
-        index, receipt = self.enter_steps(index, rings, slot, validated, has_priority=has_priority)
-        return index, slot.ravel(), receipt
+
+        def append(
+            index: Index[RecordRings], own_rows: tuple[ValidatedRows, Array]
+        ) -> tuple[Index[RecordRings], tuple[Array, Receipt]]:
+            own, offered = own_rows
+            rings = index.ring
+            rings, slot = rings.append(rings.by_time(offered), rings.by_time(own.usable))
+            index, receipt = self.enter_steps(index, rings, slot, own, has_priority=has_priority)
+            return index, (slot.ravel(), receipt)
+
+        offered = validated.offered & route.in_range  # Any other row cuts no stream.
+        index, (slot, receipt) = route.append(append, index, (validated, offered))
+        return index, route.without_overwritten(slot, index.ring), receipt
 
     def window_priorities(
         self, rings: EnvRings, slot: Array, own: Array, drawable: Array, added: Entries
@@ -83,7 +93,7 @@ class SequenceCore(EnvCore[SequenceState]):
         # Rows may be masked out, so first move each environment's new priorities together.
         accepted = ~added.hidden
         accepted_before = running_sum(accepted)
-        env = iota(self.num_envs)[None]
+        env = iota(rings.num_envs)[None]
         rank = jnp.where(accepted, accepted_before[:-1], NO_INDEX)
         priority_by_rank = scatter_drop(jnp.zeros_like(added.priority), (rank, env), added.priority)
 

@@ -71,6 +71,7 @@ class TrajectoryBuffer(SupportsTake[TrajectoryState], SupportsEpisodes):
         state: TrajectoryState,
         steps: Step,
         *,
+        env: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         priority: ArrayLike | None = None,
         version: ArrayLike | None = None,
@@ -82,13 +83,16 @@ class TrajectoryBuffer(SupportsTake[TrajectoryState], SupportsEpisodes):
         if `obs` differs from its last `next_obs` by more than rounding, or if the step is refused.
 
         Args:
+            env: One environment, to which alone the steps go. They are then one step, or [time,
+                ...]. It may also be one environment for each of [n, ...] steps.
             mask: Steps where it is false are skipped. `mask`, `priority` and `version` are scalars
                 or have one value per step.
             priority: As in `Buffer.add`. It sets how often this step is drawn.
             version: The policy version. Defaults to the current one.
             key: Not used.
         """
-        state, _ = check_and_offer(self._engine, state, Rows(steps, mask, priority, version), key)
+        rows = Rows(steps, mask, priority, version, route=env)
+        state, _ = check_and_offer(self._engine, state, rows, key)
         return state
 
     def offer(
@@ -96,13 +100,15 @@ class TrajectoryBuffer(SupportsTake[TrajectoryState], SupportsEpisodes):
         state: TrajectoryState,
         steps: Step,
         *,
+        env: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         priority: ArrayLike | None = None,
         version: ArrayLike | None = None,
         key: Array | None = None,
     ) -> tuple[TrajectoryState, Receipt]:
-        """Like `add`, but returns `(state, receipt)`. The `Receipt` is [time * num_envs]."""
-        return check_and_offer(self._engine, state, Rows(steps, mask, priority, version), key)
+        """Like `add`, but returns `(state, receipt)`. The `Receipt` has the steps on one axis."""
+        rows = Rows(steps, mask, priority, version, route=env)
+        return check_and_offer(self._engine, state, rows, key)
 
     def end_episodes(
         self, state: TrajectoryState, mask: ArrayLike | None = None

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._backend.barriers import materialize, materialize_off_cpu
-from jaxreplay._backend.indexing import iota
+from jaxreplay._backend.indexing import NO_INDEX, gather_clip, iota, previous_occurrence
 from jaxreplay._backend.jit import compiled, max_over_instances
 from jaxreplay._backend.numbers import count
 from jaxreplay._backend.versions import fori_loop
@@ -22,10 +22,18 @@ from jaxreplay._base.records import Step
 from jaxreplay._base.stats import TrajectoryStats, as_stats
 from jaxreplay._buffers.core import Settings
 from jaxreplay._buffers.env_core import EnvCore, concatenate_rows
+from jaxreplay._buffers.env_route import EnvRoute
 from jaxreplay._buffers.moving import move_items
 from jaxreplay._buffers.operation import operation
 from jaxreplay._buffers.redistribute import redistribute_episodes
-from jaxreplay._buffers.rows import Rows, cast_rows, drop_padding, validate_rows
+from jaxreplay._buffers.rows import (
+    PerRow,
+    Rows,
+    ValidatedRows,
+    cast_rows,
+    drop_padding,
+    validate_rows,
+)
 from jaxreplay._buffers.snapshot import state_of
 from jaxreplay._buffers.state import Index, Snapshot, TrajectoryState
 from jaxreplay._common.integers import ceil_div
@@ -44,6 +52,14 @@ from jaxreplay._storage.storage import StorageFactory
 
 _MIN_REVISION_BLOCK = 64  # `_revise_long_windows` takes at least so many steps at a time.
 _SAVED_STEP_INFO = "obs_row", "clock", "first", "terminated", "truncated"  # `StepInfo`, in files.
+
+
+class _Slots(NamedTuple):
+    """Where the steps of an add and their observations go. Each is int32[n], or `no_slot`."""
+
+    step: Array
+    obs: Array
+    next_obs: Array
 
 
 class _Writes(NamedTuple):
@@ -85,21 +101,24 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
     ) -> tuple[TrajectoryState, Receipt]:
         num_rows = count_items(rows.items, state.item_spec)
         rows, fits = cast_rows(rows, state.item_spec)
-        ends, last_obs_slot = self._read_ends(state.index, time=len(fits) // self.num_envs)
+        ends, last_obs_slot = self._read_ends(state.index, rows.route, num_rows=len(fits))
         last_obs = state.obs.read(last_obs_slot)
         index, writes, receipt = self._append(state.index, ends, rows, fits, last_obs)
         store = state.store.write(writes.step_slot, _without_obs_and_flags(rows.items))
         obs = state.obs.write(writes.obs_slot, writes.obs)
         return TrajectoryState(store, obs, index), drop_padding(receipt, num_rows)
 
-    @compiled("time")
-    def _read_ends(self, index: Index[StepRings], *, time: int) -> tuple[Ends, Array]:
-        """Returns what an append must know of the rings, and their last observations' slots."""
-        ends = index.ring.read_ends(time)
-        return ends, index.ring.slot_of(ends.newest.obs_index + 1)
+    @compiled("num_rows")
+    def _read_ends(
+        self, index: Index[StepRings], env: PerRow, *, num_rows: int
+    ) -> tuple[Ends, Array]:
+        """Returns what an append must know of its rings, and their last observations' slots."""
+        rings = index.ring.only(EnvRoute.of(env, self.num_envs).envs)
+        ends = rings.read_ends(time=num_rows // rings.num_envs)
+        return ends, rings.slot_of(ends.newest.obs_index + 1)
 
     def slots_read_by_add(self, index: Index[StepRings]) -> dict[str, Array]:
-        _, last_obs_slot = self._read_ends(index, time=1)
+        _, last_obs_slot = self._read_ends(index, None, num_rows=self.num_envs)
         return {"obs": last_obs_slot}
 
     @compiled(donate="index")
@@ -108,39 +127,47 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
     ) -> tuple[Index[StepRings], _Writes, Receipt]:
         """Returns the index with the steps in it, what to write for them, and their receipt."""
         steps = rows.items
-        validated = validate_rows(self.sampler, index, rows, fits)
-        offered = self.by_time(validated.offered)
+        route = EnvRoute.of(rows.route, self.num_envs)
+        validated = validate_rows(self.sampler, index, rows, fits & route.in_range)
+        offered = validated.offered & route.in_range  # Any other row cuts no episode.
+        continues = _continues(route, index.ring.only(route.envs), offered, last_obs, steps)
         new_steps = NewSteps(
-            offered=offered,
-            accepted=self.by_time(validated.usable),
-            continues=self._continues(offered, last_obs, steps),
-            terminated=self.by_time(steps.terminated),
-            truncated=self.by_time(steps.truncated),
+            offered, validated.usable, continues, steps.terminated, steps.truncated
         )
-        rings, appended = index.ring.append(ends, new_steps)
+
+        def append(
+            index: Index[StepRings], own_rows: tuple[ValidatedRows, NewSteps]
+        ) -> tuple[Index[StepRings], tuple[_Slots, Receipt]]:
+            # An earlier row of this add may have moved the ends.
+            own_ends = index.ring.read_ends(time=1) if route.is_by_row else ends
+            return self._append_to_rings(
+                index, own_ends, *own_rows, has_priority=rows.priority is not None
+            )
+
+        index, (slots, receipt) = route.append(append, index, (validated, new_steps))
+        step_slot = route.without_overwritten(slots.step, index.ring)
+        obs_slot = jnp.stack([slots.obs, slots.next_obs])
+        obs_slot = route.without_overwritten(obs_slot.T, index.ring).T
+        obs = concatenate_rows(steps.obs, steps.next_obs)
+        return index, _Writes(step_slot, obs_slot.ravel(), obs), receipt
+
+    def _append_to_rings(
+        self,
+        index: Index[StepRings],
+        ends: Ends,
+        rows: ValidatedRows,
+        new_steps: NewSteps,
+        *,
+        has_priority: bool,
+    ) -> tuple[Index[StepRings], tuple[_Slots, Receipt]]:
+        """Returns the index with [time * envs] steps in it, their slots and their receipt."""
+        rings, appended = index.ring.append(ends, jax.tree.map(index.ring.by_time, new_steps))
         slot = appended.step_slot
-        has_priority = rows.priority is not None
-        index, receipt = self.enter_steps(index, rings, slot, validated, has_priority=has_priority)
-
-        obs_slot, obs = concatenate_rows(
-            (appended.obs_slot.ravel(), steps.obs), (appended.next_obs_slot.ravel(), steps.next_obs)
-        )
+        index, receipt = self.enter_steps(index, rings, slot, rows, has_priority=has_priority)
         table = index.table.increment(cuts=appended.num_cuts)
-        table = self._revise_long_windows(table, rings, appended, time=len(offered))
-        return index.replace(table=table), _Writes(slot.ravel(), obs_slot, obs), receipt
-
-    def _continues(self, offered: Array, last_obs: PyTree, steps: Step) -> Array:
-        """Returns bool[time, envs]: whether a step's `obs` is the `next_obs` of the one before."""
-
-        def previous(last_obs: Array, next_obs: Array) -> Array:
-            before_each_time = forward_fill(offered, last_obs, self.by_time(next_obs))[:-1]
-            return before_each_time.reshape(next_obs.shape)
-
-        expected_obs = jax.tree.map(previous, last_obs, steps.next_obs)
-        gaps = gaps_between(expected_obs, steps.obs, jnp)
-        # Otherwise XLA might read the old observations again after they are written.
-        gaps = jax.tree.map(materialize, gaps)
-        return self.by_time(all_allowed(gaps))
+        table = self._revise_long_windows(table, rings, appended, time=len(slot))
+        slots = _Slots(slot.ravel(), appended.obs_slot.ravel(), appended.next_obs_slot.ravel())
+        return index.replace(table=table), (slots, receipt)
 
     def _revise_long_windows(
         self, table: SlotTable, rings: StepRings, appended: Appended, time: int
@@ -153,7 +180,7 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
         if not rings.has_long_windows(time):
             return table
         revisions = rings.revisions(appended)
-        block_size = max(2 * time * self.num_envs, _MIN_REVISION_BLOCK)
+        block_size = max(2 * time * rings.num_envs, _MIN_REVISION_BLOCK)
 
         def revise_block(block: Array, table: SlotTable) -> SlotTable:
             slot, drawable = revisions.look_up(block * block_size + iota(block_size))
@@ -271,6 +298,33 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
         moved = move_items(self, state, new, steps, slot, key, carried)
         snapshot = moved.snapshot | {"cuts": cuts.words()}
         return state_of(new, snapshot, moved.stores), moved.num_invalid
+
+
+def _continues(
+    route: EnvRoute, rings: StepRings, offered: Array, last_obs: PyTree, steps: Step
+) -> Array:
+    """Returns bool[n]: whether a step's `obs` is the `next_obs` of its environment's step before.
+
+    Args:
+        last_obs: The newest stored observation of each of the rings.
+    """
+
+    def previous_in_time(last_obs: Array, next_obs: Array) -> Array:
+        latest = forward_fill(rings.by_time(offered), last_obs, rings.by_time(next_obs))
+        return latest[:-1].reshape(next_obs.shape)
+
+    def previous_by_row(last_obs: Array, next_obs: Array) -> Array:
+        assert route.envs is not None
+        row = previous_occurrence(jnp.where(offered, route.envs, NO_INDEX))
+        is_in_this_add = jnp.expand_dims(row != NO_INDEX, range(1, next_obs.ndim))
+        return jnp.where(is_in_this_add, gather_clip(next_obs, row), last_obs)
+
+    previous = previous_by_row if route.is_by_row else previous_in_time
+    expected_obs = jax.tree.map(previous, last_obs, steps.next_obs)
+    gaps = gaps_between(expected_obs, steps.obs, jnp)
+    # Otherwise XLA might read the old observations again after they are written.
+    gaps = jax.tree.map(materialize, gaps)
+    return all_allowed(gaps)
 
 
 def _without_obs_and_flags(step: Step) -> Step:

@@ -12,16 +12,19 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
 from jaxreplay._base.checks import Shape
+from jaxreplay._base.items import count_items
+from jaxreplay._buffers.env_core import EnvCore
 from jaxreplay._buffers.rows import PerRow, Rows
 from jaxreplay._common.pytrees import PyTree, flatten
 from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host import context, writes
-from jaxreplay._host.encoders import Encoders
+from jaxreplay._host.encoders import Encoders, Guard, guard_envs, guard_priorities
 from jaxreplay._host.flow import TIMED_OUT, SlotsNeeded
 from jaxreplay._host.monitor import Monitor
 from jaxreplay._host.padding import Padder, unpad
@@ -31,7 +34,10 @@ from jaxreplay._wrappers.grouped_engine import GroupedEngine
 
 T = TypeVar("T")
 
-Route = dict[str, PerRow]  # The other keyword arguments of an add: its `bucket` or `group`.
+Route = dict[str, PerRow]  # The other keyword arguments of an add: its `bucket`, `group` or `env`.
+
+# In the queue, steps with `env=` are appended one by one. So more than these are quicker alone.
+_FEW_STEPS = 16
 
 
 class Adder:
@@ -72,9 +78,7 @@ class Adder:
             if write is None:
                 self._lock_and_add(rows, batch_shape, timeout=None)
                 return
-            after_items_and_mask = self._item_structure.num_leaves + 1
-            priority_column = None if priority is None else after_items_and_mask
-            self._encoders.learn(values, keywords, write, priority_column)
+            self._encoders.learn(values, keywords, write, self._guards(rows))
         monitor.defer(write)
         if monitor.closed:  # Another thread has closed it since the test above.
             monitor.check_was_in_time(write)
@@ -110,28 +114,47 @@ class Adder:
         if version is not None:
             values.append(version)
         if route:
-            values += route.values()
+            values += [value for value in route.values() if value is not None]
         return values
 
     def _check(self, rows: Rows, route: Route) -> tuple[Rows, Shape]:
         """Runs the full checks. Returns the rows, and the shape along which they may be padded."""
-        keyword = self._engine.route_keyword
-        if keyword is not None:
-            if keyword not in route:
-                raise TypeError(f"missing keyword argument {keyword!r}")
-            rows = rows._replace(route=route[keyword])
+        required = self._engine.route_keyword
+        if required is not None and required not in route:
+            raise TypeError(f"missing keyword argument {required!r}")
+        keyword = required or self._engine.core.route_keyword
         if unknown := route.keys() - {keyword}:
             raise TypeError(f"add takes mask, priority and version, but got {min(unknown)}=.")
+        if keyword is not None:
+            rows = rows._replace(route=route.get(keyword))
         with SignalsHeld():  # NumPy turns an interrupt in JAX's dtype checks into another error.
             rows, batch_shape = self._engine.check_rows(self._state_spec, rows)
         context.refuse_tracers(rows)
         return rows, batch_shape
 
+    def _guards(self, rows: Rows) -> dict[int, Guard]:
+        """Returns, by column, what must check the values of later adds like this one."""
+        guards: dict[int, Guard] = {}
+        if rows.priority is not None:
+            after_items_and_mask = self._item_structure.num_leaves + 1
+            guards[after_items_and_mask] = guard_priorities
+        core = self._engine.core
+        if isinstance(core, EnvCore) and rows.route is not None:
+            last_column = len(jax.tree.leaves(rows)) - 1
+            guards[last_column] = functools.partial(guard_envs, core.num_envs)
+        return guards
+
     def _as_write(self, rows: Rows) -> Write | None:
         """Returns a copy of checked rows for the queue, or None if they cannot go there."""
         if not self._monitor.deferred.donated.can_defer(rows):
             return None
-        return writes.of_rows(rows, self._item_spec, self._engine.core.step_shape, self.source)
+        core = self._engine.core
+        is_for_one_env = (
+            isinstance(core, EnvCore) and rows.route is not None and not rows.route.ndim
+        )
+        if is_for_one_env and count_items(rows.items, self._item_spec) > _FEW_STEPS:
+            return None
+        return writes.of_rows(rows, self._item_spec, core.step_shape(rows), self.source)
 
     # Adding under the lock.
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._base.batch import Batch, Receipt
-from jaxreplay._base.checks import Shape
+from jaxreplay._base.checks import Shape, Values
 from jaxreplay._buffers import take_and_pop
 from jaxreplay._buffers.engine import Engine, Router
 from jaxreplay._buffers.operation import Change
@@ -72,6 +72,15 @@ class Program(NamedTuple):
     @classmethod
     def of(cls, runs: Sequence[Run], draw: DrawKind | None, key_impl: KeyImpl) -> "Program":
         return cls(tuple(map(writes.layout_and_length, runs)), draw, key_impl)
+
+    def route_of_add(self, block: np.ndarray, source: int) -> np.ndarray | None:
+        """Returns on the host the `Rows.route` of the one run in a block that adds to a source."""
+        rest: Values = block
+        for layout, length in self.runs:
+            rows, rest = writes.unpack(rest, layout, length)
+            if layout.source == source:
+                return rows.route
+        return None
 
     def __call__(
         self,

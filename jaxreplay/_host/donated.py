@@ -23,7 +23,7 @@ from jaxreplay._base.batch import Batch
 from jaxreplay._buffers.engine import Router
 from jaxreplay._common.pytrees import PyTree, Structure, flatten
 from jaxreplay._host import bundle, context, staging
-from jaxreplay._host.calls import Call
+from jaxreplay._host.calls import Call, Program
 from jaxreplay._storage.stand_ins import PlaceholderStorage
 from jaxreplay._storage.storage import Storage, is_storage
 
@@ -132,15 +132,16 @@ class DonatedState:
         )
         return result
 
-    def write_staged(self, source: int, call: Call, *args: PyTree) -> Any:
-        """Does what `write_small` does, for a call that makes one add to a source on the host."""
+    def write_staged(self, source: int, program: Program, block: np.ndarray, *args: PyTree) -> Any:
+        """Does what `write_small` does, for a program with one add to a source on the host."""
         self.check_stores()
         stores = self.engine.sources()[source].core_state(self.state).stores
         slots = self._slots_to_read.pop(source, None)
         if slots is None:
             slots = self.read(staging.SlotsToRead(source))
+        slots = staging.of_envs_added_to(slots, program, block, source)
         rows_read = {role: stores[role].read(slots[role]) for role in slots}
-        outcome = self.write_small(staging.Staging(call, source), rows_read, *args)
+        outcome = self.write_small(staging.Staging(program, source), rows_read, block, *args)
         for role, writes in outcome.writes.items():
             for slot, fields in writes:
                 stores[role].write_fields(slot, fields)

@@ -21,6 +21,8 @@ from jaxreplay._common.signals import SignalsHeld
 from jaxreplay._host.writes import Write, WriteLayout
 
 Converter = Callable[[Any], bytes]
+# It does what its converter does, but raises `ValueError` for a value that may be out of range.
+Guard = Callable[[Converter, Any], bytes]
 
 _MAX_ENCODERS = 256
 _FEW_NUMBERS = 256  # `struct` converts so many faster than NumPy can convert and check them.
@@ -60,17 +62,17 @@ class Encoders:
             return None
 
     def learn(
-        self, values: list[Any], keywords: Hashable, write: Write, priority_column: int | None
+        self, values: list[Any], keywords: Hashable, write: Write, guards: dict[int, Guard]
     ) -> None:
-        """Notes how values like these become such a write."""
+        """Notes how values like these become such a write. `guards` are by column."""
         if len(self._encoders) >= _MAX_ENCODERS or not all(map(_has_signature, values)):
             return
         converters = []
         for number, (value, field) in enumerate(zip(values, write.layout.fields, strict=True)):
             convert = _converter(value, field.dtype)
             own_size = np.size(value) * field.dtype.itemsize
-            if number == priority_column and not isinstance(value, jax.Array):
-                convert = functools.partial(_finite_priorities_from_zero_up, convert)
+            if number in guards and not isinstance(value, jax.Array):
+                convert = functools.partial(guards[number], convert)
             if own_size != len(write.columns[number]):  # One value stands for all rows.
                 times = len(write.columns[number]) // own_size
                 convert = functools.partial(_repeated, convert, times)
@@ -137,9 +139,19 @@ def _repeated(convert: Converter, times: int, value: Any) -> bytes:
     return convert(value) * times
 
 
-def _finite_priorities_from_zero_up(convert: Converter, value: Any) -> bytes:
+def guard_priorities(convert: Converter, value: Any) -> bytes:
+    """Lets through the priorities that every sampler allows."""
     column = convert(value)
     for priority in memoryview(column).cast("f"):
         if not 0 <= priority < math.inf:
             raise ValueError("Only the full checks know whether this priority is allowed.")
+    return column
+
+
+def guard_envs(num_envs: int, convert: Converter, value: Any) -> bytes:
+    """Lets through the environments that a buffer has."""
+    column = convert(value)
+    for env in memoryview(column).cast("i"):
+        if not 0 <= env < num_envs:
+            raise ValueError("The full checks will name this environment.")
     return column

@@ -13,6 +13,7 @@ from jaxreplay._host.deferred import DeferredState
 from jaxreplay._host.keys import Keys
 from jaxreplay._host.limit import RateLimit, Usage
 from jaxreplay._host.monitor import Monitor
+from jaxreplay._wrappers.resize import can_resize
 from jaxreplay.saving._checkpoint import Checkpoint, pack
 from jaxreplay.saving._metadata import Metadata
 
@@ -68,9 +69,10 @@ def check_annealed(old: AnyBuffer, new: AnyBuffer) -> None:
     """Raises unless the two buffers differ only in their hyperparameters."""
     structures = {jax.tree.structure(buffer, is_leaf=_is_none) for buffer in (old, new)}
     if len(structures) > 1:
+        advice = " For another size or part, use jxr.resize." if can_resize(old, new) else ""
         raise ValueError(
-            f"buffer may differ from {old} only in hyperparameters such as alpha, but is {new}. "
-            "For another size or part, use jxr.resize."
+            f"buffer may differ from {old} only in hyperparameters such as alpha, but is {new}."
+            + advice
         )
     for path, value in _hyperparameters(new).items():
         is_sweep = np.ndim(value) > 0 and path != "shares"

@@ -1,16 +1,18 @@
 """Adds to items on the host with one compiled call, by reading before it and writing after it."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jax import Array
+import numpy as np
 
+from jaxreplay._base.checks import Values
 from jaxreplay._buffers.engine import Router
 from jaxreplay._common.pytrees import PyTree
-from jaxreplay._host.calls import Call
+from jaxreplay._host.calls import Call, Program
 from jaxreplay._storage.stand_ins import RecordedWrites, StagedStorage
 
-Slots = dict[str, Array]  # By the role of their storage.
+Slots = Mapping[str, Values]  # One for each environment, by the role of their storage.
 
 
 class Outcome(NamedTuple):
@@ -55,3 +57,13 @@ class SlotsToRead:
     def __call__(self, engine: Router, state: PyTree) -> tuple[PyTree, Slots]:
         source = engine.sources()[self.source]
         return state, source.core.slots_read_by_add(source.core_state(state).index)
+
+
+def of_envs_added_to(slots: Slots, program: Program, block: np.ndarray, source: int) -> Slots:
+    """Returns the slots that a program's add reads. With `env=`, those are one for each row."""
+    envs = program.route_of_add(block, source) if slots else None
+    if envs is None:
+        return slots
+    return {
+        role: np.asarray(slot).take(envs.astype(int), mode="clip") for role, slot in slots.items()
+    }

@@ -178,8 +178,8 @@ class Stateful:
         Args:
             mask: Rows where it is false are skipped. `mask`, `priority` and `version` are scalars
                 or have one value per row, as in `Buffer.add`.
-            where: `bucket=` for a `Bucketed`, or `group=` for a `Grouped`. A `Mixed` takes
-                `source=`, which is 0 by default.
+            where: `bucket=` for a `Bucketed`, or `group=` for a `Grouped`. A trajectory or sequence
+                buffer may take `env=`. A `Mixed` takes `source=`, which is 0 by default.
         """
         adder = self._adder(where.pop("source", 0)) if where else self._adders[0]
         adder.add(items, mask, priority, version, where, timeout)

@@ -10,7 +10,7 @@ from jaxreplay._base.batch import Ids
 from jaxreplay._buffers import changes
 from jaxreplay._buffers.engine import Router
 from jaxreplay._host import context, writes
-from jaxreplay._host.encoders import Encoders
+from jaxreplay._host.encoders import Encoders, guard_priorities
 from jaxreplay._host.monitor import Monitor
 from jaxreplay._host.padding import Padder
 
@@ -44,11 +44,11 @@ class Updater:
             if is_ordinary and deferred.donated.can_defer(change):
                 padded_length = self._padder.length_for("update", num_ids)
                 write = writes.of_change(change, num_ids, padded_length)
-                self._encoders.learn(values, (), write, _PRIORITY_COLUMN)
+                self._encoders.learn(values, (), write, {_PRIORITY_COLUMN: guard_priorities})
                 self._monitor.defer(write)
             else:
                 assert isinstance(change.target, Ids)
-                deferred.change_now(self._padder.pad("update", change, change.target.slot.shape))
+                deferred.change_now(self._padder.pad("update", change, change.target.shape))
 
 
 def _are_as_issued(ids: Ids) -> bool:

@@ -1,7 +1,7 @@
 """Deferred writes as bytes, and the one block of memory in which they go to the device.
 
 Every array that enters a compiled call costs microseconds, so all rows travel in a single one.
-Lengths are in *steps*. A step is one row, or in a buffer with environments, one row of each.
+Lengths are in *steps*. A step is one row, or in an add to all environments, one row of each.
 """
 
 import functools

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from typing_extensions import Self
 
 from jaxreplay._backend.indexing import gather_clip, iota
 from jaxreplay._common.pytrees import STATIC
@@ -43,6 +44,9 @@ class EnvRings(abc.ABC):
     extent: Array  # int32[2 or more, envs]: `head` and `sizes`, so that one write moves both.
     window: WindowSpec = dataclasses.field(metadata=STATIC)
     capacity: int = dataclasses.field(metadata=STATIC)
+    length: int = dataclasses.field(metadata=STATIC)  # The slots of each ring.
+    # int32[envs]; which environments these are, if they come from `only`. None stands for all.
+    envs: Array | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     @abc.abstractmethod
@@ -69,11 +73,6 @@ class EnvRings(abc.ABC):
         return self.extent.shape[-1]
 
     @property
-    def length(self) -> int:
-        """The slots of each ring."""
-        return self.capacity // self.num_envs
-
-    @property
     def no_slot(self) -> int:
         return self.capacity
 
@@ -92,9 +91,33 @@ class EnvRings(abc.ABC):
         """How many steps all rings hold."""
         return self.sizes.sum(-1, dtype=self.extent.dtype)
 
+    def only(self, envs: Array | None) -> Self:
+        """Returns the rings of just these environments, whose slots keep their numbers.
+
+        They can be read and appended to like all rings, at a cost that goes by their own number.
+        """
+        if envs is None:
+            return self
+        return dataclasses.replace(self, extent=gather_clip(self.extent.T, envs).T, envs=envs)
+
+    def updated_with(self, one: Self) -> Self:
+        """Returns all rings, after an append to `only` one of them has given `one`."""
+        assert one.envs is not None
+        extent = lax.dynamic_update_slice_in_dim(self.extent, one.extent, one.envs[0], axis=1)
+        return dataclasses.replace(one, extent=extent, envs=None)
+
+    def by_time(self, rows: Array) -> Array:
+        """Returns [time * envs, ...] rows as [time, envs, ...]."""
+        return rows.reshape(len(rows) // self.num_envs, self.num_envs, *rows.shape[1:])
+
+    def first_slot_of(self, ring_number: Array) -> Array:
+        """Returns the first slots of some of these rings, which are numbered from 0."""
+        env = ring_number if self.envs is None else gather_clip(self.envs, ring_number)
+        return env * self.length
+
     def slot_of(self, ring_index: Array, where: Array | bool = True) -> Array:
         """Returns the slots at ring indices, which wrap around, or `no_slot` if not `where`."""
-        first_slot = broadcast_like(iota(self.num_envs) * self.length, ring_index)
+        first_slot = broadcast_like(self.first_slot_of(iota(self.num_envs)), ring_index)
         return jnp.where(where, first_slot + ring_index % self.length, self.no_slot)
 
     def slot_at(self, offset: Array) -> Array:

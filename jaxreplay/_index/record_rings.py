@@ -49,7 +49,9 @@ class RecordRings(EnvRings):
     def empty(cls, capacity: int, num_envs: int, window: WindowSpec) -> "RecordRings":
         extent = jnp.zeros((_NUM_WINDOWS + 1, num_envs), jnp.int32)
         tiling = Tiling.of(capacity)
-        return cls(extent, window, capacity, tiling.zeros(jnp.int32), tiling.zeros(jnp.int32))
+        run_step = tiling.zeros(jnp.int32)
+        starts = tiling.zeros(jnp.int32)
+        return cls(extent, window, capacity, capacity // num_envs, run_step, starts)
 
     @classmethod
     def of(

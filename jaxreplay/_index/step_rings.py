@@ -128,7 +128,7 @@ class StepRings(EnvRings):
         """Returns the rings with this info in all their slots."""
         capacity = len(info.obs_index)
         packed = _info_tiling(capacity).tile(info.pack())
-        return cls(jnp.stack([head, sizes]), window, capacity, packed)
+        return cls(jnp.stack([head, sizes]), window, capacity, capacity // len(sizes), packed)
 
     def read(self, slot: Array | None = None) -> StepInfo:
         """Returns the info of some slots, or of all."""
@@ -340,7 +340,7 @@ class StepRings(EnvRings):
             range_number = jnp.searchsorted(range_ends, number, side="right").astype(jnp.int32)
             env = range_number % self.num_envs
             offset = number + gather_clip(stop - range_ends, range_number)
-            slot = env * self.length + (gather_clip(self.head, env) + offset) % self.length
+            slot = self.first_slot_of(env) + (gather_clip(self.head, env) + offset) % self.length
             slot = jnp.where(number < range_ends[-1], slot, self.no_slot)
             is_completed = range_number >= self.num_envs
             return slot, self._if_window_start(is_completed, slot)

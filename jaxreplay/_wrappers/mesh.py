@@ -13,9 +13,10 @@ from jax.sharding import PartitionSpec as P
 from jaxreplay._backend import versions
 from jaxreplay._backend.collectives import in_one_collective
 from jaxreplay._backend.indexing import gather_clip, iota
-from jaxreplay._base.batch import Batch, Ids
+from jaxreplay._base.batch import Batch, Ids, Receipt
 from jaxreplay._base.count import Count
 from jaxreplay._buffers.core import Core
+from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import State
 from jaxreplay._common.pytrees import PyTree, register_dataclass
 
@@ -60,6 +61,13 @@ class Shard(NamedTuple):
         """Returns ids in this shard's numbering, in which other shards' slots are out of range."""
         serial = Count(ids.serial.high ^ (self.generation << _GENERATION_SHIFT), ids.serial.low)
         return Ids(ids.slot - self.number * self.core.capacity, serial)
+
+    def offer(self, rows: Rows) -> tuple[State, Receipt]:
+        """Returns this shard's state with rows added, and their receipt with global ids."""
+        if rows.priority is None:  # The default is the largest that any shard has seen.
+            rows = rows._replace(priority=lax.pmax(self.state.index.table.max_priority, self.axis))
+        state, receipt = self.core.offer(self.state, rows, None)
+        return state, Receipt(receipt.accepted, self.global_ids(receipt.ids))
 
     def exchange(self, batch: Batch) -> Batch:
         """Returns this shard's part of a batch, whose rows are each valid in one shard at most."""

@@ -29,16 +29,13 @@ def resize(
     >>> small.contents(state).data.tolist(), int(small.stats(state).displaced)
     ([1, 2], 1)
     """
-    old = getattr(buffer, "_engine", None)
-    new = getattr(new_buffer, "_engine", None)
-    if (
-        not (isinstance(old, Engine) and isinstance(new, Engine))
-        or old.fixed_shape != new.fixed_shape
-    ):
+    if not can_resize(buffer, new_buffer):
         raise ValueError(
             "resize takes two buffers of one kind, with the same buckets, groups, mesh and "
             f"sizes in their views or sequences, but got {buffer} and {new_buffer}."
         )
+    [old] = buffer._engine.sources()
+    [new] = new_buffer._engine.sources()
     old.check_state(state)
     key = new.core.rules.overflow._checked_key(key)
     if _enlarges_reservoir(old.core, new.core):
@@ -48,6 +45,15 @@ def resize(
         sampler = new.core.sampler
         raise ValueError(f"{num_invalid.sum()} items have priorities that {sampler} cannot take.")
     return state
+
+
+def can_resize(buffer: object, new_buffer: object) -> bool:
+    """Returns whether `resize` takes these two buffers."""
+    old = getattr(buffer, "_engine", None)
+    new = getattr(new_buffer, "_engine", None)
+    if not (isinstance(old, Engine) and isinstance(new, Engine)):
+        return False
+    return old.fixed_shape == new.fixed_shape
 
 
 def _enlarges_reservoir(old: Core, new: Core) -> bool:

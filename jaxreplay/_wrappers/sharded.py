@@ -15,7 +15,7 @@ from jaxreplay._buffers import changes
 from jaxreplay._buffers.buffer import Buffer
 from jaxreplay._buffers.eviction import Predicate
 from jaxreplay._buffers.replay import (
-    Replay,
+    SupportsEnv,
     SupportsEpisodes,
     checked_engine,
 )
@@ -33,7 +33,7 @@ from jaxreplay._wrappers.sharded_engine import ShardedEngine
 @named_scopes
 @pytree_dataclass
 @dataclass(frozen=True)
-class Sharded(Replay[ShardedState], SupportsEpisodes):
+class Sharded(SupportsEnv[ShardedState], SupportsEpisodes):
     """One buffer made of a shard like `buffer` on each device along a mesh's `axis`.
 
     `buffer`'s capacity and `num_envs` are per shard. `add` splits its rows evenly over the shards,

@@ -14,6 +14,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxreplay._backend.indexing import NO_INDEX
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.numbers import count
 from jaxreplay._base import checks
@@ -23,6 +24,7 @@ from jaxreplay._base.items import batch_shape_of
 from jaxreplay._base.stats import Stats
 from jaxreplay._buffers.core import Core
 from jaxreplay._buffers.engine import Engine
+from jaxreplay._buffers.env_core import EnvCore
 from jaxreplay._buffers.operation import Change, Query
 from jaxreplay._buffers.rows import Rows
 from jaxreplay._buffers.state import Index, State, Stores
@@ -70,6 +72,11 @@ class ShardedEngine(Engine[ShardedState]):
             )
         self.core.check_state(state.shards, (*stack_shape, self.num_shards))
 
+    def check_rows(self, state: ShardedState, rows: Rows) -> tuple[Rows, Shape]:
+        if rows.route is not None:
+            self.require_core(EnvCore, "env=")  # type: ignore[type-abstract]
+        return super().check_rows(state, rows)
+
     def check_splits_evenly(self, name: str, n: int) -> None:
         if n % self.num_shards:
             raise ValueError(
@@ -100,12 +107,11 @@ class ShardedEngine(Engine[ShardedState]):
     def offer(
         self, state: ShardedState, rows: Rows, key: Array | None
     ) -> tuple[ShardedState, Receipt]:
+        if rows.route is not None:
+            return self._offer_to_envs(state, rows)
+
         def offer_own_rows(shard: Shard, rows: Rows) -> tuple[State, Receipt]:
-            if rows.priority is None:  # The default is the largest that any shard has seen.
-                max_priority = lax.pmax(shard.state.index.table.max_priority, self.axis)
-                rows = rows._replace(priority=max_priority)
-            new_state, receipt = shard.core.offer(shard.state, rows, None)
-            receipt = Receipt(receipt.accepted, shard.global_ids(receipt.ids))
+            new_state, receipt = shard.offer(rows)
             return new_state, jax.tree.map(lambda field: field.reshape(rows.mask.shape), receipt)
 
         items = rows.items
@@ -118,6 +124,27 @@ class ShardedEngine(Engine[ShardedState]):
         split_last_axis = P(*[None] * (len(batch_shape) - 1), self.axis)
         argument = per_row._replace(items=items), split_last_axis
         return self._update_shards(offer_own_rows, state, argument, result_spec=split_last_axis)
+
+    def _offer_to_envs(self, state: ShardedState, rows: Rows) -> tuple[ShardedState, Receipt]:
+        """Offers all rows to every shard, which masks out those of the others' environments."""
+        assert isinstance(self.core, EnvCore)
+        envs_per_shard = self.core.num_envs
+
+        def offer_own_rows(shard: Shard, rows: Rows) -> tuple[State, Receipt]:
+            env, fits = checks.cast(rows.route, jnp.int32)
+            env = jnp.where(fits, env, NO_INDEX)
+            # A row whose environment is out of range goes to the nearest shard, to be refused.
+            owner = jnp.clip(env // envs_per_shard, 0, self.num_shards - 1)
+            own_rows = rows._replace(
+                mask=rows.mask & (owner == shard.number),
+                route=env - shard.number * envs_per_shard,
+            )
+            new_state, own = shard.offer(own_rows)
+            # In the other shards' receipts, a row is all zeros.
+            accepted, ids = lax.psum((own.accepted.astype(jnp.int32), own.ids), self.axis)
+            return new_state, Receipt(accepted > 0, ids)
+
+        return self._update_shards(offer_own_rows, state, (rows, P()), result_spec=P())
 
     @compiled("n", "replace")
     def sample(
@@ -244,7 +271,7 @@ class ShardedEngine(Engine[ShardedState]):
 
         split = P(self.axis)
         values, in_specs = zip((self.core, P()), (state, split), *arguments, strict=True)
-        out_specs = split, result_spec or split
+        out_specs = split, split if result_spec is None else result_spec
         shards, result = map_over_mesh(on_one_device, self.mesh, in_specs, out_specs)(*values)
         return ShardedState(shards, state.generation), result
 

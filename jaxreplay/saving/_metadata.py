@@ -52,8 +52,12 @@ def check_settings(saved: Metadata, given: Metadata, source: object) -> None:
     if not differing:
         return
     name = differing[0]
-    can_resize = _UNRESIZABLE.isdisjoint(differing)
-    advice = "; jxr.resize can then move the items to another" if can_resize else ""
+    if not _UNRESIZABLE.isdisjoint(differing):
+        advice = ""
+    elif "num_envs" in differing and saved["kind"] == "SequenceBuffer":
+        advice = "; records and add(env=) can then copy each environment's stream to another"
+    else:
+        advice = "; jxr.resize can then move the items to another"
     raise ValueError(
         f"{source} is from a buffer with {name}={saved.get(name)}, but this one has "
         f"{name}={given.get(name)}. Open it with the buffer that wrote it{advice}."

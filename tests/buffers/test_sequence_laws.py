@@ -19,7 +19,9 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 ENVS, CHUNK, DRAWN = 3, 9, 4
 EXAMPLE = {"name": 0, "z": 0.0}
-events = rows_of(st.sampled_from(["go"] * 4 + ["skip", "bad"]), ENVS)
+event = st.sampled_from(["go"] * 4 + ["skip", "bad"])
+events = rows_of(event, ENVS)
+envs = st.integers(0, ENVS - 1)
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,14 +45,14 @@ class Records(RuleBasedStateMachine):
         super().__init__()
         self.buffer, self.state, self.numbers = buffer, buffer.init(EXAMPLE), itertools.count(1)
         self.envs, self.first_kept = [[] for _ in range(ENVS)], [0] * ENVS
-        self.refused, self.drawn = 0, []
+        self.refused, self.drawn, self.last_offered = 0, [], None
 
     def key(self):
         return np.array([0, next(self.numbers)], np.uint32)
 
-    def windows(self):
+    def windows(self, period=None):
         """By their first record, oldest first."""
-        length, period = self.buffer.length, self.buffer.period
+        length, period = self.buffer.length, period or self.buffer.period
         windows = {
             records[t]: records[t : t + length]
             for records, first in zip(self.envs, self.first_kept, strict=True)
@@ -86,20 +88,29 @@ class Records(RuleBasedStateMachine):
 
     @rule(script=rows_of(events, 1) | rows_of(events, CHUNK))
     def add(self, script):
-        script = np.array(script[0] if len(script) == 1 else script)
+        self.offer(np.array(script[0] if len(script) == 1 else script))
+
+    @rule(script=rows_of(event, CHUNK), env=envs | rows_of(envs, CHUNK))
+    def add_by_env(self, script, env):
+        self.offer(np.array(script), env)
+
+    def offer(self, script, env=None):
+        env_of_row = np.broadcast_to(np.arange(ENVS) if env is None else env, script.shape)
         names = np.reshape([next(self.numbers) for _ in script.flat], script.shape)
         priority = jax.device_put(np.float32(np.where(script == "bad", math.nan, names % 4)))
         items = {"name": names, "z": 0.0 * names}
         self.state, receipt = self.buffer.offer(
-            self.state, items, mask=script != "skip", priority=priority
+            self.state, items, env=env, mask=script != "skip", priority=priority
         )
         assert receipt.accepted.tolist() == (script == "go").ravel().tolist()
-        for i, event in enumerate(script.flat):
-            if event == "go":
-                self.envs[i % ENVS].append(Record(names.flat[i], names.flat[i] % 4))
-                self.pass_priority_back(self.envs[i % ENVS])
-            elif event == "bad":
-                self.cut(i % ENVS)
+        for happens, own, name in zip(script.flat, env_of_row.flat, names.flat, strict=True):
+            if happens == "go":
+                self.envs[own].append(Record(name, name % 4))
+                self.pass_priority_back(self.envs[own])
+            elif happens == "bad":
+                self.cut(own)
+        if script.shape == (CHUNK,):
+            self.last_offered = receipt.ids, names
         self.refused += np.sum(script == "bad")
         self.forget()
 
@@ -138,6 +149,16 @@ class Records(RuleBasedStateMachine):
         for first in firsts:
             first.uses += 1
 
+    @precondition(lambda self: self.last_offered)
+    @rule()
+    def get_one_field_of_any_stored_window(self):
+        ids, names = self.last_offered
+        windows = {first.name: window for first, window in self.windows(period=1).items()}
+        batch = self.buffer.get(self.state, ids, fields=["name"])
+        assert batch.valid.tolist() == [name in windows for name in names]
+        expected = [[record.name for record in windows[name]] for name in names if name in windows]
+        assert (batch.trim().data["name"].tolist(), batch.data["z"]) == (expected, None)
+
     @rule()
     def read_by_position(self):
         steps = np.arange(-1, self.buffer.capacity // ENVS + 1)
@@ -157,7 +178,7 @@ class Records(RuleBasedStateMachine):
     def shrink_and_grow(self):
         buffer, small = self.buffer, dataclasses.replace(self.buffer, capacity=ENVS * 4)
         self.state = jxr.resize(small, jxr.resize(buffer, self.state, small), buffer)
-        self.buffer, self.drawn = small, []
+        self.buffer, self.drawn, self.last_offered = small, [], None
         self.forget()
         self.buffer = buffer
 

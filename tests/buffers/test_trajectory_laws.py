@@ -13,6 +13,7 @@ from episode_model import Episodes, Moment
 from helpers import check_machine, slow_but
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from laws import rows_of
 
 import jaxreplay as jxr
 
@@ -47,6 +48,8 @@ KINDS = {
     "episode": (7, hindsight("episode"), jxr.Uniform()),
     "geometric": (7, hindsight("geometric"), jxr.Uniform()),
     "horizon": (9, jxr.NStep(3, 0.5, history=2, horizon=2), jxr.Uniform()),
+    "chunks": (9, jxr.Chunks(3, history=2), jxr.Uniform()),
+    "chunks-returns-prioritized": (8, jxr.Chunks(4, gamma=0.5), WEIGHTED),
     "history-least-used": (8, jxr.NStep(2, 0.5, history=3), jxr.LeastUsed()),
     "sequences-least-used": (11, jxr.Sequences(3, period=2, burn_in=1), jxr.LeastUsed()),
 }
@@ -56,6 +59,8 @@ events = st.sampled_from(
     ["go"] * 6 + ["stay", "skip", "terminate", "truncate", "both", "jump", "bad"]
 )
 times = st.lists(events, min_size=ENVS, max_size=ENVS)
+envs = st.integers(0, ENVS - 1)
+long_script = rows_of(events, CHUNK * ENVS)
 steady = st.just([["go"] * ENVS] * CHUNK)
 
 
@@ -75,7 +80,8 @@ def smaller(view):
 
 def rows(batch):
     batch = jax.tree.map(np.ndarray.tolist, batch)
-    return [type(batch.data)(*row) for row in zip(*batch.data, strict=True)]
+    columns = [[None] * len(batch.valid) if field is None else field for field in batch.data]
+    return [type(batch.data)(*row) for row in zip(*columns, strict=True)]
 
 
 class Windows(RuleBasedStateMachine):
@@ -102,12 +108,15 @@ class Windows(RuleBasedStateMachine):
         self.model.add(env, step)
         return fields, step.priority, step
 
-    def offer(self, script, shape):
-        acts = [self.act(env, event) for now in script for env, event in enumerate(now)]
+    def offer(self, script, shape, env=None):
+        """`script` has an event for each row, and by default those are of all environments."""
+        envs = np.broadcast_to(np.arange(ENVS) if env is None else env, shape).ravel()
+        acts = list(map(self.act, envs, np.ravel(script)))
         fields, priority, steps = zip(*acts, strict=True)
         self.state, receipt = self.buffer.offer(
             self.state,
             jxr.Step(*(np.reshape(column, shape) for column in zip(*fields, strict=True))),
+            env=env,
             mask=np.reshape(script, shape) != "skip",
             priority=jax.device_put(np.reshape(priority, shape).astype(np.float32)),
         )
@@ -121,6 +130,44 @@ class Windows(RuleBasedStateMachine):
     @rule(script=st.lists(times, min_size=CHUNK, max_size=CHUNK) | steady)
     def add_chunk(self, script):
         self.chunks.append(self.offer(script, (CHUNK, ENVS)))
+
+    @rule(event=events, env=envs)
+    def add_one_step_of_one_env(self, event, env):
+        self.offer([event], (), env)
+
+    @rule(script=long_script, env=envs | rows_of(envs, CHUNK * ENVS))
+    def add_steps_by_env(self, script, env):
+        self.chunks.append(self.offer(script, (CHUNK * ENVS,), env))
+
+    @rule()
+    def add_to_an_env_that_does_not_exist(self):
+        self.state = self.buffer.add(self.state, EXAMPLE, env=jax.device_put(np.int32(ENVS)))
+        self.model.counts["refused_invalid"] += 1
+
+    @rule(back=st.integers(0, 2))
+    def move_within_episodes(self, back):
+        offsets = [-30, -4, -2, -1, 0, 1, 2, 5, 2**31 - 1]
+        for ids, steps in self.chunks[::-1][back : back + 1]:
+            left = self.buffer.steps_left(self.state, ids)
+            assert left.tolist() == [self.model.steps_left(step) for step in steps]
+
+            shifted = self.buffer.shift(self.state, ids, np.tile(offsets, (len(ids), 1)))
+            found = self.buffer.get(self.state, shifted, view=jxr.NStep(), fields=["action"])
+            expected = [[self.model.shifted(step, offset) for offset in offsets] for step in steps]
+            names = [[step.name if step else 0 for step in row] for row in expected]
+            assert found.data.action.tolist() == names
+            assert (found.valid == (shifted.serial != 0)).all()
+
+    @rule(back=st.integers(0, 2), field=st.sampled_from(["obs", "reward", "next_obs"]))
+    def get_one_field_of_any_stored_step(self, back, field):
+        history = 1 if getattr(self.buffer.view, "across_episodes", False) else 4
+        view = jxr.NStep(2, 0.5, history)
+        for ids, steps in self.chunks[::-1][back : back + 1]:
+            batch = self.buffer.get(self.state, ids, view=view, fields=[field])
+            expected = [self.model.stored_field(step, field, 2, history) for step in steps]
+            assert batch.valid.tolist() == [value is not None for value in expected]
+            stored = [value for value in expected if value is not None]
+            assert getattr(batch.trim().data, field).tolist() == stored
 
     @rule(mask=st.lists(st.booleans(), min_size=ENVS, max_size=ENVS))
     def end_episodes(self, mask):
@@ -175,6 +222,24 @@ class Windows(RuleBasedStateMachine):
         expected = [other.windows()[step] for step in self.model.windows()]
         assert rows(self.buffer.get(self.state, ids, view=view).trim()) == expected
 
+    @rule(back=st.integers(0, 2))
+    def get_all_fields_by_name(self, back):
+        """That gives every window which is stored, whatever the period or the strategy says."""
+        view = self.buffer.view
+        other = copy.copy(self.model)
+        if isinstance(view, jxr.Sequences):
+            other.view = dataclasses.replace(view, period=1)
+        elif isinstance(view, jxr.Hindsight):
+            other.view = jxr.NStep(gamma=view.gamma)
+        elif isinstance(view, jxr.NStep) and view.horizon:
+            other.view = jxr.NStep(view.horizon, view.gamma, view.history)
+        windows = other.windows()
+        for ids, steps in self.chunks[::-1][back : back + 1]:
+            fields = self.buffer.get(self.state, ids).data._fields
+            batch = self.buffer.get(self.state, ids, fields=fields)
+            assert batch.valid.tolist() == [step in windows for step in steps]
+            assert rows(batch.trim()) == [windows[step] for step in steps if step in windows]
+
     @rule()
     def save_and_load(self):
         arrays = jxr.saving.to_arrays(self.buffer, self.state)
@@ -216,7 +281,7 @@ class Windows(RuleBasedStateMachine):
         assert not any(field[~batch.valid].any() for field in jax.tree.leaves(batch.data))
         batch, steps = batch.trim(), []
         for row in rows(batch):
-            step = by_name[row.action[view.burn_in] if isinstance(row, jxr.Window) else row.action]
+            step = by_name[np.ravel(row.action)[getattr(view, "burn_in", 0)]]
             true = windows[step]
             if isinstance(view, jxr.Hindsight) and row != true:
                 goal = row.obs // AIMED

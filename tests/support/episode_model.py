@@ -88,6 +88,11 @@ class Episodes:
             ]
             return filter(None, steps), jxr.Window(*map(list, zip(*rows, strict=True)))
 
+        if isinstance(view, jxr.Chunks):
+            return self.chunk(run, t, over)
+        return self.transition(view, run, t, over)
+
+    def transition(self, view, run, t, over):
         n, history = getattr(view, "n", 1), getattr(view, "history", 1)
         if not over and (t + n > len(run) or getattr(view, "strategy", "") == "final"):
             return [], None
@@ -108,8 +113,55 @@ class Episodes:
             extras=-run[t].name,
         )
 
+    def chunk(self, run, t, over):
+        view = self.view
+        n_step = jxr.NStep(view.horizon, view.gamma or 1, view.history)
+        needs, whole = self.transition(n_step, run, t, over)
+        if whole is None:
+            return [], None
+        times = range(t, t + view.horizon)
+        actions = [run[min(i, len(run) - 1)].name for i in times]
+        chunk = jxr.Chunk(whole.obs, actions, [i < len(run) for i in times], whole.extras)
+        if view.gamma is None:
+            return needs, chunk
+        return needs, chunk._replace(
+            reward=whole.reward, discount=whole.discount, next_obs=whole.next_obs
+        )
+
+    def place(self, step):
+        """The step's episode, its position there, and the stored steps of its environment."""
+        ((env, episode),) = [(i, e) for i, own in enumerate(self.envs) for e in own if step in e]
+        return episode, episode.index(step), self.stored(env)
+
+    def shifted(self, step, offset):
+        """The step that `shift` names, or None."""
+        if step is None:
+            return None
+        episode, t, stored = self.place(step)
+        if step in stored and 0 <= t + offset < len(episode) and episode[t + offset] in stored:
+            return episode[t + offset]
+        return None
+
+    def steps_left(self, step):
+        if self.shifted(step, 0) is None:
+            return 0
+        episode, t, _ = self.place(step)
+        return len(episode) - 1 - t
+
+    def stored_field(self, step, field, n, history):
+        """One field of a step under `NStep(n, 0.5, history)`, or None if it is not all stored."""
+        if self.shifted(step, 0) is None:
+            return None
+        episode, t, stored = self.place(step)
+        if field in ("obs", "action", "extras"):
+            n = 1
+        _, row = self.transition(jxr.NStep(n, 0.5, history), episode, t, episode[-1].ended)
+        newest_frame = {"obs": t, "next_obs": min(t + n, len(episode))}.get(field)
+        oldest = t if newest_frame is None else min(max(newest_frame - history + 1, 0), t)
+        return getattr(row, field) if row and episode[oldest] in stored else None
+
     def goals(self, step):
         """What hindsight may aim a step at."""
-        ((env, episode),) = [(i, e) for i, own in enumerate(self.envs) for e in own if step in e]
-        start = {"final": -1, "episode": 0}.get(self.view.strategy, episode.index(step))
-        return [other.next_obs for other in episode[start:] if other in self.stored(env)]
+        episode, t, stored = self.place(step)
+        start = {"final": -1, "episode": 0}.get(self.view.strategy, t)
+        return [other.next_obs for other in episode[start:] if other in stored]
