@@ -90,6 +90,15 @@ def require_dtype(dtype: np.dtype, field: str) -> None:
         require(jax, "0.7.2", f"{field}, of dtype {dtype},")
 
 
+def flatten_up_to(structure: Any, tree: Any) -> list[Any]:
+    """Returns what `tree` has at each leaf of `structure`. Raises if it has any other field."""
+    values = structure.flatten_up_to(tree)
+    # This version only warns about a value where the structure has None, and leaves it out.
+    if _VERSION < (0, 4, 34) and len(jax.tree.leaves(values)) != len(jax.tree.leaves(tree)):
+        raise ValueError("The tree has a value where the structure has None.")
+    return values
+
+
 def wrap_key_data(words: Any, dtype: Any) -> Array:
     """Returns random keys of this dtype. An older JAX takes their implementation instead."""
     if _accepts(jax.random.wrap_key_data, "dtype"):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jaxreplay._backend.versions import require_dtype
+from jaxreplay._backend.versions import flatten_up_to, require_dtype
 from jaxreplay._base import checks
 from jaxreplay._base.checks import Shape, Values
 from jaxreplay._common.pytrees import LeafPath, PyTree, Structure, flatten, named_children
@@ -47,7 +47,7 @@ def checked_items(
     """
     specs, structure = flatten(item_spec)
     try:
-        given = structure.flatten_up_to(items)
+        given = flatten_up_to(structure, items)
     except (TypeError, ValueError):
         raise ValueError(_describe_other_fields(items, item_spec, name)) from None
     names = _cached_field_names(name, structure)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxreplay._backend.versions import flatten_up_to
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Receipt
 from jaxreplay._base.checks import Shape
@@ -105,7 +106,7 @@ class Adder:
     ) -> list[Any]:
         """Returns the unchecked arguments that become the leaves of `Rows`, in their order."""
         try:
-            values = self._item_structure.flatten_up_to(items)
+            values = flatten_up_to(self._item_structure, items)
         except (TypeError, ValueError):
             return []  # No encoder takes that, so the full checks will name the fault.
         values.append(True if mask is None else mask)
