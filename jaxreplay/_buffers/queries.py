@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay._backend.barriers import materialize_off_cpu
+from jaxreplay._backend.barriers import materialize_off_cpu, materialize_on_cpu
 from jaxreplay._backend.jit import replicated
 from jaxreplay._base import checks
 from jaxreplay._base.batch import Batch, Ids, RelativeIds
@@ -96,13 +96,13 @@ def shift(engine: Router, state: PyTree, ids: Ids, offset: Values) -> Ids:
 
 
 def _shift(core: Core, index: Index[StepRings], ids: Ids, offset: Array) -> Batch:
-    def shifted_slots(slot: Array, valid: Array, offset: Array) -> Array:
-        cursor = Cursor(index.ring, slot, valid)
-        offset, fits = checks.cast(offset, jnp.int32)
-        return cursor.step_slots(offset, fits & cursor.is_in_episode(offset))
-
     batch = _stored_items(index, ids)
-    slot = jax.vmap(shifted_slots)(batch.ids.slot, batch.valid, offset)
+    further_axes = range(1, offset.ndim)
+    own_slot = jnp.expand_dims(batch.ids.slot, further_axes)
+    cursor = Cursor(index.ring, own_slot, jnp.expand_dims(batch.valid, further_axes))
+    # A CPU would otherwise compute each offset between two cache misses, and not overlap those.
+    offset, fits = checks.cast(materialize_on_cpu(offset), jnp.int32)
+    slot = cursor.step_slots(offset, fits & cursor.is_in_episode(offset))
     shifted = Ids(slot, index.table.read(slot).serial)
     batch = dataclasses.replace(batch, data=RelativeIds.between(batch.ids, shifted))
     return materialize_off_cpu(batch)

@@ -98,6 +98,8 @@ class NStep(View):
 
     def _stored_fields(self, cursor: Cursor) -> dict[str, Array]:
         def has_history(newest_frame: Array | int) -> Array:
+            if self._window.before == 0:
+                return cursor.valid
             oldest_frame = newest_frame - self._window.before
             return cursor.is_in_episode(jnp.clip(oldest_frame, -cursor.info().episode_step, 0))
 
