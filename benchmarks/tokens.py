@@ -1,5 +1,6 @@
 """Measures how full and how fast `pack` is, and what compression leaves of padding."""
 
+import operator
 from collections.abc import Iterator
 
 import jax
@@ -39,7 +40,8 @@ def results() -> Iterator[Result]:
     example = jxr.Rollout.example(PROMPT, GENERATED)
     replay = jxr.Stateful(jxr.fifo(16 * 4096), example, storage=storage)
     for start in range(0, replay.buffer.capacity, 64):
-        replay.add(jxr.Rollout(*(field[start % 4096 :][:64] for field in batch)))
+        rows = slice(start % 4096, start % 4096 + 64)
+        replay.add(jax.tree.map(operator.itemgetter(rows), batch))
     used = status("VmRSS") - before
     padded = replay.buffer.nbytes(example) / 1e9
     yield Result(f"Compressed rollouts, {share:.0%} full", "GB", used, "padded", padded, 1 / 3)

@@ -1,28 +1,34 @@
 """Packs padded rollouts into a few full rows of tokens."""
 
-import bisect
 import math
 from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxreplay._base import checks
+from jaxreplay._common.integers import ceil_div
 from jaxreplay._common.pytrees import is_traced
+from jaxreplay._rollouts import assignment
+from jaxreplay._rollouts.alignment import HIDDEN_TEXT_ADVICE, HIDES_TEXT
+from jaxreplay._rollouts.per_token import map_extras, require_shape
 from jaxreplay._rollouts.rollout import HostOrDeviceArray, Rollout
 
 _NO_ROLLOUT = -1  # This is the `source` of padding.
 
 
 class Packed(NamedTuple):
-    """Concatenated rollouts, each prompt before its generation. Each field is [rows, length].
+    """Concatenated rollouts, each prompt before its generation. Each array is [rows, length].
 
     Attributes:
         tokens: int32, and 0 on padding.
         segment_ids: int32, from 1 in each row, and 0 on padding.
         positions: int32, from 0 in each segment.
-        loss_mask: bool, true on generated tokens, except the first if there is no prompt.
+        loss_mask: bool, true on the generated tokens that the rollout's own `loss_mask` keeps,
+            except the first if there is no prompt.
         log_probs: float32, not shifted: `log_probs[i]` is that of `tokens[i]`.
         source: int32, the rollout's index in the flattened batch, or -1.
+        extras: The rollouts' dict of arrays, each laid out like `log_probs`, or None.
     """
 
     tokens: HostOrDeviceArray
@@ -31,6 +37,7 @@ class Packed(NamedTuple):
     loss_mask: HostOrDeviceArray
     log_probs: HostOrDeviceArray
     source: HostOrDeviceArray
+    extras: dict[str, HostOrDeviceArray] | None = None
 
 
 class _FlatRollouts(NamedTuple):
@@ -41,6 +48,8 @@ class _FlatRollouts(NamedTuple):
     log_probs: np.ndarray  # [rollouts, max_generated_length]
     prompt_length: np.ndarray  # int64[rollouts]
     generated_length: np.ndarray  # int64[rollouts]
+    loss_mask: np.ndarray | None  # bool[rollouts, max_generated_length]
+    extras: dict[str, np.ndarray] | None  # Each is [rollouts, max_generated_length].
 
 
 def pack(
@@ -52,8 +61,8 @@ def pack(
 
     Args:
         multiple_of: Pads the number of rows up to a multiple of this.
-        rows: Pads to exactly this many rows, so that a learner compiles once. Raises if the
-            rollouts need more.
+        rows: Spreads the tokens evenly over exactly this many rows, so that a learner compiles
+            once. Raises if the rollouts need more.
 
     >>> rollouts = jxr.Rollout.from_lists(
     ...     [[5, 6], [7]], [[8], [9]], [[-0.1], [-0.2]], reward=0, generation_step=0,
@@ -64,7 +73,8 @@ def pack(
     """
     length = checks.whole_number("length", length)
     multiple_of = checks.whole_number("multiple_of", multiple_of)
-    if rows is not None and checks.whole_number("rows", rows) % multiple_of:
+    rows = None if rows is None else checks.whole_number("rows", rows)
+    if rows is not None and rows % multiple_of:
         raise ValueError(f"rows is {rows}, which is not a multiple of multiple_of={multiple_of}.")
     flat = _flatten(rollouts)
     sizes = flat.prompt_length + flat.generated_length
@@ -74,14 +84,11 @@ def pack(
             f"Rollout {i} has {sizes[i]} tokens, with its prompt, but a row has length={length}."
         )
 
-    rollouts_by_row = _best_fit(sizes.tolist(), length)
-    rows_needed = len(rollouts_by_row)
     if rows is None:
-        rows = max(math.ceil(rows_needed / multiple_of), 1) * multiple_of
-    elif rows_needed > rows:
-        raise ValueError(
-            f"These {sizes.sum():,} tokens take {rows_needed} rows of {length}, but rows is {rows}."
-        )
+        rollouts_by_row = assignment.best_fit(sizes.tolist(), length)
+        rows = max(ceil_div(len(rollouts_by_row), multiple_of), 1) * multiple_of
+    else:
+        rollouts_by_row = assignment.balanced(sizes.tolist(), length, rows)
     return _lay_out(flat, rollouts_by_row, rows, length)
 
 
@@ -95,24 +102,23 @@ def _flatten(rollouts: Rollout) -> _FlatRollouts:
     batch_shape = np.shape(rollouts.prompt_length)
     batch_ndim = len(batch_shape)
 
-    def flatten_field(name: str, own_ndim: int) -> np.ndarray:
-        array = np.asarray(getattr(rollouts, name))
+    def flatten_field(name: str, field: object, own_ndim: int) -> np.ndarray:
+        array = np.asarray(field)
         if array.shape[:batch_ndim] != batch_shape or array.ndim != batch_ndim + own_ndim:
             raise ValueError(
                 f"{name} has shape {array.shape}, but prompt_length has {batch_shape}."
             )
         return array.reshape(math.prod(batch_shape), *array.shape[batch_ndim:])
 
-    prompt_ids = flatten_field("prompt_ids", own_ndim=1)
-    generated_ids = flatten_field("generated_ids", own_ndim=1)
-    log_probs = flatten_field("log_probs", own_ndim=1)
-    if log_probs.shape != generated_ids.shape:
-        raise ValueError(
-            f"log_probs has shape {log_probs.shape}, but generated_ids {generated_ids.shape}."
-        )
+    prompt_ids = flatten_field("prompt_ids", rollouts.prompt_ids, own_ndim=1)
+    generated_ids = flatten_field("generated_ids", rollouts.generated_ids, own_ndim=1)
+
+    def flatten_per_token(name: str, field: object) -> np.ndarray:
+        require_shape(name, field, "generated_ids", rollouts.generated_ids)
+        return flatten_field(name, field, own_ndim=1)
 
     def flatten_lengths(name: str, ids: np.ndarray) -> np.ndarray:
-        lengths = flatten_field(name, own_ndim=0)
+        lengths = flatten_field(name, getattr(rollouts, name), own_ndim=0)
         lengths = np.asarray(checks.typed(lengths, np.dtype(np.int64), name))
         max_length = ids.shape[1]
         is_bad = (lengths < 0) | (lengths > max_length)
@@ -123,31 +129,35 @@ def _flatten(rollouts: Rollout) -> _FlatRollouts:
             )
         return lengths
 
-    prompt_length = flatten_lengths("prompt_length", prompt_ids)
-    generated_length = flatten_lengths("generated_length", generated_ids)
-    return _FlatRollouts(prompt_ids, generated_ids, log_probs, prompt_length, generated_length)
+    _require_no_hidden_text(rollouts)
+    loss_mask = None
+    if rollouts.loss_mask is not None:
+        flags = flatten_per_token("loss_mask", rollouts.loss_mask)
+        loss_mask = np.asarray(checks.typed(flags, np.dtype(bool), "loss_mask"))
+    return _FlatRollouts(
+        prompt_ids=prompt_ids,
+        generated_ids=generated_ids,
+        log_probs=flatten_per_token("log_probs", rollouts.log_probs),
+        prompt_length=flatten_lengths("prompt_length", prompt_ids),
+        generated_length=flatten_lengths("generated_length", generated_ids),
+        loss_mask=loss_mask,
+        extras=map_extras(flatten_per_token, rollouts.extras),
+    )
 
 
-def _best_fit(sizes: list[int], length: int) -> list[list[int]]:
-    """Returns each row's rollouts. The longest go first, each to the fullest row that has room."""
-    nonempty = [i for i, size in enumerate(sizes) if size]
-    rows: list[list[int]] = []
-    room_and_row: list[tuple[int, int]] = []  # Each row's free tokens and its number, kept sorted.
-    for i in sorted(nonempty, key=lambda i: -sizes[i]):
-        tightest = bisect.bisect_left(room_and_row, (sizes[i], 0))
-        if tightest < len(room_and_row):
-            room, row = room_and_row.pop(tightest)
-        else:
-            room = length
-            row = len(rows)
-            rows.append([])
-        rows[row].append(i)
-        bisect.insort(room_and_row, (room - sizes[i], row))
-    return rows
+def _require_no_hidden_text(rollouts: Rollout) -> None:
+    """Raises the error that `Rollout.from_padded` could not, because its arguments were traced."""
+    hides_text = np.asarray(rollouts.generated_length) == HIDES_TEXT
+    if hides_text.any():
+        raise ValueError(
+            f"Rollout {hides_text.argmax()} has generated_length={HIDES_TEXT}, which from_padded "
+            "gives if generated_mask is false within a generation, on tokens that are not padding. "
+            + HIDDEN_TEXT_ADVICE
+        )
 
 
 def _lay_out(
-    flat: _FlatRollouts, rollouts_by_row: list[list[int]], rows: int, length: int
+    flat: _FlatRollouts, rollouts_by_row: list[assignment.Row], rows: int, length: int
 ) -> Packed:
     """Copies each row's rollouts into it, end to end. The rest of each array is padding."""
     shape = (rows, length)
@@ -155,13 +165,13 @@ def _lay_out(
     segment_ids = np.zeros(shape, np.int32)
     positions = np.zeros(shape, np.int32)
     loss_mask = np.zeros(shape, bool)
-    log_probs = np.zeros(shape, np.float32)
     source = np.full(shape, _NO_ROLLOUT, np.int32)
 
     # Python's integers make faster slices than NumPy's.
     prompt_lengths = flat.prompt_length.tolist()
     generated_lengths = flat.generated_length.tolist()
     all_positions = np.arange(length, dtype=np.int32)
+    generations = []  # Each rollout's number, its row and the columns of its generated tokens.
     for row, members in enumerate(rollouts_by_row):
         start = 0
         for segment, i in enumerate(members, 1):
@@ -169,11 +179,22 @@ def _lay_out(
             end = prompt_end + generated_lengths[i]
             tokens[row, start:prompt_end] = flat.prompt_ids[i, : prompt_lengths[i]]
             tokens[row, prompt_end:end] = flat.generated_ids[i, : generated_lengths[i]]
-            log_probs[row, prompt_end:end] = flat.log_probs[i, : generated_lengths[i]]
+            generations.append((i, row, slice(prompt_end, end)))
             # A segment's first token has no logits of its own rollout to predict it.
             loss_mask[row, max(prompt_end, start + 1) : end] = True
             segment_ids[row, start:end] = segment
             positions[row, start:end] = all_positions[: end - start]
             source[row, start:end] = i
             start = end
-    return Packed(tokens, segment_ids, positions, loss_mask, log_probs, source)
+
+    def lay_out_per_token(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+        result = np.zeros(shape, dtype)
+        for i, row, columns in generations:
+            result[row, columns] = values[i, : generated_lengths[i]]
+        return result
+
+    log_probs = lay_out_per_token(flat.log_probs, np.float32)
+    if flat.loss_mask is not None:
+        loss_mask &= lay_out_per_token(flat.loss_mask, bool)
+    extras = map_extras(lambda _, values: lay_out_per_token(values, values.dtype), flat.extras)
+    return Packed(tokens, segment_ids, positions, loss_mask, log_probs, source, extras)

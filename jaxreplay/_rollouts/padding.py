@@ -62,16 +62,21 @@ def pad_named(
     return result
 
 
-def _common_dtype(given: list[ArrayLike], parts: list[np.ndarray]) -> np.dtype:
-    """Returns the dtype that holds all the parts, which are the given values as arrays."""
-    # An empty list says nothing about the dtype, though NumPy calls it float64.
-    dtypes = {
+def known_dtypes(given: Sequence[ArrayLike], parts: list[np.ndarray]) -> set[np.dtype]:
+    """Returns the dtypes of the parts, which are the given values as arrays.
+
+    An empty list has none, though NumPy calls it float64.
+    """
+    return {
         part.dtype
         for original, part in zip(given, parts, strict=True)
         if part.size or hasattr(original, "dtype")
     }
-    if not dtypes:
-        dtypes = {part.dtype for part in parts}
+
+
+def _common_dtype(given: list[ArrayLike], parts: list[np.ndarray]) -> np.dtype:
+    """Returns the dtype that holds all the parts."""
+    dtypes = known_dtypes(given, parts) or {part.dtype for part in parts}
     return np.result_type(*dtypes)
 
 

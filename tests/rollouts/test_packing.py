@@ -54,6 +54,59 @@ def test_pack_fills_its_rows_with_rollouts_of_log_normal_lengths(seed):
     assert (packed.segment_ids > 0).mean() >= 0.95
 
 
+def loads(packed):
+    return (packed.segment_ids > 0).sum(axis=1)
+
+
+def check_balance(sizes, length, rows):
+    batch = rollouts([0] * len(sizes), sizes, room=length)
+    packed = jxr.pack(batch, length, rows=rows)
+    assert packed.tokens.shape == (rows, length)
+    counts = np.bincount(packed.source.ravel() + 1, minlength=len(sizes) + 1)
+    assert counts[1:].tolist() == list(sizes)
+    assert np.count_nonzero(loads(packed)) == min(rows, np.count_nonzero(sizes))
+    for source, load in zip(packed.source, loads(packed), strict=True):
+        shortest = min((sizes[i] for i in source[:load]), default=0)
+        assert load - loads(packed).min() <= shortest
+
+
+def rows_by_best_fit(sizes, length):
+    room = []
+    for size in sorted(sizes, reverse=True):
+        tightest = min((free for free in room if free >= size), default=None)
+        if tightest is None:
+            room.append(length - size)
+        else:
+            room[room.index(tightest)] -= size
+    return len(room)
+
+
+def test_given_rows_are_balanced_whenever_the_rollouts_fit_them():
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        length = rng.integers(4, 60)
+        sizes = rng.integers(0, rng.integers(2, length + 2), rng.integers(1, 40))
+        for spare in 0, 1, 5:
+            check_balance(sizes, length, rows_by_best_fit(sizes, length) + spare)
+
+
+def test_a_spare_row_is_used_when_dealing_to_the_lightest_row_would_overflow():
+    """Best fit fills 20 rows with 5 + 5 and 20 with 4 + 3 + 3. The lightest row would get 11."""
+    check_balance([5] * 40 + [4] * 20 + [3] * 40, length=10, rows=41)
+
+
+def test_rollouts_are_swapped_to_even_out_the_rows():
+    batch = rollouts([1] * 5, [2, 2, 1, 1, 1])
+    assert loads(jxr.pack(batch, 12, rows=2)).tolist() == [6, 6]
+
+
+def test_rows_of_log_normal_lengths_are_within_a_tenth_of_their_mean_load():
+    sizes = np.clip(np.random.default_rng(0).lognormal(np.log(880), 1, 72).astype(int), 2, 8192)
+    batch = rollouts(sizes // 8, sizes - sizes // 8)
+    assert np.count_nonzero(loads(jxr.pack(batch, 8192, multiple_of=16))) == 13
+    np.testing.assert_allclose(loads(jxr.pack(batch, 8192, rows=16)), sizes.sum() / 16, rtol=0.1)
+
+
 def log_probs(tokens, positions, visible):
     """Of each token given the earlier ones, by one layer of attention. The first is junk."""
     embed, place, query, key, value, out = (
@@ -95,6 +148,7 @@ def test_a_loss_on_packed_rows_equals_the_padded_one():
 def test_a_batch_of_invalid_rows_gives_one_empty_row():
     replay = jxr.Stateful(jxr.fifo(4), jxr.Rollout.example(2, 2))
     assert jxr.pack(replay.pop(3).data, 3).source.tolist() == [[-1, -1, -1]]
+    assert jxr.pack(replay.pop(3).data, 1, rows=2).source.tolist() == [[-1], [-1]]
 
 
 BATCH = rollouts([2, 3, 1], [2, 4, 4])
@@ -106,6 +160,10 @@ MISTAKES = {
         BATCH._replace(generated_length=np.array([1, 1, 5])), 8
     ),
     "log_probs has shape": lambda: jxr.pack(BATCH._replace(log_probs=np.zeros((3, 5))), 8),
+    "loss_mask has shape": lambda: jxr.pack(BATCH._replace(loss_mask=np.ones(3, bool)), 8),
+    "loss_mask has dtype": lambda: jxr.pack(BATCH._replace(loss_mask=BATCH.log_probs), 8),
+    r'extras."kl". has shape': lambda: jxr.pack(BATCH._replace(extras={"kl": BATCH.reward}), 8),
+    "extras must be a dict": lambda: jxr.pack(BATCH._replace(extras=BATCH.log_probs), 8),
     "must be a jxr.Rollout": lambda: jxr.pack(BATCH._asdict(), 8),
     "outside jit": lambda: jax.jit(lambda batch: jxr.pack(batch, 8))(BATCH),
 }
