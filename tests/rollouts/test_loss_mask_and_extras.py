@@ -145,6 +145,7 @@ def test_a_journal_keeps_the_mask_and_extras(tmp_path):
         assert_holds_the_rollouts(buffer.contents(journal.restore(buffer, EXAMPLE)))
 
 
+@pytest.mark.filterwarnings("ignore:.*flatten-up-to:DeprecationWarning")  # From JAX 0.4.33.
 @pytest.mark.parametrize("field", ["loss_mask", "extras"])
 @pytest.mark.parametrize("is_stored", [False, True])
 def test_add_names_a_field_that_only_the_rollouts_or_only_the_example_has(field, is_stored):
