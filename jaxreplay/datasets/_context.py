@@ -32,6 +32,7 @@ class ReadContext(NamedTuple):
         env_limit: A time limit that the log may not have been recorded under.
         done: What a flag that only says "ended" means: "terminated" or "truncated".
         split: As for `load`.
+        keep_last_row: As for `load`.
         vector_columns: Each role's columns in the first file that named them. All files share it.
         in_memory: Whether all parts will be kept.
         single_episode_lengths: A file of one episode calls this with that episode's length. It
@@ -46,6 +47,7 @@ class ReadContext(NamedTuple):
     env_limit: int | None
     done: str | None
     split: str | None
+    keep_last_row: bool
     vector_columns: Roles
     in_memory: bool = False
     single_episode_lengths: Callable[[int], list[int]] = _own_length_only

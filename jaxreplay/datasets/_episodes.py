@@ -205,7 +205,7 @@ class Episodes(EpisodeData):
         _save.save(path, [self], self.missing, allow_partial=True)
 
 
-def episodes_from_rows(logged: Step) -> Episodes:
+def episodes_from_rows(logged: Step, keep_last_row: bool = False) -> Episodes:
     """Returns the episodes in checked columns. Their `next_obs` and `reward` may be None."""
     rows = len(logged.terminated)
     has_rewards = logged.reward is not None
@@ -214,7 +214,10 @@ def episodes_from_rows(logged: Step) -> Episodes:
 
     is_end = logged.terminated | logged.truncated
     is_end[-1] = True
-    if logged.next_obs is None:
+    if logged.next_obs is None and keep_last_row:
+        gives_no_step = np.zeros(rows, bool)
+        steps = _steps_of_every_row(logged, is_end)
+    elif logged.next_obs is None:
         gives_no_step = is_end & ~logged.terminated
         steps = _steps_to_next_rows(logged, gives_no_step)
     else:
@@ -236,6 +239,16 @@ def _steps_to_next_rows(logged: Step, gives_no_step: np.ndarray) -> Step:
     return _columns.take_rows(logged, step_rows)._replace(
         next_obs=_columns.take_rows(logged.obs, next_rows),
         truncated=gives_no_step[next_rows],
+    )
+
+
+def _steps_of_every_row(logged: Step, is_end: np.ndarray) -> Step:
+    """Returns a step for each row of a log without `next_obs`. A last row leads to itself."""
+    rows = np.arange(len(is_end))
+    next_rows = np.where(is_end, rows, rows + 1)
+    return logged._replace(
+        next_obs=_columns.take_rows(logged.obs, next_rows),
+        truncated=is_end & ~logged.terminated,
     )
 
 

@@ -33,6 +33,7 @@ def load(
     fields: FieldsArgument = None,
     done: str | None = None,
     split: str | None = None,
+    keep_last_row: bool = False,
 ) -> Episodes:
     """Returns the episodes in one or more data sets, in that order.
 
@@ -51,12 +52,23 @@ def load(
             the episodes' lengths and rewards tell.
         split: The split to read, of RLDS or robomimic, or `"all"`. By default it is `train`, or
             else the only one.
+        keep_last_row: If true, a truncated episode's last row is a step too, whose `next_obs` is
+            its own `obs`. This is for imitation, since no such transition took place. It does
+            nothing where that row logs no action.
 
     Raises:
         ValueError: If a file cannot be read, holds a bad value, points to other files, or would
             unpack to more than 256 MiB plus 2,000 times its size. The message names the cause.
     """
-    return Stream(paths, time_limit=time_limit, fields=fields, done=done, split=split).load()
+    stream = Stream(
+        paths,
+        time_limit=time_limit,
+        fields=fields,
+        done=done,
+        split=split,
+        keep_last_row=keep_last_row,
+    )
+    return stream.load()
 
 
 class Stream:
@@ -83,6 +95,7 @@ class Stream:
         fields: FieldsArgument = None,
         done: str | None = None,
         split: str | None = None,
+        keep_last_row: bool = False,
         env_limit: int | None = None,
     ) -> None:
         self._paths = _checked_paths(paths)
@@ -94,6 +107,8 @@ class Stream:
             raise ValueError(f"done is {done!r}, but must be 'terminated', 'truncated' or None.")
         if split is not None and not isinstance(split, str):
             raise ValueError(f"split is {split!r}, but must be a split's name, 'all' or None.")
+        if keep_last_row not in (True, False):
+            raise ValueError(f"keep_last_row is {keep_last_row!r}, but must be True or False.")
 
         # This context reports nothing. `_read_file` adds the ways to report on each file.
         self._context = ReadContext(
@@ -102,6 +117,7 @@ class Stream:
             env_limit=None if time_limit or done else env_limit,
             done=done,
             split=split,
+            keep_last_row=keep_last_row,
             vector_columns={},
         )
         self._selections: tuple[_holdout.Selection, ...] = ()  # One for each `holdout`, in turn.

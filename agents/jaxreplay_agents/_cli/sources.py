@@ -91,6 +91,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         "fields": _fields(args),
         "done": args.done,
         "split": args.split,
+        "keep_last_row": bool(getattr(args, "keep_last_row", False)),
     }
 
 

@@ -67,7 +67,7 @@ def read(file: Hdf5, context: ReadContext) -> Parts:
     context.fields.require_only()
     numbers = range(_count_episodes(file))
     is_discrete = all(_columns.could_be_discrete(_read_actions(file, i)) for i in numbers)
-    return read_each_episode(lambda i: _read_episode(file, i, is_discrete), numbers)
+    return read_each_episode(lambda i: _read_episode(file, i, is_discrete, context), numbers)
 
 
 def _count_episodes(file: Hdf5) -> int:
@@ -78,7 +78,7 @@ def _count_episodes(file: Hdf5) -> int:
     return count
 
 
-def _read_episode(file: Hdf5, i: int, is_discrete: bool) -> Episodes:
+def _read_episode(file: Hdf5, i: int, is_discrete: bool, context: ReadContext) -> Episodes:
     obs = _read_entry(file, f"observations_{i}")
     rows = _columns.count_rows(f"observations_{i}", obs)
     action = _read_actions(file, i)
@@ -93,7 +93,7 @@ def _read_episode(file: Hdf5, i: int, is_discrete: bool) -> Episodes:
         terminated=is_last & terminated,
         truncated=is_last,
     )
-    return episodes_from_rows(logged)
+    return episodes_from_rows(logged, context.keep_last_row)
 
 
 def _read_actions(file: Hdf5, i: int) -> np.ndarray:

@@ -57,7 +57,7 @@ def read(folder: Path, context: ReadContext) -> Parts:
                 outcome = outcome_by_number[number]
                 terminated = terminated_by_number[number]
                 episode = separate_episodes.read_episode(
-                    place, roles, read_column, outcome, terminated
+                    place, roles, read_column, outcome, terminated, context
                 )
                 yield place, episode
                 bar.update()

@@ -28,7 +28,9 @@ class Outcome(NamedTuple):
     rows: int
     only_last_rewarded: bool
     has_final_row: bool = False  # Whether the last row logs the final observation, and no action.
-    repeats_reward: bool = False  # Whether that row's reward is a copy of the one before.
+    # Whether only the format says so. A writer that cut the episode short left a real action there.
+    is_final_row_unflagged: bool = False
+    repeats_reward: bool = False  # Whether the last row's reward is a copy of the one before.
     early_terminations: tuple[int, ...] = ()  # The rows before the end whose discount is 0.
 
     @property
@@ -72,6 +74,7 @@ def from_flags(
         rows=rows,
         only_last_rewarded=done_flag.is_only_last_rewarded(reward),
         has_final_row=has_final_row,
+        is_final_row_unflagged=has_final_row and not is_end[last_step:].any(),
         repeats_reward=repeats_reward,
         early_terminations=tuple(np.flatnonzero(zero_discount[:last_step]).tolist()),
     )

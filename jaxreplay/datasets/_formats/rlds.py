@@ -241,6 +241,7 @@ class _Decoder:
                 lambda name: record.read_column(name)[span],
                 outcome,
                 terminated,
+                self._context,
             )
 
     def _find_zero_discounts(self, record: _Record, span: slice) -> np.ndarray:

@@ -55,7 +55,7 @@ def read(file: Hdf5, demos: list[str], context: ReadContext) -> Parts:
                 for name in roles["obs"]
             }
             logged = logged._replace(next_obs=nest("obs", next_obs))
-        return episodes_from_rows(logged)
+        return episodes_from_rows(logged, context.keep_last_row)
 
     return read_each_episode(read_demo, chosen)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxreplay._base.records import Step
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _columns
+from jaxreplay.datasets._context import ReadContext
 from jaxreplay.datasets._episodes import Episodes, episodes_from_rows
 from jaxreplay.datasets._fields import REQUIRED_ROLES, Fields, Roles, nest
 from jaxreplay.datasets._formats.outcomes import Outcome
@@ -71,9 +72,15 @@ def read_rows(place: str, roles: Roles, read_column: ReadColumn, rows: int) -> S
 
 
 def read_episode(
-    place: str, roles: Roles, read_column: ReadColumn, outcome: Outcome, terminated: bool
+    place: str,
+    roles: Roles,
+    read_column: ReadColumn,
+    outcome: Outcome,
+    terminated: bool,
+    context: ReadContext,
 ) -> Episodes:
     """Returns the steps of one episode that logs no next observations."""
+    blank_in_final_row = set()
 
     def read_with_finite_final_row(name: str) -> np.ndarray:
         """Returns a column, in whose final row a NaN or an infinity is replaced if it is unused."""
@@ -81,6 +88,7 @@ def read_episode(
         is_float = isinstance(values, np.ndarray) and values.dtype.kind == "f"
         if not (outcome.has_final_row and is_float) or np.isfinite(values[-1]).all():
             return values
+        blank_in_final_row.add(name)
         values = values.copy()
         if name not in roles["obs"] or not outcome.steps:
             values[-1] = 0
@@ -93,7 +101,13 @@ def read_episode(
     last_row_is_copy = _last_row_is_copy(logged)
     if not (outcome.has_final_row or last_row_is_copy):
         logged.terminated[-1] = terminated
-        return episodes_from_rows(logged)
+        return episodes_from_rows(logged, context.keep_last_row)
+
+    if context.keep_last_row and not terminated:
+        is_blank = last_row_is_copy or blank_in_final_row.difference(roles["reward"])
+        if outcome.is_final_row_unflagged and not is_blank:
+            return episodes_from_rows(logged, keep_last_row=True)
+        context.note("keep_last_row leaves out last rows that hold only a final observation.")
 
     # The last row gives no step, and is only the last step's `next_obs`.
     if logged.reward is not None and (outcome.repeats_reward or last_row_is_copy):

@@ -39,6 +39,7 @@ def read(file: ColumnFile, roles: Roles, context: ReadContext, *, is_flat: bool)
     block_rows = max(_BLOCK_VALUES // max(vectors.values_per_row, _MIN_VALUES_PER_ROW), 1)
     reward, flags = _read_scalars_in_order(file, roles, vectors, block_rows, context)
     plan = _make_plan(file, roles, reward, flags, context)
+    keep_last_row = context.keep_last_row and not table_roles.has_rlds_ends(list(file), roles)
 
     read_block = vectors.reader()
     start = 0
@@ -49,8 +50,8 @@ def read(file: ColumnFile, roles: Roles, context: ReadContext, *, is_flat: bool)
             # One more row is read, which may be the last step's next observation.
             block = read_block(start, min(stop + 1, rows))
             logged = _follow_plan(take_rows(plan, entries), block, start, stop)
-            episodes = dataclasses.replace(episodes_from_rows(logged), rows=stop - start)
-            yield f"row {start}", episodes
+            episodes = episodes_from_rows(logged, keep_last_row)
+            yield f"row {start}", dataclasses.replace(episodes, rows=stop - start)
             bar.update(stop - start)
             start = stop
 

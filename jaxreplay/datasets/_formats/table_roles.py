@@ -119,6 +119,11 @@ def terminated_column(roles: Roles) -> str | None:
     return normalize(roles["terminated"][0]) if "terminated" in roles else None
 
 
+def has_rlds_ends(present: Sequence[str], roles: Roles) -> bool:
+    """Returns whether the ends are flagged as in RLDS, where a last row logs no action."""
+    return roles.get("done") == ["is_last"] and "is_first" in present
+
+
 def component(name: str) -> str:
     """Returns which component of a vector a column holds: `x` for `obs_x` and `next_state.x`."""
     without_next = re.sub(r"^next[_.]|_next(?![a-z])", "", normalize(name))
