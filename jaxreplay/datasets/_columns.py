@@ -12,6 +12,7 @@ from jaxreplay._base.items import field_names
 from jaxreplay._base.matching import observations_match
 from jaxreplay._base.records import Step
 from jaxreplay._common.pytrees import PyTree
+from jaxreplay.datasets import _frames
 
 NUMBER_KINDS = "biuf"  # The values of `dtype.kind` for bools, integers and floats.
 
@@ -162,7 +163,7 @@ def field_types(columns: Step | dict[str, PyTree]) -> dict[str, str]:
     types = {}
     for name, tree in trees.items():
         for field, leaf in zip(field_names(tree, name), jax.tree.leaves(tree), strict=True):
-            row_shape = list(leaf.shape[1:])
+            row_shape = list(_frames.row_shape(leaf))
             types[field] = f"{leaf.dtype}{row_shape}" if row_shape else str(leaf.dtype)
     return types
 

@@ -7,7 +7,9 @@ from typing import NamedTuple, TypeVar
 from jaxreplay._common.signals import SignalsHeld
 from jaxreplay.datasets._episodes import Episodes
 from jaxreplay.datasets._fields import Fields, Roles
+from jaxreplay.datasets._frames import FrameOptions
 from jaxreplay.datasets._progress import progress
+from jaxreplay.datasets._texts import TextTable
 
 Name = TypeVar("Name", str, int)
 
@@ -33,6 +35,8 @@ class ReadContext(NamedTuple):
         done: What a flag that only says "ended" means: "terminated" or "truncated".
         split: As for `load`.
         keep_last_row: As for `load`.
+        frames: The size of images, and whether their pixels are needed.
+        texts: The numbers of the texts among the extras. All files share it.
         vector_columns: Each role's columns in the first file that named them. All files share it.
         in_memory: Whether all parts will be kept.
         single_episode_lengths: A file of one episode calls this with that episode's length. It
@@ -48,6 +52,8 @@ class ReadContext(NamedTuple):
     done: str | None
     split: str | None
     keep_last_row: bool
+    frames: FrameOptions
+    texts: TextTable
     vector_columns: Roles
     in_memory: bool = False
     single_episode_lengths: Callable[[int], list[int]] = _own_length_only
@@ -63,7 +69,8 @@ class ReadContext(NamedTuple):
         if nbytes > memory:
             raise ValueError(
                 f"{name} would take {nbytes / 1e9:,.0f} GB, but the memory is "
-                f"{memory / 1e9:,.0f} GB. Pick fewer fields, or read it as a datasets.Stream."
+                f"{memory / 1e9:,.0f} GB. Pick fewer fields or a smaller image_size, or read it "
+                "as a datasets.Stream."
             )
 
 

@@ -3,12 +3,13 @@
 The modules that those methods call take an `EpisodeData`, and so need not import `Episodes`.
 """
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
 from jaxreplay._base.records import Step
 from jaxreplay.datasets._origins import Origin
+from jaxreplay.datasets._texts import Texts
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +28,7 @@ class EpisodeData:
     has_rewards: bool = True
     _: KW_ONLY
     missing: tuple[str, ...] = ()
+    texts: Texts = field(default_factory=dict)
     _origins: tuple[Origin | None, ...] = ()
     _stepless: tuple[int, ...] = ()
 

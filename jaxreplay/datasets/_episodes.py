@@ -17,10 +17,11 @@ from jaxreplay._common.disk import PathLike
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host.stateful import Stateful
 from jaxreplay._wrappers.mixed import Mixed
-from jaxreplay.datasets import _collect, _columns, _fill, _holdout, _save
+from jaxreplay.datasets import _collect, _columns, _fill, _holdout, _save, _statistics
 from jaxreplay.datasets._episode_data import EpisodeData, count_episodes_with_steps
 from jaxreplay.datasets._fill import StepBuffer
 from jaxreplay.datasets._summary import Summary, summarize
+from jaxreplay.datasets._texts import TextTable
 
 S = TypeVar("S", bound=State)
 
@@ -42,6 +43,7 @@ class Episodes(EpisodeData):
         has_rewards: False if a log had none, so that its steps' rewards are 0.
         missing: Sentences that name what the source should have held and did not, such as the
             rest of a partial download. `save` records them.
+        texts: A list for each column of text in `steps.extras`, which holds indices into it.
     """
 
     @classmethod
@@ -60,9 +62,11 @@ class Episodes(EpisodeData):
 
         An episode ends at either flag, at the last row, and wherever `obs` is not the previous
         `next_obs`. Without `next_obs`, the next row's `obs` serves, so the last row of a truncated
-        episode gives no step. `obs`, `action`, `next_obs` and `extras` may be pytrees.
+        episode gives no step. `obs`, `action`, `next_obs` and `extras` may be pytrees. A dict of
+        `extras` may have columns of text, which become indices into `texts`.
         """
         rows = _columns.count_rows("obs", obs)
+        text_table = TextTable()
 
         def optional_arrays(name: str, values: PyTree) -> PyTree:
             return None if values is None else _columns.as_arrays(name, values, rows)
@@ -77,12 +81,12 @@ class Episodes(EpisodeData):
             next_obs=optional_arrays("next_obs", next_obs),
             terminated=optional_flags("terminated", terminated),
             truncated=optional_flags("truncated", truncated),
-            extras=optional_arrays("extras", extras),
+            extras=optional_arrays("extras", text_table.encode(extras)),
         )
         episodes = episodes_from_rows(logged)
         if not episodes.transitions:
             raise ValueError(NO_TRANSITION)
-        return episodes
+        return replace(episodes, texts=text_table.texts)
 
     @classmethod
     def from_buffer(
@@ -125,6 +129,18 @@ class Episodes(EpisodeData):
     def mean_return(self) -> float:
         """The mean of `returns`."""
         return float(self.returns.mean())
+
+    @property
+    def example(self) -> Step:
+        """A copy of the first step, from which to make a state or a `Stateful`."""
+        return jax.tree.map(lambda column: column[0].copy(), self.steps)
+
+    def statistics(self) -> dict[str, PyTree]:
+        """Returns `{"obs": ..., "action": ...}`, with a `Statistics` for each of their arrays.
+
+        They are over the steps. An image has None in their place.
+        """
+        return _statistics.of_steps(self.steps)
 
     def summary(self) -> Summary:
         """Returns counts, returns and each field's type, as plain values.

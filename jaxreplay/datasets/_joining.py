@@ -53,6 +53,7 @@ def join(source: Iterable[Episodes]) -> Episodes:
         rows=sum(part.rows for part in parts),
         has_rewards=parts[0].has_rewards,
         missing=tuple(dict.fromkeys(text for part in parts for text in part.missing)),
+        texts=parts[-1].texts,
         _origins=_join_origins(parts),
         _stepless=_join_stepless(parts),
     )

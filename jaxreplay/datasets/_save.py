@@ -17,7 +17,7 @@ from jaxreplay._base.records import Step
 from jaxreplay._common.disk import PathLike, make_folder, rename_durably, sync
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay._common.signals import SignalsHeld
-from jaxreplay.datasets import _minari_root
+from jaxreplay.datasets import _minari_root, _texts
 from jaxreplay.datasets._columns import take_rows
 from jaxreplay.datasets._episode_data import EpisodeData
 from jaxreplay.datasets._episode_file import EpisodeFile, create_episode_file
@@ -116,6 +116,7 @@ class _Writer:
         self._returns: list[float] = []
         self._has_rewards = True
         self._has_extras = False
+        self._texts: _texts.Texts = {}
         self._missing: dict[str, None] = {}  # A dict serves as a set that keeps its order.
 
     def start_part(self, part: EpisodeData) -> None:
@@ -124,6 +125,8 @@ class _Writer:
         self._returns += part.returns.tolist()
         self._has_rewards &= part.has_rewards
         self._missing |= dict.fromkeys(part.missing)
+        _texts.decode(part.steps.extras, part.texts)  # This only checks that it will read back.
+        self._texts = part.texts  # A stream's parts share theirs.
         if part.transitions:
             self._copier.add_sources(part._origins)
 
@@ -153,6 +156,8 @@ class _Writer:
         missing = self._missing | dict.fromkeys(also_missing)
         if missing:
             notes["missing"] = list(missing)
+        if self._texts:
+            notes["texts"] = self._texts
         spaces = {
             SPACE_KEYS[name]: bounds.space(self._copier.declared_spaces(name))
             for name, bounds in self._bounds.items()

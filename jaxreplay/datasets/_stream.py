@@ -7,13 +7,12 @@ import os
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
-import jax
-
 from jaxreplay._base import checks
 from jaxreplay._base.records import Step
 from jaxreplay._common.disk import PathLike
+from jaxreplay._common.pytrees import PyTree
 from jaxreplay._host.stateful import Stateful
-from jaxreplay.datasets import _fill, _holdout, _save
+from jaxreplay.datasets import _fill, _frames, _holdout, _save, _statistics
 from jaxreplay.datasets._context import ReadContext
 from jaxreplay.datasets._episode_data import count_episodes_with_steps
 from jaxreplay.datasets._episodes import NO_TRANSITION, Episodes
@@ -22,6 +21,7 @@ from jaxreplay.datasets._formats import detect
 from jaxreplay.datasets._joining import join, require_same_fields
 from jaxreplay.datasets._reporting import FileReporter, errors_named_by
 from jaxreplay.datasets._summary import Summary, summarize
+from jaxreplay.datasets._texts import Texts, TextTable
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -34,6 +34,7 @@ def load(
     done: str | None = None,
     split: str | None = None,
     keep_last_row: bool = False,
+    image_size: tuple[int, int] | None = None,
 ) -> Episodes:
     """Returns the episodes in one or more data sets, in that order.
 
@@ -47,7 +48,8 @@ def load(
             An episode is truncated there. An earlier end that the file gives no reason for is then
             a termination. It has no effect on a file that flags a time limit itself.
         fields: The names of the columns that make up an observation. Or a dict that names the
-            columns of any role, as in `{"obs": ["x", "v"], "action": "force"}`.
+            columns of any role, as in `{"obs": ["x", "v"], "action": "force"}`. Text may be
+            among the `"extras"`, and becomes indices into the lists in `texts`.
         done: What a flag that only says "ended" means: `"terminated"` or `"truncated"`. By default
             the episodes' lengths and rewards tell.
         split: The split to read, of RLDS or robomimic, or `"all"`. By default it is `train`, or
@@ -55,6 +57,7 @@ def load(
         keep_last_row: If true, a truncated episode's last row is a step too, whose `next_obs` is
             its own `obs`. This is for imitation, since no such transition took place. It does
             nothing where that row logs no action.
+        image_size: The `(height, width)` to which every image is resized as it is read.
 
     Raises:
         ValueError: If a file cannot be read, holds a bad value, points to other files, or would
@@ -67,6 +70,7 @@ def load(
         done=done,
         split=split,
         keep_last_row=keep_last_row,
+        image_size=image_size,
     )
     return stream.load()
 
@@ -96,6 +100,7 @@ class Stream:
         done: str | None = None,
         split: str | None = None,
         keep_last_row: bool = False,
+        image_size: tuple[int, int] | None = None,
         env_limit: int | None = None,
     ) -> None:
         self._paths = _checked_paths(paths)
@@ -118,6 +123,8 @@ class Stream:
             done=done,
             split=split,
             keep_last_row=keep_last_row,
+            frames=_frames.FrameOptions(_frames.checked_size(image_size)),
+            texts=TextTable(),
             vector_columns={},
         )
         self._selections: tuple[_holdout.Selection, ...] = ()  # One for each `holdout`, in turn.
@@ -140,25 +147,47 @@ class Stream:
 
     @property
     def example(self) -> Step:
-        """The first step, from which to make a `Stateful`."""
+        """The first step, from which to make a `Stateful`. It reads no further than its part."""
         with contextlib.closing(self._read()) as parts:
-            steps = next(part.steps for part in parts if part.transitions)
-        return jax.tree.map(lambda column: column[0].copy(), steps)
+            return next(part.example for part in parts if part.transitions)
+
+    @property
+    def texts(self) -> Texts:
+        """The `texts` of `Episodes`, for all the files. It reads them, unless a pass has done so.
+
+        The `Episodes` that the stream yields share these lists, which grow during its first pass.
+        """
+        table = self._context.texts
+        if not table.is_complete:
+            with contextlib.closing(self._read(needs_pixels=False)) as parts:
+                for part in parts:
+                    if not part.texts:  # Then no later part has a column of text.
+                        break
+        return table.texts
 
     def summary(self) -> Summary:
-        """Returns what `Episodes.summary` does.
+        """Returns what `Episodes.summary` does. It decodes no image, and so finds no damaged one.
 
         Its `transitions` and `episodes` give the capacity for `fill`.
         """
-        return summarize(self)
+        with contextlib.closing(self._read(needs_pixels=False)) as parts:
+            return summarize(parts)
+
+    def statistics(self) -> dict[str, PyTree]:
+        """Returns what `Episodes.statistics` does, from one pass that decodes no image.
+
+        The quantiles of a field that has over two million values are those of a sample of its rows.
+        """
+        with contextlib.closing(self._read(needs_pixels=False)) as parts:
+            return _statistics.of_parts(part.steps for part in parts)
 
     def holdout(self, fraction: float, seed: int = 0) -> tuple["Stream", "Stream"]:
         """Returns `(train, validation)`, with the episodes that `Episodes.holdout` would pick.
 
-        It reads the files once, to count their episodes.
+        It reads the files once, to count their episodes, and decodes no image.
         """
         _holdout.check_arguments(fraction, seed)
-        count = sum(map(count_episodes_with_steps, self))
+        count = sum(map(count_episodes_with_steps, self._read(needs_pixels=False)))
         for_training, for_validation = _holdout.draw(count, fraction, seed)
         return self._with_selection(for_training), self._with_selection(for_validation)
 
@@ -200,13 +229,13 @@ class Stream:
             # A folder lists its contents, so a late one need not wait for the others to be written.
             for path in self._paths[1:]:
                 if path.expanduser().is_dir():
-                    parts = self._read_file(path, in_memory=False, allow_partial=False)
+                    parts = self._read_file(path, _for_a_look(self._context), allow_partial=False)
                     with contextlib.closing(parts):
                         next(parts)
         yield from self._read(allow_partial=allow_partial)
 
     def _read(
-        self, *, in_memory: bool = False, allow_partial: bool = True
+        self, *, in_memory: bool = False, needs_pixels: bool = True, allow_partial: bool = True
     ) -> Generator[Episodes, None, None]:
         """Yields the parts of all files, in one pass over them.
 
@@ -215,24 +244,26 @@ class Stream:
         """
         self._missing.clear()
         self._single_episode_lengths = None
+        frames = self._context.frames._replace(needs_pixels=needs_pixels)
+        context = self._context._replace(in_memory=in_memory, frames=frames)
         named_parts = (
             (str(path), part)
             for path in self._paths
-            for part in self._read_file(path, in_memory=in_memory, allow_partial=allow_partial)
+            for part in self._read_file(path, context, allow_partial=allow_partial)
         )
         with contextlib.closing(named_parts):
             parts = require_same_fields(named_parts)
             for selection in self._selections:
                 parts = _holdout.select_streaming(parts, selection)
             yield from parts
+        context.texts.is_complete = True
 
     def _read_file(
-        self, path: Path, *, in_memory: bool, allow_partial: bool
+        self, path: Path, context: ReadContext, *, allow_partial: bool
     ) -> Generator[Episodes, None, None]:
         """Yields the parts of one file or folder, and raises if they have no step."""
         reporter = FileReporter(path, allow_partial, self._warned, self.notes, self._missing)
-        context = self._context._replace(
-            in_memory=in_memory,
+        context = context._replace(
             single_episode_lengths=self._get_single_episode_lengths,
             warn=reporter.warn,
             warn_missing=reporter.warn_missing,
@@ -250,7 +281,8 @@ class Stream:
                     reporter.warn("it has no rewards, so each is 0.")
                 num_episodes += len(part)
                 num_steps += part.transitions
-                yield dataclasses.replace(part, missing=(*part.missing, *self._missing))
+                missing = (*part.missing, *self._missing)
+                yield dataclasses.replace(part, missing=missing, texts=context.texts.texts)
             reporter.raise_if_partial()
             if not num_steps:
                 raise ValueError(NO_TRANSITION if num_episodes else "it holds no episode.")
@@ -279,6 +311,11 @@ def _checked_paths(given: Paths) -> list[Path]:
     return paths
 
 
+def _for_a_look(context: ReadContext) -> ReadContext:
+    """Returns the context in which to read a file out of turn. Its texts get no lasting numbers."""
+    return context._replace(frames=context.frames._replace(needs_pixels=False), texts=TextTable())
+
+
 def _find_single_episode_lengths(paths: list[Path], context: ReadContext) -> list[int]:
     """Reads the first part of each file, and returns the lengths that files of one episode give."""
     lengths = []
@@ -287,7 +324,7 @@ def _find_single_episode_lengths(paths: list[Path], context: ReadContext) -> lis
         lengths.append(length)
         return [length]
 
-    context = context._replace(single_episode_lengths=record)
+    context = _for_a_look(context)._replace(single_episode_lengths=record)
     for path in paths:
         parts = detect.read(path.expanduser(), context)
         # A file's ends are decided before its first part. Its errors are raised in its own turn.

@@ -29,4 +29,6 @@ def summarize(parts: Iterable[EpisodeData]) -> Summary:
     summary["min_return"] = float(returns.min())
     summary["max_return"] = float(returns.max())
     summary["fields"] = field_types(part.steps)  # All parts have the same.
+    if part.texts:  # The last part's lists have those of all the others.
+        summary["texts"] = {name: len(texts) for name, texts in part.texts.items()}
     return summary

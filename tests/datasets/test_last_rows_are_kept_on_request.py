@@ -1,12 +1,11 @@
 """`keep_last_row` makes a step of a truncated episode's last row, if that logs an action."""
 
 import h5py
+import lerobot_files as lerobot
 import numpy as np
 import pytest
-import test_reading_lerobot as lerobot
-import test_reading_rlds as rlds
-import test_reading_robomimic as robomimic
-import test_stream_matches_load as tables
+import rlds_files as rlds
+import table_files as tables
 from helpers import bits
 
 import jaxreplay as jxr
@@ -73,8 +72,9 @@ def test_lerobot_keeps_each_demonstrations_last_action(tmp_path, version):
 
 
 def test_robomimic_and_d3rlpy_keep_the_last_action(tmp_path):
-    path = robomimic.write(tmp_path / "demos.hdf5", [[0, 0, 0], [0, 0]])
-    assert datasets.load(path, keep_last_row=True).steps.action.tolist() == [0, 1, 2, 0, 1]
+    with h5py.File(tmp_path / "demos.h5", "w") as file:
+        file.create_group("data/demo_0").update(obs=[0.0, 1.0], actions=[2, 3], rewards=[1.0, 1.0])
+    assert datasets.load(tmp_path / "demos.h5", keep_last_row=True).steps.action.tolist() == [2, 3]
     with h5py.File(tmp_path / "d3rlpy.h5", "w") as file:
         file.update(columns=["observations"], num_episodes=1, terminated_0=False)
         file.update(observations_0=[[0.0], [1.0]], actions_0=[4, 5], rewards_0=[1.0, 1.0])

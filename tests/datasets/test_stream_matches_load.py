@@ -5,7 +5,6 @@ import re
 import tracemalloc
 from pathlib import Path
 
-import h5py
 import jax
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ import pyarrow.parquet
 import pytest
 import tqdm
 from helpers import bits, slow_but
+from table_files import write
 
 import jaxreplay as jxr
 from jaxreplay import datasets
@@ -43,24 +43,6 @@ def columns(rows=60, width=2, length=4):
         "terminated": row % (2 * length) == length - 1,
         "truncated": row % (2 * length) == 2 * length - 1,
     }
-
-
-def write(path, logged):
-    match path.suffix:
-        case ".h5":
-            with h5py.File(path, "w") as file:
-                file.update(logged)
-        case ".npz":
-            np.savez_compressed(path, **logged)
-        case ".parquet":
-            listed = pa.table({name: list(column) for name, column in logged.items()})
-            pyarrow.parquet.write_table(listed, path, row_group_size=25)
-        case ".csv":
-            header = ",".join(["obs_0", "obs_1", *list(logged)[1:]])
-            np.savetxt(path, np.column_stack(list(logged.values())), delimiter=",", header=header)
-        case ".minari":
-            datasets.Episodes.from_arrays(**logged).save(path)
-    return path
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -92,6 +92,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         "done": args.done,
         "split": args.split,
         "keep_last_row": bool(getattr(args, "keep_last_row", False)),
+        "image_size": getattr(args, "image_size", None),
     }
 
 

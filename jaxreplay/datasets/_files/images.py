@@ -1,18 +1,18 @@
 """Decodes a column of JPEG, PNG or TIFF files into one array."""
 
+import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxreplay.datasets._frames import FrameOptions, Shape, is_placeholder
 from jaxreplay.datasets._size_limit import SizeLimit
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
     from PIL.TiffImagePlugin import TiffImageFile
-
-_Shape = tuple[int, ...]
 
 _PNG_SIGNATURE = b"\x89PNG"
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
@@ -26,28 +26,55 @@ _TIFF_TILE_WIDTH_TAG = 322
 _PALETTE_MODE = "P"
 
 
-def decode(name: str, files: Sequence[bytes] | np.ndarray, size_limit: SizeLimit) -> np.ndarray:
-    """Returns [files, height, width], with an axis of channels if there are several."""
+def decode(
+    name: str,
+    files: Sequence[bytes] | np.ndarray,
+    options: FrameOptions,
+    size_limit: SizeLimit,
+    *,
+    packs_floats: bool = False,
+) -> np.ndarray:
+    """Returns [files, height, width], with an axis of channels if there are several.
+
+    Args:
+        packs_floats: Whether a pixel's four channels are the bytes of one float32.
+    """
+    first_shape, first_dtype = read_header(name, files)
+    if packs_floats:
+        frames = options.allocate(name, len(files), (*first_shape[:2], 1), np.float32, size_limit)
+    else:
+        frames = options.allocate(name, len(files), first_shape, first_dtype, size_limit)
+    if is_placeholder(frames):
+        return frames
+
     for row, stored in enumerate(files):
         file = bytes(stored)
-        image_class = _pillow_class(file)
-        try:
-            image = image_class(io.BytesIO(file))
+        with _open(f"{name}[{row}]", file) as image:
             shape, dtype = _shape_and_dtype(f"{name}[{row}]", image, file)
-            if row == 0:
-                description = f"{name}, in frames of shape {shape},"
-                size_limit.add(description, (len(files), *shape), dtype.itemsize)
-                frames = np.empty((len(files), *shape), dtype)
-            if shape != frames.shape[1:]:
+            if shape != first_shape:
                 raise ValueError(f"{name}[{row}] has shape {shape}, unlike the frames before it.")
-            if dtype != frames.dtype:
+            if dtype != first_dtype:
                 raise ValueError(f"{name}[{row}] holds {dtype}, unlike the frames before it.")
-            frames[row] = _pixels(name, image, file)
-        except (OSError, SyntaxError) as error:
-            raise ValueError(
-                f"{name}[{row}] is a damaged {image_class.format} image ({error})."
-            ) from error
+            pixels = _pixels(name, image, file)
+        frames[row] = options.resize(pixels.view("<f4") if packs_floats else pixels)
     return frames
+
+
+def read_header(name: str, files: Sequence[bytes] | np.ndarray) -> tuple[Shape, np.dtype]:
+    """Returns the shape and dtype of the first file's pixels, without decoding them."""
+    file = bytes(files[0])
+    with _open(f"{name}[0]", file) as image:
+        return _shape_and_dtype(f"{name}[0]", image, file)
+
+
+@contextlib.contextmanager
+def _open(name: str, file: bytes) -> Iterator["ImageFile"]:
+    """Yields an image whose header is read, and turns any sign of damage into a `ValueError`."""
+    image_class = _pillow_class(file)
+    try:
+        yield image_class(io.BytesIO(file))
+    except (OSError, SyntaxError) as error:
+        raise ValueError(f"{name} is a damaged {image_class.format} image ({error}).") from error
 
 
 def _pillow_class(file: bytes) -> "type[ImageFile]":
@@ -63,7 +90,7 @@ def _pillow_class(file: bytes) -> "type[ImageFile]":
     return JpegImageFile
 
 
-def _shape_and_dtype(name: str, image: "ImageFile", file: bytes) -> tuple[_Shape, np.dtype]:
+def _shape_and_dtype(name: str, image: "ImageFile", file: bytes) -> tuple[Shape, np.dtype]:
     """Returns the shape and dtype of an image's pixels, from its header."""
     from PIL.TiffImagePlugin import TiffImageFile
 

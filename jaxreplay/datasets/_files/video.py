@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxreplay.datasets._frames import FrameOptions, is_placeholder
 from jaxreplay.datasets._size_limit import SizeLimit
 
 if TYPE_CHECKING:
@@ -12,7 +13,12 @@ if TYPE_CHECKING:
 
 
 def read_frames(
-    folder: Path, name: str, times: np.ndarray, fps: float, size_limit: SizeLimit
+    folder: Path,
+    name: str,
+    times: np.ndarray,
+    fps: float,
+    options: FrameOptions,
+    size_limit: SizeLimit,
 ) -> np.ndarray:
     """Returns uint8[times, height, width, 3] in RGB: each time's frame, within half a period."""
     try:
@@ -25,30 +31,36 @@ def read_frames(
     try:
         # FFmpeg is given a stream and a format, so that it takes no file for a playlist of others.
         with (folder / name).open("rb") as file, av.open(file, "r", format="mp4") as container:
-            return _decode(name, container, times, 0.5 / fps, size_limit)
+            shape = _frame_shape(name, container)
+            frames = options.allocate(name, len(times), shape, np.uint8, size_limit)
+            if not is_placeholder(frames):
+                _decode_into(frames, name, container, times, 0.5 / fps, options)
+            return frames
     except av.FFmpegError as error:
         raise ValueError(f"{name} is a damaged video ({error.strerror}).") from error
 
 
-def _decode(
+def _frame_shape(name: str, container: "InputContainer") -> tuple[int, int, int]:
+    """Returns the shape of a frame in RGB, from the video's header."""
+    if not container.streams.video or not container.streams.video[0].codec_context:
+        raise ValueError(f"{name} holds no video that can be decoded.")
+    decoder = container.streams.video[0].codec_context
+    return decoder.height, decoder.width, 3
+
+
+def _decode_into(
+    frames: np.ndarray,
     name: str,
     container: "InputContainer",
     times: np.ndarray,
     tolerance: float,
-    size_limit: SizeLimit,
-) -> np.ndarray:
-    """Returns, for each time, the first frame that is less than `tolerance` seconds from it."""
+    options: FrameOptions,
+) -> None:
+    """Writes, for each time, the first frame that is less than `tolerance` seconds from it."""
     import av
 
-    if not container.streams.video or not container.streams.video[0].codec_context:
-        raise ValueError(f"{name} holds no video that can be decoded.")
     stream = container.streams.video[0]
-    decoder = stream.codec_context
-    decoder.thread_type = "AUTO"
-
-    shape = (len(times), decoder.height, decoder.width, 3)
-    size_limit.add(f"{name}, in frames of shape {shape[1:]},", shape)
-    frames = np.empty(shape, np.uint8)
+    stream.codec_context.thread_type = "AUTO"
     is_found = np.zeros(len(times), bool)
 
     start_time = max(times.min() - tolerance, 0)
@@ -57,7 +69,7 @@ def _decode(
     for frame in container.decode(stream):
         is_match = ~is_found & (abs(times - frame.time) < tolerance)
         if is_match.any():
-            frames[is_match] = frame.to_ndarray(format="rgb24")
+            frames[is_match] = options.resize(frame.to_ndarray(format="rgb24"))
             is_found |= is_match
         if is_found.all() or frame.time > stop_time:
             break
@@ -65,4 +77,3 @@ def _decode(
         raise ValueError(
             f"{name} has no frame at {times[is_found.argmin()]:.3f} s. Pick fields without it."
         )
-    return frames

@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Generator
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from jaxreplay.datasets._columns import BadValue
@@ -32,6 +33,7 @@ from jaxreplay.datasets._formats import (
     table_roles,
     tfds,
 )
+from jaxreplay.datasets._frames import holds_images
 from jaxreplay.datasets._minari_layout import MAIN_FILE, METADATA_FILE
 from jaxreplay.datasets._size_limit import SizeLimit
 
@@ -44,15 +46,20 @@ def read(path: Path, context: ReadContext) -> Generator[tuple[str, Episodes], No
     """Yields the episodes of a file or folder of any format, a few at a time."""
     has_nonzero_return = False
     has_rewarded_step = False
+    has_image = False
     with contextlib.closing(_read_any_format(path, context)) as parts:
         for name, part in parts:
             if "reward" in context.fields.excluded:
                 part = _without_rewards(part)
+            has_image |= any(map(holds_images, jax.tree.leaves(part.steps)))
+            part = dataclasses.replace(part, steps=context.frames.apply(part.steps))
             has_nonzero_return |= bool(part.returns.any())
             has_rewarded_step |= bool(part.steps.reward.any())
             yield name, part
     if has_nonzero_return and not has_rewarded_step:
         context.note("its rewards all lie on rows that give no step, so each step's reward is 0.")
+    if context.frames.size and not has_image:
+        context.note("none of the fields that are read is an image, so image_size does nothing.")
 
 
 def _without_rewards(part: Episodes) -> Episodes:
@@ -165,7 +172,7 @@ def _read_csv(path: Path, size_limit: SizeLimit, context: ReadContext) -> Parts:
         _require_text_header(header, score(header))
         roles = table_roles.find(file, context, is_flat=True)
         labels = [name for role in table_roles.LABEL_ROLES for name in roles.get(role, [])]
-        file.parse(all_columns(roles), labels)
+        file.parse(all_columns(roles), labels, roles.get("extras", []))
 
         # Text has no types. One column of whole numbers holds discrete states, or discrete actions.
         if len(roles["obs"]) == 1:

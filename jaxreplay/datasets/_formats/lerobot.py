@@ -18,7 +18,8 @@ from jaxreplay.datasets._formats import (
     outcomes,
     separate_episodes,
 )
-from jaxreplay.datasets._formats.lerobot_meta import Entry, Meta
+from jaxreplay.datasets._formats.lerobot_meta import TASK, TASK_INDEX, Entry, Meta
+from jaxreplay.datasets._frames import ImageSize
 from jaxreplay.datasets._messages import format_ranges
 from jaxreplay.datasets._progress import progress
 from jaxreplay.datasets._size_limit import SizeLimit
@@ -41,7 +42,7 @@ def read(folder: Path, context: ReadContext) -> Parts:
 
     entries = [entry for entry, _ in located]
     entries, roles = _without_missing_videos(folder, entries, roles, context)
-    reader = _FeatureReader(folder, meta, all_columns(roles), entries)
+    reader = _FeatureReader(folder, meta, all_columns(roles), entries, context)
     # Each frame is held twice, as `obs` and as `next_obs`.
     rows = sum(entry.length for entry in entries)
     context.require_memory("its frames", 2 * rows * reader.frame_bytes_per_row)
@@ -72,16 +73,26 @@ class _FeatureReader:
         size_limit: The limit for all the files that hold the episodes.
     """
 
-    def __init__(self, folder: Path, meta: Meta, names: list[str], entries: list[Entry]) -> None:
+    def __init__(
+        self, folder: Path, meta: Meta, names: list[str], entries: list[Entry], context: ReadContext
+    ) -> None:
         self._folder = folder
         self._meta = meta
+        self._frames = context.frames
         videos = [name for name in names if meta.kind(name) == "video"]
-        self.columns = [name for name in names if name not in videos]
+        self.columns = [name for name in names if meta.kind(name) not in ("video", "task")]
         if videos:
             self.columns.append("timestamp")
 
+        self._tasks: dict[int, str] = {}
+        if TASK in names and meta.has_listed_tasks:
+            self.columns.append(TASK_INDEX)
+            self._tasks = lerobot_meta.read_tasks(folder, meta)
+            context.texts.add(TASK, self._tasks.values())  # So they keep the data set's own order.
+
         cameras = [name for name in names if meta.is_camera(name)]
-        self.frame_bytes_per_row = sum(math.prod(meta.features[name]["shape"]) for name in cameras)
+        shapes = [meta.features[name]["shape"] for name in cameras]
+        self.frame_bytes_per_row = sum(_frame_values(shape, self._frames.size) for shape in shapes)
 
         files = {entry.file for entry in entries}
         files |= {entry.clips[name].file for entry in entries for name in videos}
@@ -95,11 +106,32 @@ class _FeatureReader:
             case "video":
                 times = _frame_times(entry, name, table, fps)
                 file = entry.clips[name].file
-                return video.read_frames(self._folder, file, times, fps, self.size_limit)
+                return video.read_frames(
+                    self._folder, file, times, fps, self._frames, self.size_limit
+                )
             case "image":
                 files = arrow.to_tree(place, table[name].combine_chunks().field("bytes"))
-                return images.decode(place, files, self.size_limit)
+                return images.decode(place, files, self._frames, self.size_limit)
+            case "task":
+                return self._read_task_texts(entry, table)
         return arrow.to_tree(place, table[name])
+
+    def _read_task_texts(self, entry: Entry, table: "pa.Table") -> np.ndarray:
+        """Returns object[rows], the text of each row's task."""
+        name = f"episode {entry.number}/{TASK_INDEX}"
+        indices = _columns.as_scalars(name, arrow.to_tree(name, table[TASK_INDEX]), len(table))
+        texts = [self._tasks.get(index) for index in indices.tolist()]
+        is_listed = np.array([text is not None for text in texts])
+        _columns.require(name, indices, is_listed, "its meta folder lists no such task")
+        return np.array(texts, object)
+
+
+def _frame_values(declared_shape: list[int], size: ImageSize | None) -> int:
+    """Returns how many values a camera's frame has once it is read. Channels may come first."""
+    if size is None:
+        return math.prod(declared_shape)
+    channels = min(declared_shape) if len(declared_shape) == 3 else 1
+    return channels * math.prod(size)
 
 
 def _report_missing_episodes(meta: Meta, found: set[int], context: ReadContext) -> None:

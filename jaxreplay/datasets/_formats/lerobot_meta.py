@@ -13,6 +13,8 @@ from jaxreplay.datasets._files.metadata import JsonObject
 from jaxreplay.datasets._size_limit import SizeLimit
 
 INFO_FILE = "meta/info.json"
+TASK = "task"  # No file of rows has this column. Each row has the index of its text.
+TASK_INDEX = "task_index"
 _PLACEHOLDER = r"\{(\w+)(?::(0?\d?d))?\}"  # It matches `{video_key}` and `{file_index:03d}`.
 _V3_FILE_KEYS = ("chunk_index", "file_index")
 
@@ -42,9 +44,17 @@ class Meta(NamedTuple):
     entries: list[Entry]
     total_episodes: int
     data_glob: str  # It matches every Parquet file of rows.
+    is_v2: bool
+
+    @property
+    def has_listed_tasks(self) -> bool:
+        """Whether `task` is the text that the meta folder lists for each row's `task_index`."""
+        return TASK_INDEX in self.features and TASK not in self.features
 
     def kind(self, feature: str) -> str:
-        """Returns a feature's dtype, or a word such as "image", "video" or "string"."""
+        """Returns a feature's dtype, or a word such as "image", "video", "string" or "task"."""
+        if feature == TASK and self.has_listed_tasks:
+            return "task"
         return self.features[feature]["dtype"]
 
     def is_camera(self, feature: str) -> bool:
@@ -58,7 +68,8 @@ def read(folder: Path) -> Meta:
     version = str(info.get("codebase_version"))
     if not version.startswith(("v2.", "v3.")):
         raise ValueError(f"its codebase_version is {version}, but only v2 and v3 are read.")
-    read_entries = _read_v2_entries if version.startswith("v2.") else _read_v3_entries
+    is_v2 = version.startswith("v2.")
+    read_entries = _read_v2_entries if is_v2 else _read_v3_entries
     try:
         features = info["features"]
         videos = [name for name, feature in features.items() if feature["dtype"] == "video"]
@@ -73,7 +84,42 @@ def read(folder: Path) -> Meta:
     if not fps > 0:
         raise ValueError(f"its {INFO_FILE} has an fps of {fps:g}.")
     entries = _with_clip_ends(entries)
-    return Meta(features, fps, entries, total_episodes, metadata.require_inside_folder(data_glob))
+    data_glob = metadata.require_inside_folder(data_glob)
+    return Meta(features, fps, entries, total_episodes, data_glob, is_v2)
+
+
+def read_tasks(folder: Path, meta: Meta) -> dict[int, str]:
+    """Returns the text of each task by its index, in order of that."""
+    if meta.is_v2:
+        rows = metadata.read_json_lines(folder, "meta/tasks.jsonl")
+    else:
+        rows = _read_v3_task_rows(folder)
+    tasks: dict[int, str] = {}
+    for place, row in rows:
+        index = row.get(TASK_INDEX)
+        text = row.get(TASK)
+        if not isinstance(index, int) or not isinstance(text, str):
+            raise ValueError(
+                f"{place} needs a whole number as its task_index, and text as its task."
+            )
+        if tasks.setdefault(index, text) != text:
+            raise ValueError(f"{place} gives task_index {index} a second text.")
+    return dict(sorted(tasks.items()))
+
+
+def _read_v3_task_rows(folder: Path) -> Iterator[tuple[str, JsonObject]]:
+    """Yields each row of version 3's table of tasks as version 2 has it, after its place."""
+    name = "meta/tasks.parquet"
+    if not metadata.is_downloaded(folder / name):
+        raise ValueError(f"it lacks {name}.")
+    with arrow.open_parquet(folder / name, name) as file:
+        # The texts are the index of a pandas table, which only later releases give a name.
+        text_column = TASK if TASK in file.schema.names else "__index_level_0__"
+        columns = [TASK_INDEX, text_column]
+        batches = arrow.read_batches(file, name, columns, SizeLimit([folder / name]))
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows):
+            yield f"row {number} of its {name}", row | {TASK: row[text_column]}
 
 
 def _read_v2_entries(folder: Path, info: JsonObject, videos: list[str]) -> Iterator[Entry]:

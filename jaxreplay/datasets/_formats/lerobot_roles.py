@@ -5,7 +5,7 @@ import re
 from jaxreplay.datasets._context import ReadContext
 from jaxreplay.datasets._fields import Fields, Roles, all_columns
 from jaxreplay.datasets._files.metadata import JsonObject
-from jaxreplay.datasets._formats.lerobot_meta import Meta
+from jaxreplay.datasets._formats.lerobot_meta import TASK, Meta
 from jaxreplay.datasets._formats.separate_episodes import choose_roles
 from jaxreplay.datasets._messages import format_names
 
@@ -31,8 +31,11 @@ def choose(meta: Meta, context: ReadContext) -> Roles:
         for name in meta.features
         if meta.kind(name) not in _TEXT_KINDS and name not in depth_videos
     ]
+    texts = [name for name in meta.features if meta.kind(name) == "string"]
+    if meta.has_listed_tasks:
+        texts.append(TASK)
     if "obs" in context.fields:
-        return choose_roles(present, _USUAL_NAMES, context.fields)
+        return choose_roles(present, _USUAL_NAMES, context.fields, texts)
 
     cameras = [
         name for name in present if meta.is_camera(name) and not _NEVER_OBSERVED.fullmatch(name)
@@ -40,9 +43,9 @@ def choose(meta: Meta, context: ReadContext) -> Roles:
     openpi_obs = [name for name in present if name in cameras or _OPENPI_STATE.fullmatch(name)]
     has_usual_obs = any(re.match(r"observation($|[./])", name) for name in present)
     if has_usual_obs or not openpi_obs:
-        roles = choose_roles(present, _USUAL_NAMES, context.fields)
+        roles = choose_roles(present, _USUAL_NAMES, context.fields, texts)
     else:
-        roles = _choose_openpi_roles(present, openpi_obs, context.fields)
+        roles = _choose_openpi_roles(present, openpi_obs, context.fields, texts)
 
     unread = [name for name in cameras if name not in all_columns(roles)]
     if unread:
@@ -55,9 +58,11 @@ def choose(meta: Meta, context: ReadContext) -> Roles:
     return roles
 
 
-def _choose_openpi_roles(present: list[str], observed: list[str], fields: Fields) -> Roles:
+def _choose_openpi_roles(
+    present: list[str], observed: list[str], fields: Fields, texts: list[str]
+) -> Roles:
     """Returns roles whose observation is `observed`. Raises if another feature may be so too."""
-    roles = choose_roles(present, _USUAL_NAMES | {"obs": observed}, fields)
+    roles = choose_roles(present, _USUAL_NAMES | {"obs": observed}, fields, texts)
     taken = roles["action"] + roles["reward"] + roles["extras"]
     roles["obs"] = [name for name in observed if name not in taken]
     others = [name for name in present if name not in observed + taken]

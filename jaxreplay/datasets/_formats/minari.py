@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreplay._base.records import Step
 from jaxreplay._common.pytrees import PyTree
-from jaxreplay.datasets import _columns
+from jaxreplay.datasets import _columns, _texts
 from jaxreplay.datasets._columns import take_rows
 from jaxreplay.datasets._context import Parts, ReadContext, read_each_episode
 from jaxreplay.datasets._episodes import Episodes, episodes_from_rows
@@ -52,7 +52,7 @@ def read_hdf5(file: Hdf5, path: Path, size_limit: SizeLimit, context: ReadContex
     has_metadata_file = path.name == MAIN_FILE and (path.parent / METADATA_FILE).is_file()
     metadata = read_json(path.parent, METADATA_FILE) if has_metadata_file else {}
     save_notes = _checked_save_notes(metadata)
-    files = MinariFiles(path, "hdf5", metadata, context.fields, size_limit)
+    files = MinariFiles(path, "hdf5", metadata, context, size_limit)
     if not has_metadata_file:  # Minari before 0.5 wrote none.
         metadata = minari_details.read_root_attributes(path)
     source = _make_source(files, metadata)
@@ -64,11 +64,17 @@ def read_hdf5(file: Hdf5, path: Path, size_limit: SizeLimit, context: ReadContex
     for text in missing_when_saved:
         context.note(f"it was saved incomplete: {text}")
     keys = (*_REQUIRED_COLUMNS, EXTRAS_COLUMN) if save_notes.get("extras") else _REQUIRED_COLUMNS
+    saved_texts = save_notes.get("texts", {})
+    for column, texts in saved_texts.items():
+        context.texts.add(column, texts)  # So they keep their order.
 
     def read_episode(name: str) -> Episodes:
         columns = files.read_hdf5_columns(file, name, keys, size_limit)
+        if EXTRAS_COLUMN in columns:  # An earlier file may have given its texts other indices.
+            extras = _texts.decode(columns[EXTRAS_COLUMN], saved_texts)
+            columns[EXTRAS_COLUMN] = context.texts.encode(extras)
         episode = _episode_from_columns(name, columns)
-        origin = _make_origin(source, name, columns, episode.steps)
+        origin = _make_origin(source, name, columns, episode.steps, files.has_resized)
         return dataclasses.replace(episode, missing=missing_when_saved, _origins=(origin,))
 
     parts = read_each_episode(read_episode, names)
@@ -98,14 +104,14 @@ def read_arrow(folder: Path, context: ReadContext) -> Parts:
 
     paths = [path for name in names for path in (folder / name).iterdir() if path.is_file()]
     size_limit = SizeLimit(paths)
-    files = MinariFiles(folder / METADATA_FILE, file_format, metadata, context.fields, size_limit)
+    files = MinariFiles(folder / METADATA_FILE, file_format, metadata, context, size_limit)
     source = _make_source(files, metadata)
     _warn_of_missing_episodes([int(name) for name in names], total, context)
 
     def read_episode(name: str) -> Episodes:
         columns = files.read_arrow_columns(name, _REQUIRED_COLUMNS, size_limit)
         episode = _episode_from_columns(f"episode {name}", columns)
-        origin = _make_origin(source, name, columns, episode.steps)
+        origin = _make_origin(source, name, columns, episode.steps, files.has_resized)
         return dataclasses.replace(episode, _origins=(origin,))
 
     return read_each_episode(read_episode, names)
@@ -120,12 +126,18 @@ def _checked_save_notes(metadata: JsonObject) -> JsonObject:
         absent = _REQUIRED_SAVE_NOTES - notes.keys()
         if absent:
             raise ValueError(f"its {METADATA_FILE} lacks {SAVE_NOTES_KEY}/{min(absent)}.")
-    missing = notes.get("missing", [])
-    if not isinstance(missing, list) or not all(isinstance(text, str) for text in missing):
+    if not _is_list_of_texts(notes.get("missing", [])):
         raise ValueError(
             f"{SAVE_NOTES_KEY}/missing in its {METADATA_FILE} is not a list of sentences."
         )
+    texts = notes.get("texts", {})
+    if not isinstance(texts, dict) or not all(map(_is_list_of_texts, texts.values())):
+        raise ValueError(f"{SAVE_NOTES_KEY}/texts in its {METADATA_FILE} is not lists of texts.")
     return notes
+
+
+def _is_list_of_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(text, str) for text in value)
 
 
 def _has_its_tables(episode_folder: Path) -> bool:
@@ -175,7 +187,9 @@ def _make_source(files: MinariFiles, metadata: JsonObject) -> Source:
     return Source(name, true_of_a_copy, files.reopen)
 
 
-def _make_origin(source: Source, episode: str, columns: Columns, steps: Step) -> Origin:
+def _make_origin(
+    source: Source, episode: str, columns: Columns, steps: Step, is_resized: bool
+) -> Origin:
     """Returns where an episode's steps were read, and which columns they do not hold exactly."""
 
     def dtypes(tree: PyTree) -> list[np.dtype]:
@@ -185,7 +199,10 @@ def _make_origin(source: Source, episode: str, columns: Columns, steps: Step) ->
     converted = [key for key in held if dtypes(held[key]) != dtypes(columns[key])]
     # A last step has exactly one flag, where Minari may have set both or neither.
     inexact = (*converted, "terminations", "truncations")
-    return Origin(source, episode, checksums(steps), inexact)
+    as_stored = steps
+    if is_resized:  # No observations will match this checksum, so they count as changed.
+        as_stored = steps._replace(obs=None, next_obs=None)
+    return Origin(source, episode, checksums(as_stored), inexact)
 
 
 def _with_logged_totals(parts: Parts, save_notes: JsonObject, num_episodes: int) -> Parts:

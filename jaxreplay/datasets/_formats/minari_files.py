@@ -7,11 +7,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from jaxreplay._common.pytrees import PyTree
 from jaxreplay.datasets import _columns
-from jaxreplay.datasets._fields import Fields, nest
-from jaxreplay.datasets._files import arrow
+from jaxreplay.datasets._context import ReadContext
+from jaxreplay.datasets._fields import nest
+from jaxreplay.datasets._files import arrow, images
 from jaxreplay.datasets._files.hdf5 import Hdf5
 from jaxreplay.datasets._files.metadata import JsonObject
 from jaxreplay.datasets._formats import minari_details, minari_spaces
@@ -29,8 +31,11 @@ class MinariFiles:
         path: The file that Minari rewrites with any episode: the HDF5 file, or else metadata.json.
         file_format: "hdf5", "arrow" or "parquet".
         metadata: The contents of metadata.json.
-        fields: The parts of the observation that the user has picked.
+        context: It has the parts of the observation that the user has picked, and their size.
         size_limit: The data set's limit, before anything has counted against it.
+
+    Attributes:
+        has_resized: Whether any JPEG frames were read in another size than their own.
     """
 
     def __init__(
@@ -38,7 +43,7 @@ class MinariFiles:
         path: Path,
         file_format: str,
         metadata: JsonObject,
-        fields: Fields,
+        context: ReadContext,
         size_limit: SizeLimit,
     ) -> None:
         self.path = Path(os.path.abspath(path))
@@ -48,7 +53,9 @@ class MinariFiles:
             for column, key in SPACE_KEYS.items()
         }
         self._has_extras = bool(metadata.get(SAVE_NOTES_KEY, {}).get("extras"))
-        self._fields = fields
+        self._fields = context.fields
+        self._frames = context.frames
+        self.has_resized = False
         self._unused_size_limit = copy.copy(size_limit)
         self._size_and_mtime = _size_and_mtime(self.path)
 
@@ -127,11 +134,22 @@ class MinariFiles:
 
     def _restore_spaces(self, name: str, columns: Columns, size_limit: SizeLimit) -> Columns:
         """Returns the columns, with the observations and actions in the shapes of their spaces."""
+        decode_images = functools.partial(self._decode_images, size_limit)
         return columns | {
-            key: minari_spaces.restore(f"{name}/{key}", columns[key], shapes, size_limit)
+            key: minari_spaces.restore(f"{name}/{key}", columns[key], shapes, decode_images)
             for key, shapes in self._shapes.items()
             if key in columns
         }
+
+    def _decode_images(
+        self, size_limit: SizeLimit, name: str, files: np.ndarray, declared: tuple[int, ...] | None
+    ) -> np.ndarray:
+        """Returns the frames in a column of JPEG files, and raises unless they fit their space."""
+        frames = images.decode(name, files, self._frames, size_limit)
+        stored_shape, _ = images.read_header(name, files)
+        minari_spaces.require_declared_shape(name, stored_shape, declared)
+        self.has_resized |= frames.shape[1:3] != stored_shape[:2]
+        return frames
 
 
 def _size_and_mtime(path: Path) -> tuple[int, int] | None:

@@ -2,21 +2,22 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from jaxreplay._common.pytrees import PyTree
-from jaxreplay.datasets._files import images
 from jaxreplay.datasets._files.metadata import JsonObject
 from jaxreplay.datasets._saved_spaces import value_shape
-from jaxreplay.datasets._size_limit import SizeLimit
 
 T = TypeVar("T")
 
 # The shape of one value, or a dict or list of such. It is None where the data set does not say.
 Shapes = tuple[int, ...] | dict[str, "Shapes"] | list["Shapes"] | None
+
+# It takes a name, a column of JPEG files and the shape that its space has, and returns the frames.
+DecodeImages = Callable[[str, np.ndarray, tuple[int, ...] | None], np.ndarray]
 
 _JPEG_SIGNATURE = b"\xff\xd8\xff"
 
@@ -31,15 +32,15 @@ def parse_shapes(key: str, text: str | None) -> Shapes:
         raise ValueError(f"{key} in metadata.json is not a space as Minari writes it.") from error
 
 
-def restore(name: str, stored: PyTree, shapes: Shapes, size_limit: SizeLimit) -> PyTree:
+def restore(name: str, stored: PyTree, shapes: Shapes, decode_images: DecodeImages) -> PyTree:
     """Returns a column in the shapes of its space. A part that the space lacks stays as stored."""
     if isinstance(stored, np.ndarray):
         shape = shapes if isinstance(shapes, tuple) else None
-        return _restore_array(name, stored, shape, size_limit)
+        return _restore_array(name, stored, shape, decode_images)
 
     shapes_by_key = _children_by_key(shapes) if isinstance(shapes, dict | list) else {}
     children = {
-        key: restore(f"{name}/{key}", child, shapes_by_key.get(key), size_limit)
+        key: restore(f"{name}/{key}", child, shapes_by_key.get(key), decode_images)
         for key, child in _children_by_key(stored).items()
     }
     if isinstance(shapes, list) and children.keys() == shapes_by_key.keys():
@@ -47,6 +48,14 @@ def restore(name: str, stored: PyTree, shapes: Shapes, size_limit: SizeLimit) ->
     if isinstance(stored, tuple):
         return tuple(children.values())
     return children
+
+
+def require_declared_shape(
+    name: str, row_shape: tuple[int, ...], declared: tuple[int, ...] | None
+) -> None:
+    """Raises if a space declares rows of several axes, and the stored ones have another shape."""
+    if declared is not None and len(declared) > 1 and row_shape != declared:
+        raise ValueError(f"{name} has rows of shape {row_shape}, but its space has {declared}.")
 
 
 def _shapes_of(space: JsonObject) -> Shapes:
@@ -68,24 +77,23 @@ def _children_by_key(node: Mapping[str, T] | Sequence[T]) -> Mapping[str, T]:
 
 
 def _restore_array(
-    name: str, column: np.ndarray, shape: tuple[int, ...] | None, size_limit: SizeLimit
+    name: str, column: np.ndarray, shape: tuple[int, ...] | None, decode_images: DecodeImages
 ) -> np.ndarray:
     """Returns one array with its images decoded, or with its flattened rows in `shape`."""
     row_size = None if shape is None else math.prod(shape)
     # A vector that is as long as its space says is no image, whatever its first bytes are.
     if math.prod(column.shape[1:]) != row_size and _starts_with_jpeg(column):
-        column = images.decode(name, column, size_limit)
-    elif column.dtype == object and column.size and isinstance(column.flat[0], np.ndarray):
+        return decode_images(name, column, shape)
+    if column.dtype == object and column.size and isinstance(column.flat[0], np.ndarray):
         raise ValueError(f"{name} has rows of different shapes.")
-    elif column.ndim != 2:  # Its rows were not flattened.
+    if column.ndim != 2:  # Its rows were not flattened.
         return column
 
     if shape is None or column.shape[1:] == shape:
         return column
-    if column.ndim == 2 and column.shape[1] == row_size:
+    if column.shape[1] == row_size:
         return column.reshape(len(column), *shape)
-    if len(shape) > 1:
-        raise ValueError(f"{name} has rows of shape {column.shape[1:]}, but its space has {shape}.")
+    require_declared_shape(name, column.shape[1:], shape)
     return column
 
 

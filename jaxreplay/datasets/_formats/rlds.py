@@ -182,9 +182,9 @@ class _Decoder:
 
     def __init__(self, folder: Path, shards: _Shards, context: ReadContext) -> None:
         self.features = tfds.read_step_features(folder)
-        self._roles = separate_episodes.choose_roles(
-            list(self.features), _USUAL_NAMES, context.fields
-        )
+        texts = [name for name, feature in self.features.items() if feature.encoding == "text"]
+        others = [name for name in self.features if name not in texts]
+        self._roles = separate_episodes.choose_roles(others, _USUAL_NAMES, context.fields, texts)
         self._size_limit = SizeLimit(folder / shard for shard in shards)
         self._context = context
         self._row_shapes: dict[str, tuple[int, ...]] = {}  # Each feature's, in the first record.
@@ -196,7 +196,8 @@ class _Decoder:
         @functools.cache
         def read_column(name: str) -> np.ndarray:
             key = f"steps/{name}"
-            values = self.features[name].decode(key, example, rows, self._size_limit)
+            feature = self.features[name]
+            values = feature.decode(key, example, rows, self._context.frames, self._size_limit)
             _columns.require_rows(key, values.shape, rows)
             first_row_shape = self._row_shapes.setdefault(name, values.shape[1:])
             if values.shape[1:] != first_row_shape:

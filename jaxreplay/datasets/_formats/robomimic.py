@@ -47,7 +47,7 @@ def read(file: Hdf5, demos: list[str], context: ReadContext) -> Parts:
         def read_column(name: str) -> PyTree:
             return file[_require_path(file, f"{place}/{name}")]
 
-        logged = separate_episodes.read_rows(place, roles, read_column, rows)
+        logged = separate_episodes.read_rows(place, roles, read_column, rows, context.texts)
         logged.terminated[-1] = terminated_by_demo[demo]
         if has_next_obs:
             next_obs = {

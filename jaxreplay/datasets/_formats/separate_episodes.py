@@ -13,7 +13,9 @@ from jaxreplay.datasets._context import ReadContext
 from jaxreplay.datasets._episodes import Episodes, episodes_from_rows
 from jaxreplay.datasets._fields import REQUIRED_ROLES, Fields, Roles, nest
 from jaxreplay.datasets._formats.outcomes import Outcome
+from jaxreplay.datasets._frames import holds_images
 from jaxreplay.datasets._messages import format_names
+from jaxreplay.datasets._texts import TextTable
 
 ReadColumn = Callable[[str], np.ndarray]  # It reads one episode's column by its name.
 
@@ -21,12 +23,27 @@ _ROLES = ("obs", "action", "reward", "extras")
 
 
 def choose_roles(
-    present: Sequence[str], usual_names: Mapping[str, Sequence[str]], fields: Fields
+    present: Sequence[str],
+    usual_names: Mapping[str, Sequence[str]],
+    fields: Fields,
+    text_columns: Sequence[str] = (),
 ) -> Roles:
-    """Returns each role's columns: those that the user picked, or else the usual ones, or none."""
+    """Returns each role's columns: those that the user picked, or else the usual ones, or none.
+
+    Args:
+        text_columns: Further columns, which can only be picked as extras.
+    """
     fields.require_only(*_ROLES)
-    roles = {}
-    for role in _ROLES:
+    extras = fields.pick("extras", [*present, *text_columns])
+    for name in fields.names:
+        if name in text_columns and name not in extras:
+            raise ValueError(
+                f"{name} is text, which only the extras can hold. Pick it with "
+                f"fields={{'extras': [{name!r}]}} (--fields extras={name})."
+            )
+
+    roles = {"extras": extras}
+    for role in ("obs", "action", "reward"):
         if role in fields:
             roles[role] = fields.pick(role, present)
         elif role in fields.excluded:
@@ -46,14 +63,18 @@ def choose_roles(
     return roles
 
 
-def read_rows(place: str, roles: Roles, read_column: ReadColumn, rows: int) -> Step:
+def read_rows(
+    place: str, roles: Roles, read_column: ReadColumn, rows: int, texts: TextTable
+) -> Step:
     """Returns one episode's checked columns, with no next observations and truncated at its end."""
 
     def read_role(role: str) -> PyTree:
-        columns = {
-            name: _columns.as_arrays(f"{place}/{name}", read_column(name), rows)
-            for name in roles[role]
-        }
+        columns = {}
+        for name in roles[role]:
+            values = read_column(name)
+            if role == "extras":
+                values = texts.encode(values, name)
+            columns[name] = _columns.as_arrays(f"{place}/{name}", values, rows)
         return nest(role, columns) if columns else None
 
     reward = None
@@ -96,7 +117,7 @@ def read_episode(
             values[-1] = values[-2]
         return values
 
-    logged = read_rows(place, roles, read_with_finite_final_row, outcome.rows)
+    logged = read_rows(place, roles, read_with_finite_final_row, outcome.rows, context.texts)
     logged.terminated[list(outcome.early_terminations)] = True
     last_row_is_copy = _last_row_is_copy(logged)
     if not (outcome.has_final_row or last_row_is_copy):
@@ -147,11 +168,12 @@ def _last_row_is_copy(logged: Step) -> bool:
     """Returns whether the last row only repeats a rewarded row, whatever the flags say.
 
     Observations that are whole numbers, or that were at rest already, may recur without being
-    copied. So some float must have changed in the step before.
+    copied. So some float must have changed in the step before. Images do not count, since a video
+    keeps no exact copy, and not every pass decodes them.
     """
     if logged.reward is None or len(logged.reward) < 3 or not logged.reward[-1]:
         return False
-    obs = jax.tree.leaves(logged.obs)
+    obs = [leaf for leaf in jax.tree.leaves(logged.obs) if not holds_images(leaf)]
     was_moving = any(leaf.dtype.kind == "f" and (leaf[-2] != leaf[-3]).any() for leaf in obs)
     columns = [*obs, *jax.tree.leaves(logged.action), logged.reward]
     return was_moving and all((column[-1] == column[-2]).all() for column in columns)

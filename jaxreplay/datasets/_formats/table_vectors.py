@@ -48,6 +48,7 @@ class Vectors:
         self, file: ColumnFile, roles: Roles, context: ReadContext, *, is_flat: bool
     ) -> None:
         self._file = file
+        self._texts = context.texts
         self._roles = {role: roles[role] for role in _ROLES if role in roles}
         self._sorted: _Sorted | None = None
 
@@ -135,6 +136,8 @@ class Vectors:
     def _assemble(self, role: str, values: dict[str, PyTree], rows: int) -> PyTree:
         """Returns a role's checked columns as one array, or else as a dict."""
         names = self._roles[role]
+        if role == "extras":
+            values = self._texts.encode(values)
         columns = [_columns.as_arrays(name, values[name], rows) for name in names]
         if role in self._spread_roles and len(columns) > 1:
             return _columns.as_arrays(role, np.stack(columns, axis=1), rows)

@@ -16,7 +16,7 @@ _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
 def read_step_features(folder: Path) -> dict[str, Feature]:
-    """Returns the features of a step by name, less text and arrays that have no elements."""
+    """Returns the features of a step by name, less the arrays that have no elements."""
     description = metadata.read_json(folder, FEATURES_FILE)
     if "featuresDict" not in description:
         raise ValueError(
@@ -73,12 +73,16 @@ def _leaf_features(name: str, entry: JsonObject, depth: int) -> Iterator[tuple[s
         yield name, Feature((), np.dtype(np.int64), "none", depth)
     elif "image" in entry:
         yield name, Feature((), np.dtype(entry["image"].get("dtype", "uint8")), "image", depth)
-    elif tensor and re.fullmatch(r"bool|(u?int|float)\d+", tensor["dtype"]):
+    elif "text" in entry:
+        yield name, Feature((), np.dtype(object), "text", depth)
+    elif tensor and re.fullmatch(r"bool|string|(u?int|float)\d+", tensor["dtype"]):
         shape = tuple(map(int, tensor.get("shape", {}).get("dimensions", ())))
-        encoding = tensor.get("encoding") or "none"
-        if 0 not in shape:
+        if 0 in shape:
+            return
+        if tensor["dtype"] == "string":
+            yield name, Feature(shape, np.dtype(object), "text", depth)
+        else:
+            encoding = tensor.get("encoding") or "none"
             yield name, Feature(shape, np.dtype(tensor["dtype"]), encoding, depth)
     else:
-        is_text = "text" in entry or (tensor and tensor["dtype"] == "string")
-        if not is_text:
-            yield name, Feature((), np.dtype(object), "unknown", depth)
+        yield name, Feature((), np.dtype(object), "unknown", depth)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreplay.datasets._files import images, tfrecord
 from jaxreplay.datasets._files.tfrecord import Example
+from jaxreplay.datasets._frames import FrameOptions, row_shape
 from jaxreplay.datasets._size_limit import SizeLimit
 
 _Shape = tuple[int, ...]
@@ -20,11 +21,11 @@ _INFLATE_BYTES = 2**24  # So much is unpacked at a time, where only the size is 
 
 
 class Feature(NamedTuple):
-    """An array or an image in each step. Each such array or image is called an element."""
+    """An array, an image or a text in each step. Each such one is called an element."""
 
     shape: _Shape
     dtype: np.dtype
-    encoding: str  # This is "none", "bytes", "zlib", "image" or "unknown".
+    encoding: str  # This is "none", "bytes", "zlib", "image", "text" or "unknown".
     depth: int  # How many sequences it lies in, within a step. Each adds an axis.
 
     @property
@@ -36,7 +37,7 @@ class Feature(NamedTuple):
         """Returns a record's number of steps, or None if this feature alone does not tell it."""
         if self.depth:
             key = f"{key}/ragged_row_lengths_0"
-        if key not in example or self.encoding == "unknown":
+        if key not in example or self.encoding in ("text", "unknown"):
             return None
         length = len(tfrecord.feature_values(example[key]))
         if self.depth or self.encoding != "none":
@@ -45,18 +46,22 @@ class Feature(NamedTuple):
             return None
         return length // math.prod(self.shape)
 
-    def decode(self, key: str, example: Example, rows: int, size_limit: SizeLimit) -> np.ndarray:
+    def decode(
+        self, key: str, example: Example, rows: int, options: FrameOptions, size_limit: SizeLimit
+    ) -> np.ndarray:
         """Returns a record's values, with a leading axis of steps."""
         if self.encoding == "unknown":
             raise ValueError(f"{key} is neither numbers nor an image. Pick others with fields.")
         if not self.depth:
-            return self._decode_elements(key, "", example, rows, size_limit)
+            return self._decode_elements(key, "", example, rows, options, size_limit)
 
         axes = self._sequence_axes(key, example, rows)
         count = math.prod(axes)
         if not count:
             return np.zeros(axes, self.dtype)
-        elements = self._decode_elements(key, "/ragged_flat_values", example, count, size_limit)
+        elements = self._decode_elements(
+            key, "/ragged_flat_values", example, count, options, size_limit
+        )
         if len(elements) != count:
             raise ValueError(f"{key} has {len(elements)} elements, but its lengths say {count}.")
         return elements.reshape(*axes, *elements.shape[1:])
@@ -75,7 +80,13 @@ class Feature(NamedTuple):
         return axes
 
     def _decode_elements(
-        self, key: str, suffix: str, example: Example, count: int, size_limit: SizeLimit
+        self,
+        key: str,
+        suffix: str,
+        example: Example,
+        count: int,
+        options: FrameOptions,
+        size_limit: SizeLimit,
     ) -> np.ndarray:
         """Returns the elements one after another. There should be `count` of them."""
         if self.stores_shapes:
@@ -96,7 +107,9 @@ class Feature(NamedTuple):
         if isinstance(values, np.ndarray) or not values:
             raise _wrong_count_error(key, len(values))
         if self.encoding == "image":
-            return self._decode_images(key, values, size_limit)
+            return self._decode_images(key, values, options, size_limit)
+        if self.encoding == "text":
+            return _decode_texts(key, values, shape, count)
         return self._decode_bytes(key, values, shape, size_limit)
 
     def _decode_numbers(
@@ -112,12 +125,14 @@ class Feature(NamedTuple):
             raise _wrong_count_error(key, len(values))
         return values.astype(self.dtype).reshape(count, *shape)
 
-    def _decode_images(self, key: str, files: list[bytes], size_limit: SizeLimit) -> np.ndarray:
+    def _decode_images(
+        self, key: str, files: list[bytes], options: FrameOptions, size_limit: SizeLimit
+    ) -> np.ndarray:
         """Returns [elements, height, width, channels], from a file for each element."""
-        frames = images.decode(key, files, size_limit)
-        if self.dtype == np.float32:  # Its four bytes are stored as a PNG's four channels.
-            return frames.view("<f4")
-        return frames if frames.ndim == 4 else frames[..., None]
+        packs_floats = self.dtype == np.float32
+        frames = images.decode(key, files, options, size_limit, packs_floats=packs_floats)
+        has_channels = len(row_shape(frames)) == 3
+        return frames if has_channels else np.expand_dims(frames, 3)
 
     def _decode_bytes(
         self, key: str, values: list[bytes], shape: _Shape, size_limit: SizeLimit
@@ -158,6 +173,14 @@ def varying_shape_error(key: str) -> ValueError:
     return ValueError(
         f"{key} varies in shape, so no array can hold it. Pick the features to read with fields."
     )
+
+
+def _decode_texts(key: str, values: list[bytes], shape: _Shape, count: int) -> np.ndarray:
+    """Returns the elements as an array of objects, from one list of all their texts."""
+    shape = _with_known_sizes(shape, len(values) // count)
+    if len(values) != count * math.prod(shape):
+        raise ValueError(f"{key} has {len(values)} texts, unlike its steps.")
+    return np.array(values, object).reshape(count, *shape)
 
 
 def _wrong_count_error(key: str, count: int) -> ValueError:
