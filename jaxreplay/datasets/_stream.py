@@ -147,7 +147,7 @@ class Stream:
 
     @property
     def example(self) -> Step:
-        """The first step, from which to make a `Stateful`. It reads no further than its part."""
+        """The first step, from which to make a `Stateful`. Only the first episodes are read."""
         with contextlib.closing(self._read()) as parts:
             return next(part.example for part in parts if part.transitions)
 

@@ -13,7 +13,7 @@ from jaxreplay.datasets._files.metadata import JsonObject
 from jaxreplay.datasets._size_limit import SizeLimit
 
 INFO_FILE = "meta/info.json"
-TASK = "task"  # No file of rows has this column. Each row has the index of its text.
+TASK = "task"  # This is usually no column, and each row has only the index of its text.
 TASK_INDEX = "task_index"
 _PLACEHOLDER = r"\{(\w+)(?::(0?\d?d))?\}"  # It matches `{video_key}` and `{file_index:03d}`.
 _V3_FILE_KEYS = ("chunk_index", "file_index")
