@@ -263,6 +263,25 @@ def test_counts_statistics_and_a_holdout_decode_nothing(tmp_path, decoded, write
     assert len(decoded) >= summary["steps"]
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
+def test_grey_and_depth_images_of_rlds_are_counted_with_their_channel(tmp_path, decoded, dtype):
+    frames = np.ones((6, 32, 40, 1), dtype)
+    stored = frames.view(np.uint8) if dtype == "float32" else frames[..., 0]
+    stream = datasets.Stream(write_rlds(tmp_path, encoded(stored), dtype))
+    assert stream.summary()["fields"]["obs"] == f"{dtype}[32, 40, 1]"
+    assert stream.statistics()["obs"] is None
+    assert not decoded
+    assert stream.load().statistics()["obs"] is None
+
+
+def test_a_last_row_is_a_copy_or_not_alike_with_and_without_its_pixels(tmp_path):
+    rows = np.float32([0, 1, 2, 3, 4, 5, 5, 7, 8])
+    columns = dict.fromkeys(["observation.state", "action", "next.reward"], rows)
+    stream = datasets.Stream(lerobot.write(tmp_path, 3, codec="libx264", **columns))
+    assert stream.summary() == stream.load().summary()
+    assert stream.load().returns.tolist() == [3, 3 + 4 + 5, 15]
+
+
 @pytest.mark.parametrize("write", ENCODED)
 def test_an_example_decodes_only_the_first_episode(tmp_path, decoded, write):
     assert datasets.Stream(write(tmp_path)).example.reward.shape == ()

@@ -13,6 +13,7 @@ import pytest
 import rlds_files as rlds
 from helpers import bits
 
+import jaxreplay as jxr
 from jaxreplay import datasets
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
@@ -156,6 +157,20 @@ def test_copies_that_were_saved_apart_load_and_copy_together(folders, tmp_path):
     datasets.Stream(copies).save(tmp_path / "both")
     assert texts_of_steps(datasets.load(copies)) == EXPECTED
     assert texts_of_steps(datasets.load(tmp_path / "both")) == EXPECTED
+
+
+@pytest.mark.usefixtures("quick_compile")
+def test_a_rows_source_tells_which_list_of_a_mix_has_its_text(tmp_path):
+    lists = [["a", "b"], ["c", "a"]]
+    paths = [write_table(tmp_path / f"{i}.npz", tasks) for i, tasks in enumerate(lists)]
+    streams = [datasets.Stream(path, fields=TASK) for path in paths]
+    replay = jxr.Stateful(jxr.Mixed([jxr.uniform(2)] * 2), (streams[0].example,) * 2)
+    for source, stream in enumerate(streams):
+        stream.fill(replay, source=source)
+    batch = replay.sample(16)
+    columns = np.array([batch.source, batch.data.extras["task"], batch.data.obs], int)
+    for source, index, row in columns.T:
+        assert streams[source].texts["task"][index] == lists[source][row]
 
 
 def test_indices_without_a_text_are_not_saved(folders, tmp_path):

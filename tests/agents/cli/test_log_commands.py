@@ -36,6 +36,13 @@ def run(capsys, command, status=0):
     return capsys.readouterr()
 
 
+def test_convert_keeps_a_column_of_text(capsys):
+    run(capsys, f"convert log.csv out {FIELDS} extras=run")
+    with pytest.warns(RuntimeWarning, match="no rewards"):
+        assert datasets.load("out").texts == {"run": ["a", "b"]}
+    assert json.loads(run(capsys, "inspect out --json").out)["texts"] == {"run": 2}
+
+
 def test_convert_writes_what_inspect_describes_alike_and_minari_opens(capsys):
     out, err = run(capsys, f"convert log.csv out {FIELDS}")
     assert (out, err) == ("Wrote 2 episodes, 3 transitions to out\n", WARNING)
