@@ -125,7 +125,11 @@ def with_all_settings(
     record: Record | None, make_recipe: RecipeFactory, obs_shape: Shape, actions: Actions
 ) -> Record | None:
     """Returns the record with every setting of its run. The first release recorded none."""
-    if record is None or record.version == VERSION:
+    if record is None:
+        return None
+    if record.flags.get("--agent") == "bc":  # It predicted one action before it had a horizon.
+        record = record._replace(settings={"horizon": 1} | record.settings)
+    if record.version == VERSION:
         return record
     online = record.flags[COMMAND] == "train"
     convolved = _was_convolved_by_default(record, obs_shape, actions)

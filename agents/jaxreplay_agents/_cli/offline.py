@@ -7,6 +7,7 @@ import numpy as np
 
 import jaxreplay as jxr
 from jaxreplay.datasets import Episodes
+from jaxreplay_agents._base.aliases import PlainBuffer, ReplayState
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.observations import arrays_in, shape_of
 from jaxreplay_agents._base.trees import tree_index
@@ -18,10 +19,11 @@ from jaxreplay_agents._cli.outputs import default_name
 from jaxreplay_agents._cli.record import LOG_CHECKSUM, Record, fill_in_flags
 from jaxreplay_agents._cli.resume import find_resumed
 from jaxreplay_agents._cli.settings import Settings, parse, pixel_scales, settings_of, with_settings
+from jaxreplay_agents._learners.bc import horizon_of
 from jaxreplay_agents._learners.recipe import Recipe
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._training import evaluators
-from jaxreplay_agents._training.curve import Curve
+from jaxreplay_agents._training.curve import Curve, HeldOut
 from jaxreplay_agents._training.offline import OfflineTrainer
 
 
@@ -42,9 +44,11 @@ def offline(args: argparse.Namespace) -> int:
     make_recipe = AGENTS[args.agent].recipes["offline"]
     resumed = migration.with_all_settings(resumed, make_recipe, obs_shape, reading.actions)
     recipe = _adjusted(make_recipe(obs_shape, reading.actions), args, reading, resumed)
-    training, held_out = _hold_out(log, recipe.holdout)
+    horizon = horizon_of(recipe.agent)
+    training, validation = _hold_out(log, recipe.holdout)
+    held_out = None if validation is None else _all_rows(validation, horizon)
 
-    buffer = jxr.uniform(training.transitions)
+    buffer = _buffer_for(training, horizon)
     trainer = OfflineTrainer(recipe.agent, buffer, steps=recipe.steps, batch_size=recipe.batch_size)
     filled = training.fill(buffer)
     job = Job(
@@ -60,6 +64,8 @@ def offline(args: argparse.Namespace) -> int:
         facts={"command": "offline", "log": logs.facts(args.files, log), "agent": args.agent},
         resumed=resumed,
         limits=reading.limits,
+        # On a few demonstrations, the held-out loss has fallen before any later point.
+        measures_start=horizon > 1,
     )
     return fit(args, job)
 
@@ -89,8 +95,8 @@ def _adjusted(
     return with_settings(recipe, fitted | changes)
 
 
-def _hold_out(log: Episodes, fraction: float) -> tuple[Episodes, jxr.Step | None]:
-    """Returns the episodes to train on, and the steps to report a loss on, if there are any."""
+def _hold_out(log: Episodes, fraction: float) -> tuple[Episodes, Episodes | None]:
+    """Returns the episodes to train on, and those to report a loss on, if there are any."""
     if not fraction:
         return log, None
     episodes = np.count_nonzero(log.steps.terminated | log.steps.truncated)
@@ -102,4 +108,22 @@ def _hold_out(log: Episodes, fraction: float) -> tuple[Episodes, jxr.Step | None
         f"Held out from training, for the reported loss: {len(held_out):,} of {len(log):,} "
         "episodes. To train on all, pass --set holdout=0."
     )
-    return training, held_out.steps
+    return training, held_out
+
+
+def _buffer_for(log: Episodes, horizon: int) -> PlainBuffer:
+    """Returns a uniform buffer with room for the log, whose rows have `horizon` actions."""
+    if horizon == 1:
+        return jxr.uniform(log.transitions)
+    # Each episode's final observation takes a slot, and even a short log needs room for a chunk.
+    capacity = log.transitions + len(log) + horizon
+    return jxr.TrajectoryBuffer(capacity, view=jxr.Chunks(horizon))
+
+
+def _all_rows(log: Episodes, horizon: int) -> HeldOut:
+    """Returns a row for each of the log's steps, on the host, in the form that is trained on."""
+    if horizon == 1:
+        return log.steps
+    buffer = _buffer_for(log, horizon)
+    filled: ReplayState = log.fill(buffer)
+    return jax.device_get(buffer.contents(filled).trim().data)

@@ -10,6 +10,7 @@ from jaxreplay_agents._base.aliases import JsonObject
 from jaxreplay_agents._base.observations import shape_of
 from jaxreplay_agents._cli.job import Job
 from jaxreplay_agents._learners.agent import network_of
+from jaxreplay_agents._learners.bc import horizon_of
 from jaxreplay_agents._training.driver import Progress
 from jaxreplay_agents._training.evaluators import EPISODES
 from jaxreplay_agents._training.gymnasium_loop import GymnasiumTrainer
@@ -29,6 +30,7 @@ def final_policy(args: argparse.Namespace, job: Job, progress: Progress) -> Poli
         limits=job.limits,
         gymnasium=isinstance(job.trainer, GymnasiumTrainer),
         first_seed=args.seed,
+        horizon=horizon_of(job.trainer.agent),
     )
 
 

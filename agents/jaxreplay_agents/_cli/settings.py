@@ -11,7 +11,7 @@ from jaxreplay_agents._base.errors import InputError, suggest
 from jaxreplay_agents._base.integers import INT32_MAX
 from jaxreplay_agents._base.observations import Shape, array_shapes
 from jaxreplay_agents._learners.agent import Recurrent, network_of
-from jaxreplay_agents._learners.bc import BC
+from jaxreplay_agents._learners.bc import BC, LONGEST_HORIZON
 from jaxreplay_agents._learners.images import Convolutions
 from jaxreplay_agents._learners.networks import fields_of
 from jaxreplay_agents._learners.recipe import Recipe, replace_fields
@@ -34,6 +34,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "holdout": (0, 0.99),
     "temperature": (1e-9, math.inf),
     "n_step": (1, LONGEST_N_STEP),
+    "horizon": (1, LONGEST_HORIZON),
 }
 
 

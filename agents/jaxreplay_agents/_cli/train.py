@@ -96,7 +96,13 @@ def _policy_to_start_from(args: argparse.Namespace, resumed: Record | None) -> P
     """Returns the policy of `--init`. A run with a checkpoint no longer needs that file."""
     if not args.init or (resumed is not None and resumed.has_checkpoint):
         return None
-    return load_policy(args.init)
+    policy = load_policy(args.init)
+    if policy.horizon > 1:
+        raise InputError(
+            f"--init has a policy that predicts {policy.horizon} actions at once, but the agents "
+            "of train choose one. Start from a run of bc with horizon=1."
+        )
+    return policy
 
 
 def _recipe_factory(args: argparse.Namespace) -> RecipeFactory:

@@ -136,8 +136,8 @@ class ActorCritic:
 
     def _transitions(self, data: StepsOrTransitions) -> jxr.Transition:
         """Returns the batch as transitions, with its actions in unit form."""
-        action = bounds_of(self.network).to_unit(data.action)
-        return as_transitions(data, self.gamma)._replace(action=action)
+        transitions = as_transitions(data, self.gamma)
+        return transitions._replace(action=bounds_of(self.network).to_unit(data.action))
 
     def _unit_actions(self, params: Params, obs: Observation) -> Array:
         return jnp.asarray(self.network.apply(params, obs, unit=True))

@@ -30,16 +30,21 @@ class Feedforward(Protocol):
 
 
 @runtime_checkable
-class Recurrent(Protocol):
-    """An agent with a memory, which is zeros at an episode's start. `R2D2` documents it."""
-
-    def init(self, key: jax.Array, obs: Observation) -> AgentState: ...
+class ActsWithMemory(Protocol):
+    """What acts with a memory, which is zeros at an episode's start. `R2D2` documents it."""
 
     def initial_memory(self, count: int) -> jax.Array: ...
 
     def act(
         self, params: Params, obs: Observation, memory: jax.Array
     ) -> tuple[jax.Array, jax.Array]: ...
+
+
+@runtime_checkable
+class Recurrent(ActsWithMemory, Protocol):
+    """An agent that learns with a memory too. `R2D2` documents it."""
+
+    def init(self, key: jax.Array, obs: Observation) -> AgentState: ...
 
     def learn(
         self,
@@ -53,6 +58,7 @@ class Recurrent(Protocol):
 
 
 Agent = Feedforward | Recurrent
+Player = Feedforward | ActsWithMemory  # It acts in an environment, and need not learn.
 
 
 @runtime_checkable
@@ -81,7 +87,7 @@ class SupportsWarmStart(Protocol):
 class SupportsLosses(Protocol):
     """An agent that can score steps which it did not train on. `BC` documents the method."""
 
-    def losses(self, params: Params, data: jxr.Step) -> jax.Array: ...
+    def losses(self, params: Params, data: jxr.Step | jxr.Chunk) -> jax.Array: ...
 
 
 class _HasNetwork(Protocol):
@@ -93,16 +99,16 @@ def network_of(agent: Agent) -> nn.Module:
     return cast(_HasNetwork, agent).network
 
 
-def initial_memory(agent: Agent, count: int) -> jax.Array | None:
+def initial_memory(agent: Player, count: int) -> jax.Array | None:
     """Returns the memory at the start of `count` episodes, or None if the agent has none."""
-    return agent.initial_memory(count) if isinstance(agent, Recurrent) else None
+    return agent.initial_memory(count) if isinstance(agent, ActsWithMemory) else None
 
 
 def choose_actions(
-    agent: Agent, params: Params, obs: Observation, memory: Memory, key: jax.Array | None = None
+    agent: Player, params: Params, obs: Observation, memory: Memory, key: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns any agent's actions and next memory. Without a key, the actions are greedy."""
-    if isinstance(agent, Recurrent):
+    if isinstance(agent, ActsWithMemory):
         return agent.act(params, obs, cast(jax.Array, memory))
     if key is not None and isinstance(agent, SupportsSampling):
         return agent.sample_actions(params, key, obs), None

@@ -16,6 +16,10 @@ def as_transitions(data: StepsOrTransitions, gamma: ArrayLike) -> jxr.Transition
     """Returns a batch as transitions. A `Step` is discounted by `gamma` unless it terminated."""
     if isinstance(data, jxr.Transition):
         return data
+    if isinstance(data, jxr.Chunk):
+        raise ValueError(
+            "this agent learns from single actions. Only BC takes the view jxr.Chunks."
+        )
     discount = jnp.where(data.terminated, 0.0, gamma)
     return jxr.Transition(data.obs, data.action, data.reward, discount, data.next_obs, data.extras)
 

@@ -50,7 +50,7 @@ def _require_one_gamma(agent: Agent, buffer: ReplayBuffer) -> None:
         gammas["the agent"] = agent_gamma
     for number, source in enumerate(_sources(buffer), 1):
         view = view_of(source)
-        if isinstance(view, jxr.NStep | jxr.Hindsight):
+        if isinstance(view, jxr.NStep | jxr.Hindsight | jxr.Chunks):
             name = f"view {number}" if isinstance(buffer, jxr.Mixed) else "the buffer's view"
             gammas[name] = view.gamma
 

@@ -20,6 +20,8 @@ from jaxreplay_agents._training.run import Metrics, Run
 
 # Each figure has a name, and a value for each seed. NaN means that it was not measured.
 Figures = dict[str, np.ndarray]
+# A row for each step that is not trained on.
+HeldOut = jxr.Step | jxr.Chunk
 
 _ROWS_AT_ONCE = 256
 _MOST_HELD_OUT_ROWS = 16_384
@@ -61,7 +63,7 @@ class Curve(NamedTuple):
     points: int = 20
     evaluator: Evaluator | None = None  # Without one, no point has a `greedy_return`.
     episodes: int = 20  # So many are played for each point.
-    held_out: jxr.Step | None = None  # The agent's `losses` on these are the `holdout_loss`.
+    held_out: HeldOut | None = None  # The agent's `losses` on these are the `holdout_loss`.
 
     def scores(self, agent: Agent, params: Params, sums: Metrics) -> Figures:
         """Returns a point's scores, given the `Metrics` summed since the last point."""
@@ -133,9 +135,9 @@ def _measure(
     return agent.measure(state, key, batch.data, batch.valid.astype(jnp.float32))
 
 
-def _mean_loss(agent: SupportsLosses, params: Params, steps: jxr.Step) -> np.ndarray:
+def _mean_loss(agent: SupportsLosses, params: Params, steps: HeldOut) -> np.ndarray:
     """Returns each seed's mean loss over the steps, or over evenly spaced ones if they are many."""
-    total = len(steps.reward)
+    total = len(steps.action)
     rows = np.linspace(0, total - 1, min(total, _MOST_HELD_OUT_ROWS)).round().astype(int)
     size = min(len(rows), _ROWS_AT_ONCE)
     losses = []
@@ -147,5 +149,5 @@ def _mean_loss(agent: SupportsLosses, params: Params, steps: jxr.Step) -> np.nda
 
 
 @jax.jit
-def _losses(agent: SupportsLosses, params: Params, steps: jxr.Step) -> jax.Array:
+def _losses(agent: SupportsLosses, params: Params, steps: HeldOut) -> jax.Array:
     return jax.vmap(agent.losses, in_axes=(0, None))(params, steps)

@@ -20,7 +20,8 @@ from jaxreplay_agents._envs import gym, spaces
 from jaxreplay_agents._envs.catalog import is_in_jax, make_env
 from jaxreplay_agents._envs.episodes import evaluate
 from jaxreplay_agents._envs.interface import Environment, actions_of, example_step
-from jaxreplay_agents._learners.agent import Agent, choose_actions, initial_memory
+from jaxreplay_agents._learners.agent import Agent, Player, choose_actions, initial_memory
+from jaxreplay_agents._learners.chunk_player import player_of
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -44,7 +45,7 @@ class Evaluator(NamedTuple):
         obs: The shapes and dtypes of one observation.
         obs_limits: The largest size of each of its fields, or infinity.
         actions: The action space.
-        play: Returns each episode's return, from `(agent, params, episodes, final)`.
+        play: Returns each episode's return, from `(player, params, episodes, final)`.
         time_limit: The most steps of an episode, if that is known.
     """
 
@@ -52,7 +53,7 @@ class Evaluator(NamedTuple):
     obs: ObservationSpec
     obs_limits: list[float]
     actions: Actions
-    play: Callable[[Agent, Params, int, bool], ArrayLike]
+    play: Callable[[Player, Params, int, bool], ArrayLike]
     time_limit: int | None = None
 
     @property
@@ -64,9 +65,10 @@ class Evaluator(NamedTuple):
     ) -> np.ndarray:
         """Returns each seed's mean return. The `final` episodes differ from those of a curve."""
         params = jax.tree.map(np.asarray, params)
+        player = player_of(agent)
         # Each seed plays alone, so that its result does not depend on how many others there are.
         seeds = range(count_rows(params))
-        returns = [self.play(agent, tree_index(params, seed), episodes, final) for seed in seeds]
+        returns = [self.play(player, tree_index(params, seed), episodes, final) for seed in seeds]
         return np.array(returns, np.float64).mean(axis=1)
 
 
@@ -95,7 +97,7 @@ def _in_jax(name: str) -> Evaluator:
 
 @typed_jit("env", "episodes")
 def _play_compiled(
-    env: Environment, agent: Agent, params: Params, episodes: int, final: bool
+    env: Environment, agent: Player, params: Params, episodes: int, final: bool
 ) -> jax.Array:
     key = jax.random.key(jnp.where(final, _FINAL_SEED, _CURVE_SEED))
     act = functools.partial(agent.act, params)
@@ -117,7 +119,7 @@ def _in_gymnasium(name: str, *, frames: int | None) -> Evaluator:
 def _play_gymnasium(
     open_env: Callable[[], "Env"],
     example: ObservationSpec,
-    agent: Agent,
+    agent: Player,
     params: Params,
     episodes: int,
     final: bool,
@@ -138,7 +140,7 @@ def _play_gymnasium(
 def _play_round(
     envs: Sequence["Env"],
     example: ObservationSpec,
-    agent: Agent,
+    agent: Player,
     params: Params,
     first_seed: int,
     count: int,

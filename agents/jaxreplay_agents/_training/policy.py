@@ -32,13 +32,15 @@ from jaxreplay_agents._base.trees import count_rows, tree_index
 from jaxreplay_agents._envs.catalog import name_of
 from jaxreplay_agents._learners.agent import (
     Agent,
+    Player,
     Recurrent,
     choose_actions,
     initial_memory,
     network_of,
 )
+from jaxreplay_agents._learners.bc import BC, horizon_of
+from jaxreplay_agents._learners.chunk_player import player_of
 from jaxreplay_agents._learners.networks import NetworkSpec
-from jaxreplay_agents._learners.recipe import AgentSpec
 from jaxreplay_agents._learners.registry import AGENTS, agent_name
 from jaxreplay_agents._training.driver import Trainer
 from jaxreplay_agents._training.gymnasium_loop import GymnasiumTrainer
@@ -49,7 +51,8 @@ from jaxreplay_agents._training.run import Run
 
 POLICY_FILE = "policy.npz"
 POLICY_FORMAT = "jaxreplay-policy"
-_VERSION = 4
+_VERSION = 5
+_VERSION_WITHOUT_CHUNKS = 4  # Such a policy keeps this format, so that earlier releases read it.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +69,7 @@ class Policy:
         limits: The `(low, high)` of a robot's commands, for which the actions -1 and 1 stand.
         gymnasium: Whether it trained online in Gymnasium, rather than in an environment of JAX.
         first_seed: The seed of the first policy. The others count up from it.
+        horizon: How many actions it predicts from one observation, as in `BC`.
     """
 
     env_name: str | None
@@ -78,6 +82,7 @@ class Policy:
     limits: Limits | None = None
     gymnasium: bool = False
     first_seed: int = 0
+    horizon: int = 1
 
     @classmethod
     def from_run(
@@ -113,6 +118,7 @@ class Policy:
             offline=isinstance(trainer, OfflineTrainer),
             limits=None if limits is None else dataclasses.astuple(Bounds.of(*limits)),
             gymnasium=isinstance(trainer, GymnasiumTrainer),
+            horizon=horizon_of(trainer.agent),
         )
 
     @property
@@ -126,7 +132,8 @@ class Policy:
     def act(self, obs: Observation, *, seed: int | None = None) -> jax.Array:
         """Returns a seed's action for one observation, or for a batch.
 
-        By default it is the first seed's. It can be traced.
+        By default it is the first seed's. With a `horizon`, it is the first action of `chunk`. It
+        can be traced.
         """
         if isinstance(agent_of(self), Recurrent):
             raise ValueError("this policy has a memory. Call: action, memory = step(obs, memory).")
@@ -136,24 +143,45 @@ class Policy:
     def step(
         self, obs: Observation, memory: Memory = None, *, seed: int | None = None
     ) -> tuple[jax.Array, jax.Array | None]:
-        """Returns what `act` does, and the memory for the next step.
+        """Returns the action at this point of an episode, and the memory for the next step.
 
-        Pass None as the memory at the start of an episode. Only a recurrent policy has a memory.
-        For the others, it stays None.
+        Pass None as the memory at the start of an episode. A recurrent policy has a memory. So has
+        one with a `horizon`, which plays each chunk to its end before it reads `obs` again. For the
+        others, this is `act`, and the memory stays None.
         """
+        obs, is_single = self._checked_obs(obs)
+        player = player_of(agent_of(self))
+        return _act(player, self.params, self._seed_index(seed), obs, memory, is_single)
+
+    def chunk(self, obs: Observation, *, seed: int | None = None) -> jax.Array:
+        """Returns the next actions of a `BC`: `[horizon, ...]`, or `[batch, horizon, ...]`.
+
+        It can be traced.
+        """
+        agent = agent_of(self)
+        if not isinstance(agent, BC):
+            raise ValueError(f"only bc predicts chunks, and this policy is of {self.agent_name}.")
+        obs, is_single = self._checked_obs(obs)
+        return _chunk(agent, self.params, self._seed_index(seed), obs, is_single)
+
+    def _checked_obs(self, obs: Observation) -> tuple[Observation, bool]:
+        """Returns the observation as arrays, and whether it lacks a batch axis."""
         obs = jax.tree.map(jnp.asarray, obs, is_leaf=lambda part: not isinstance(part, dict))
         if self.obs_shape not in (shape_of(obs), shape_of(obs, skip=1)):
             raise ValueError(
                 f"obs has shape {shape_of(obs)}, but this policy takes {self.obs_shape}, "
                 f"alone or with one leading batch axis."
             )
+        return obs, shape_of(obs) == self.obs_shape
+
+    def _seed_index(self, seed: int | None) -> int:
+        """Returns the place of a seed along the parameters' leading axis."""
         seed = self.first_seed if seed is None else seed
         if seed not in self.seeds:
             raise ValueError(
                 f"seed is {seed}, but the seeds are {self.seeds[0]} to {self.seeds[-1]}."
             )
-        is_single = shape_of(obs) == self.obs_shape
-        return _act(agent_of(self), self.params, seed - self.first_seed, obs, memory, is_single)
+        return seed - self.first_seed
 
     def command(self, obs: ArrayLike, *, seed: int | None = None) -> jax.Array:
         """Returns the action in the robot's own units, and within its `limits`.
@@ -176,7 +204,7 @@ class Policy:
         header = _header_of(self)
         arrays = traverse_util.flatten_dict(jax.device_get(self.params), sep="/")
         try:
-            _to_policy(header, arrays)
+            _to_policy(migrated_header(header), arrays)
         except MISMATCH_ERRORS as error:
             raise ValueError(
                 f"this policy would not load again: {error} Policy.from_run(trainer, run) makes "
@@ -203,7 +231,16 @@ def _obs_shape(trainer: Trainer, run: Run) -> Shape:
 
 def agent_of(policy: Policy) -> Agent:
     """Returns an agent that plays the policy's network."""
-    return AGENTS[policy.agent_name].from_network(policy.network)
+    return _agent(policy.agent_name, policy.network, policy.horizon)
+
+
+def _agent(name: str, network: nn.Module, horizon: int) -> Agent:
+    agent = AGENTS[name].from_network(network)
+    if isinstance(agent, BC):
+        return dataclasses.replace(agent, horizon=horizon)
+    if horizon != 1:
+        raise ValueError(f"its horizon is {horizon}, but {name} predicts one action.")
+    return agent
 
 
 def network_spec(policy: Policy) -> NetworkSpec:
@@ -219,7 +256,12 @@ def network_spec(policy: Policy) -> NetworkSpec:
 
 @typed_jit("is_single")
 def _act(
-    agent: Agent, params: Params, seed_index: int, obs: Observation, memory: Memory, is_single: bool
+    agent: Player,
+    params: Params,
+    seed_index: int,
+    obs: Observation,
+    memory: Memory,
+    is_single: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns one seed's greedy action and next memory, for a single observation or a batch."""
     if is_single:
@@ -228,6 +270,17 @@ def _act(
         memory = initial_memory(agent, count_rows(obs))
     chosen = choose_actions(agent, tree_index(params, seed_index), obs, memory)
     return tree_index(chosen, 0) if is_single else chosen
+
+
+@typed_jit("is_single")
+def _chunk(
+    agent: BC, params: Params, seed_index: int, obs: Observation, is_single: bool
+) -> jax.Array:
+    """Returns one seed's chunk, for a single observation or a batch."""
+    if is_single:
+        obs = jax.tree.map(lambda row: row[None], obs)
+    chunks = agent.chunk(tree_index(params, seed_index), obs)
+    return chunks[0] if is_single else chunks
 
 
 def load_policy(path: PathLike) -> Policy:
@@ -256,7 +309,7 @@ def _header_of(policy: Policy) -> JsonObject:
     """Returns the header of a policy's file, as it will be read again."""
     header = {
         "format": POLICY_FORMAT,
-        "version": _VERSION,
+        "version": _VERSION_WITHOUT_CHUNKS,
         "agent": policy.agent_name,
         "offline": policy.offline,
         "env": policy.env_name,
@@ -266,6 +319,8 @@ def _header_of(policy: Policy) -> JsonObject:
         "first_seed": policy.first_seed,
         "network": {name: getattr(policy.network, name) for name in network_spec(policy).fields},
     }
+    if policy.horizon != 1:
+        header |= {"version": _VERSION, "horizon": policy.horizon}
     if policy.limits is not None:
         header["limits"] = dataclasses.asdict(Bounds.of(*policy.limits))
     # Sizes often come as NumPy's integers, as those of Gymnasium's spaces do.
@@ -277,9 +332,9 @@ def _to_policy(header: JsonObject, arrays: dict[str, np.ndarray]) -> Policy:
     obs_shape: Shape = map_shapes(tuple, header["obs_shape"])
     if header["agent"] not in AGENTS:
         raise ValueError(f"its agent is {header['agent']!r}, and none of {', '.join(AGENTS)}.")
-    spec = AGENTS[header["agent"]]
-    network = _to_network(spec.networks, header["network"])
-    _check_shapes(arrays, spec, network, obs_shape, header["seeds"])
+    network = _to_network(AGENTS[header["agent"]].networks, header["network"])
+    agent = _agent(header["agent"], network, header["horizon"])
+    _check_shapes(arrays, agent, header["agent"], obs_shape, header["seeds"])
 
     params = {name: jnp.asarray(array, jnp.float32) for name, array in arrays.items()}
     limits = None
@@ -295,15 +350,16 @@ def _to_policy(header: JsonObject, arrays: dict[str, np.ndarray]) -> Policy:
         limits=limits,
         gymnasium=bool(header["gymnasium"]),
         first_seed=int(header["first_seed"]),
+        horizon=horizon_of(agent),
     )
 
 
 def _check_shapes(
-    arrays: dict[str, np.ndarray], spec: AgentSpec, network: nn.Module, obs_shape: Shape, seeds: int
+    arrays: dict[str, np.ndarray], agent: Agent, agent_name: str, obs_shape: Shape, seeds: int
 ) -> None:
-    """Raises unless the arrays are the parameters of so many seeds of this agent and network."""
+    """Raises unless the arrays are the parameters of so many seeds of this agent."""
     obs = map_shapes(lambda shape: jax.ShapeDtypeStruct((1, *shape), jnp.float32), obs_shape)
-    state = jax.eval_shape(spec.from_network(network).init, jax.random.key(0), obs)
+    state = jax.eval_shape(agent.init, jax.random.key(0), obs)
     params = traverse_util.flatten_dict(state.params, sep="/")
     wanted = {name: (seeds, *param.shape) for name, param in params.items()}
     found = {name: np.shape(array) for name, array in arrays.items()}
@@ -312,7 +368,7 @@ def _check_shapes(
     for name in sorted(wanted | found):
         if wanted.get(name) != found.get(name):
             raise ValueError(
-                f"its {name} has shape {found.get(name)}, but for {spec.name} and with a leading "
+                f"its {name} has shape {found.get(name)}, but for {agent_name} and with a leading "
                 f"axis of seeds it needs {wanted.get(name)}."
             )
 

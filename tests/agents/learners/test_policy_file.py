@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxreplay_agents import Policy, QNetwork, load_policy
+from jaxreplay_agents import BC, Actor, Policy, QNetwork, load_policy
 
 # Written by the code of its day, and never to be regenerated. Seed 0 pushes right where
 # obs @ [0.1, 0.5, 10, 2] > 0, which balances the pole, and seed 1 does the opposite.
@@ -21,6 +21,8 @@ FORMAT_2 = Path(__file__).parents[1] / "formats" / "policy_format_2.npz"
 FORMAT_3 = Path(__file__).parents[1] / "formats" / "policy_format_3.npz"
 # The same: seeds 3 and 4 of an actor on two images and a vector, with random weights.
 FORMAT_4 = Path(__file__).parents[1] / "formats" / "policy_format_4.npz"
+# The same: BC with a horizon of 3. Its chunk is 1, 1, 0 where obs[0] > 0, and else 0, 0, 1.
+FORMAT_5 = Path(__file__).parents[1] / "formats" / "policy_format_5.npz"
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -85,6 +87,42 @@ def test_a_file_of_format_4_still_opens_and_sees_images_as_the_manual_says():
     np.testing.assert_allclose(load_policy(FORMAT_4).act(obs, seed=4), expected, atol=1e-5)
 
 
+def test_a_file_of_format_5_still_opens_and_gives_chunks():
+    policy = load_policy(FORMAT_5)
+    obs = np.float32([[1, 0, 0, 0], [-1, 0, 0, 0]])
+    assert policy.horizon == 3
+    assert policy.chunk(obs).tolist() == [[1, 1, 0], [0, 0, 1]]
+    assert policy.chunk(obs[1]).tolist() == [0, 0, 1]
+    assert policy.act(obs).tolist() == [1, 0]
+
+
+def test_step_plays_a_chunk_of_vectors_to_its_end_before_it_looks_again():
+    agent = BC(Actor([0, -1], [10, 1], hidden=()), horizon=3)
+    obs = np.random.default_rng(0).normal(size=(7, 2, 4))  # [time, environment, feature]
+    params = agent.init(jax.random.key(0), obs[:, 0]).params
+    params = jax.tree.map(lambda leaf: leaf[None], params)
+    policy = Policy(None, (4,), agent.network, params, agent_name="bc", horizon=3)
+    memory = None
+    for time in range(7):
+        actions, memory = policy.step(obs[time], memory)
+        expected = policy.chunk(obs[time - time % 3])[:, time % 3]
+        np.testing.assert_allclose(actions, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("source", "version"), [(FORMAT_4, 4), (FORMAT_5, 5)])
+def test_only_a_policy_with_chunks_is_saved_in_format_5(tmp_path, source, version):
+    load_policy(source).save(tmp_path)
+    with np.load(tmp_path / "policy.npz") as saved, np.load(source) as original:
+        header = json.loads(str(saved["header"]))
+        assert header == json.loads(str(original["header"]))
+    assert header["version"] == version
+
+
+def test_only_a_policy_of_bc_gives_chunks():
+    with pytest.raises(ValueError, match="only bc predicts chunks"):
+        load_policy(FORMAT_1).chunk(np.zeros(4))
+
+
 def test_a_convolutional_policy_comes_back_exactly(tmp_path):
     network = QNetwork(3, hidden=(5,), channels=(2,))
     specs = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 4, 4, 2)))
@@ -133,7 +171,10 @@ def test_a_failed_save_leaves_the_old_policy_and_no_temporary_file(tmp_path, mon
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ({"version": 5}, "format 5.*Upgrade"),
+        ({"version": 6}, "format 6.*Upgrade"),
+        ({"horizon": 2}, "do not match its header"),
+        ({"agent": "bc", "horizon": 2}, "do not match its header"),
+        ({"agent": "bc", "horizon": 10**12}, "do not match its header"),
         ({"agent": "ppo"}, "'ppo'.*Upgrade"),
         ({"agent": "iql"}, "do not match its header"),
         ({"format": "other"}, "not a jaxreplay policy"),
