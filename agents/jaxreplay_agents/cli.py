@@ -253,3 +253,16 @@ def _add_log_flags(parser: argparse.ArgumentParser) -> None:
         metavar="[ROLE=]NAME",
         help="the observation's columns in the log, or another role's, as in action=force",
     )
+    add(
+        "--keep-last-row",
+        action="store_true",
+        default=None,
+        help="keep a truncated episode's last action, for imitation; only bc trains with it",
+    )
+    add(
+        "--image-size",
+        nargs=2,
+        type=_count,
+        metavar=("HEIGHT", "WIDTH"),
+        help="resize frames as they are decoded (default: as logged)",
+    )

@@ -87,6 +87,8 @@ def _record_of(args: argparse.Namespace, job: Job) -> Record:
         "--seeds": args.seeds,
         "--low": args.low,
         "--high": args.high,
+        "--keep-last-row": args.keep_last_row,
+        "--image-size": args.image_size,
         **job.flags,
     }
     if job.resumed is not None:

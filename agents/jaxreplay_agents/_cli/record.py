@@ -33,6 +33,8 @@ _DEFAULTS: JsonObject = {
     "tensorboard": False,
     **dict.fromkeys(("env", "agent", "init", "files", "offline_data"), None),
     **dict.fromkeys(("time_limit", "done", "split", "fields", "low", "high"), None),
+    "keep_last_row": False,
+    "image_size": None,
 }
 _PATHS = ("files", "offline_data")
 

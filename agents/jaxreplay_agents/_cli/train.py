@@ -47,6 +47,7 @@ def train(args: argparse.Namespace) -> int:
     mesh = trainers.make_mesh(args.devices)  # This comes first, since loading a policy starts JAX.
     policy = _policy_to_start_from(args, resumed)
     env = choose_env_and_agent(args, resumed, policy)
+    training_log.check_keep_last_row(args, args.agent)
     obs = env.evaluator.obs
     actions = env.evaluator.actions
 

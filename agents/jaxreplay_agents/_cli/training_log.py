@@ -1,5 +1,7 @@
 """The log that a run trains on: it is read, checked, and described to the user."""
 
+import argparse
+
 from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.actions import Bounds
 from jaxreplay_agents._base.errors import InputError
@@ -7,7 +9,6 @@ from jaxreplay_agents._cli import logs, migration, sources, units
 from jaxreplay_agents._cli.logs import LogRequest, Reading
 from jaxreplay_agents._cli.record import LOG_CHECKSUM, Record
 from jaxreplay_agents._learners.registry import AGENTS
-from jaxreplay_agents._training.evaluators import Evaluator
 
 
 def load(request: LogRequest, resumed: Record | None) -> Reading:
@@ -17,16 +18,28 @@ def load(request: LogRequest, resumed: Record | None) -> Reading:
     is_new = recorded_checksum is None
     if is_new:
         _check_limit_flags(request)
+    if request.agent is not None:  # Reading may take long, so this refuses first if it can.
+        check_keep_last_row(request.args, request.agent)
     with sources.reporting():
         reading = logs.read(request, env_limit=env.time_limit if env else None)
         if recorded_checksum is not None:
             reading = migration.reading_with_checksum(recorded_checksum, request, reading)
+    check_keep_last_row(request.args, reading.agent)
     if AGENTS[reading.agent].needs_rewards:
         _refuse_dropped_rewards(reading.log, reading.agent)
     if is_new and env is not None:
         units.refuse_other_units(reading.log, env)
-    _describe(reading, env)
+    _describe(reading, request)
     return reading
+
+
+def check_keep_last_row(args: argparse.Namespace, agent: str) -> None:
+    """Raises if `--keep-last-row` is given to an agent that learns from what follows an action."""
+    if args.keep_last_row and AGENTS[agent].needs_rewards:
+        raise InputError(
+            f"--keep-last-row makes up a next observation, which {agent} would learn from. Drop "
+            f"it, or use offline --agent {' or '.join(logs.imitators())}."
+        )
 
 
 def _check_limit_flags(request: LogRequest) -> None:
@@ -54,7 +67,8 @@ def _refuse_dropped_rewards(log: Episodes, agent: str) -> None:
         )
 
 
-def _describe(reading: Reading, env: Evaluator | None) -> None:
+def _describe(reading: Reading, request: LogRequest) -> None:
+    env = request.env
     log = reading.log
     returns = f"mean return {log.mean_return:.1f}" if log.has_rewards else "no rewards"
     print(
@@ -66,6 +80,9 @@ def _describe(reading: Reading, env: Evaluator | None) -> None:
     unusable = log.rows - log.transitions
     if unusable:
         print(f"Rows that give no transition, such as a truncated episode's last: {unusable:,}.")
+        takes_flag = reading.agent in logs.imitators() and not sources.is_robot_log(request.files)
+        if takes_flag and not request.args.keep_last_row:
+            print("To imitate the action that such a last row may hold, pass --keep-last-row.")
 
     if env is None:
         actions = reading.actions if reading.limits is None else Bounds.of(*reading.limits)
