@@ -91,8 +91,8 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         "fields": _fields(args),
         "done": args.done,
         "split": args.split,
-        "keep_last_row": bool(getattr(args, "keep_last_row", False)),
-        "image_size": getattr(args, "image_size", None),
+        "keep_last_row": bool(args.keep_last_row),
+        "image_size": args.image_size,
     }
 
 

@@ -57,6 +57,25 @@ def test_convert_writes_what_inspect_describes_alike_and_minari_opens(capsys):
     assert "has_rewards             no\n" in run(capsys, "inspect out").out
 
 
+def test_inspect_and_convert_keep_last_rows_and_resize_images_on_request(capsys):
+    frames = np.zeros((4, 24, 32, 3), np.uint8)
+    np.savez("log.npz", obs=frames, action=[0, 1, 0, 1], reward=[1] * 4, timeouts=[0, 1, 0, 1])
+    flags = "--keep-last-row --image-size 12 16"
+    facts = json.loads(run(capsys, f"inspect log.npz --json {flags}").out)
+    assert (facts["transitions"], facts["fields"]["obs"]) == (4, "uint8[12, 16, 3]")
+    run(capsys, f"convert log.npz copy {flags}")
+    assert datasets.load("copy").summary() == facts
+
+
+@pytest.mark.slow
+def test_a_resumed_run_reads_its_log_with_the_flags_that_it_began_with(capsys):
+    frames = np.zeros((4, 24, 32, 3), np.uint8)
+    np.savez("log.npz", obs=frames, action=[0, 1, 0, 1], reward=[1] * 4, timeouts=[0, 1, 0, 1])
+    run(capsys, "offline log.npz --agent bc --steps 1 --out out --keep-last-row --image-size 12 16")
+    assert "4 transitions" in run(capsys, "offline --resume --out out --steps 2").out
+    assert load_policy("out").act(np.zeros((12, 16, 3), np.uint8)).shape == ()
+
+
 def test_convert_writes_a_robot_s_commands_in_its_own_units(capsys):
     run(capsys, "convert robot.yml out")
     steps = robot.load("robot.yml").steps._replace(action=np.float32([[0.75, -0.5]] * 4))
