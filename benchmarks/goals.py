@@ -1,13 +1,15 @@
 """Times the manual's recipe for OGBench's sampler against the same sampler in NumPy."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from race import Result, alternate, show
+from race import Result, alternate, compiled_loop, job_of, show
 
 import jaxreplay as jxr
 
@@ -16,7 +18,14 @@ STEPS = 1_000_000
 OBS_SIZE = 29  # The sizes are those of OGBench's antmaze.
 ACTION_SIZE = 8
 DRAWN = 1024
-CALLS = 20  # In each turn.
+BATCHES = 20  # In each turn.
+
+
+class Keys(NamedTuple):
+    """The keys of one turn."""
+
+    stacked: jax.Array
+    apart: list[jax.Array]
 
 
 def recipe() -> Callable[..., Any]:
@@ -46,33 +55,23 @@ class NumPySampler:
             np.maximum(row[:, None] + np.arange(1 - self.history, 1), first[:, None])
         ]
 
-    def goal_rows(
-        self,
-        row: np.ndarray,
-        last: np.ndarray,
-        p_current: float,
-        p_future: float,
-        discount: float | None,
-    ) -> np.ndarray:
-        n = len(row)
-        if discount is None:
-            left = last - row
-            ahead = np.round(left - self.rng.random(n) * (left - 1)).astype(int)
-        else:
-            ahead = self.rng.geometric(1 - discount, n)
-        kind = self.rng.random(n)
-        own = np.where(kind < p_current, row, np.minimum(row + ahead, last))
-        return np.where(kind < p_current + p_future, own, self.rng.integers(STEPS, size=n))
-
     def sample(self, n: int) -> Any:
         row = self.rng.integers(STEPS, size=n)
         last = self.lasts[np.searchsorted(self.lasts, row)]
-        value = self.goal_rows(row, last, 0.2, 0.5, discount=0.99)
-        actor = self.goal_rows(row, last, 0.0, 1.0, discount=None)
+
+        def goal(offset: np.ndarray, p_current: float, p_other: float) -> np.ndarray:
+            kind = self.rng.random(n)
+            own = np.where(kind < p_current, row, np.minimum(row + offset, last))
+            other = self.rng.integers(STEPS, size=n) if p_other else own
+            return np.where(kind < 1 - p_other, own, other)
+
+        left = last - row
+        value = goal(self.rng.geometric(1 - 0.99, n), 0.2, 0.3)
+        actor = goal(np.round(left - self.rng.random(n) * (left - 1)).astype(int), 0.0, 0.0)
         subgoal = np.minimum(row + 25, last)
         next_obs = self.obs_at(np.minimum(row + 1, last))
         data = self.obs_at(row), self.steps.action[row], self.steps.reward[row], next_obs
-        return data, [self.obs_at(goal) for goal in (value, actor, subgoal)], value == row
+        return data, [self.obs_at(rows) for rows in (value, actor, subgoal)], value == row
 
 
 def logged_steps(lengths: np.ndarray) -> jxr.Step:
@@ -84,39 +83,53 @@ def logged_steps(lengths: np.ndarray) -> jxr.Step:
     return jxr.Step(obs[:-1], action, reward, obs[1:], np.zeros(STEPS, bool), truncated)
 
 
-def compare(case: str, steps: jxr.Step, history: int, limit: float | None) -> Result:
-    buffer = jxr.TrajectoryBuffer(
-        STEPS + int(steps.truncated.sum()), view=jxr.NStep(history=history)
-    )
+def times(steps: jxr.Step, history: int) -> dict[str, float]:
+    """Returns the microseconds of a batch: ours in a compiled loop and by itself, and NumPy's."""
+    capacity = STEPS + int(steps.truncated.sum())
+    buffer = jxr.TrajectoryBuffer(capacity, view=jxr.NStep(history=history))
     state = buffer.add(buffer.init(jax.tree.map(lambda field: field[0], steps)), steps, env=0)
-    sample_with_goals = recipe()
-    ours = jax.jit(lambda state, key: sample_with_goals(buffer, state, key, DRAWN))
+    sample = jax.jit(functools.partial(recipe(), buffer, n=DRAWN))
     theirs = NumPySampler(steps, history)
 
-    def sample_ours(keys: list[jax.Array]) -> None:
-        for key in keys:
-            jax.block_until_ready(ours(state, key))
+    def step(carry: Any, key: jax.Array) -> Any:
+        state, _ = carry
+        return state, sample(state, key)
 
-    def sample_theirs(keys: list[jax.Array]) -> None:
-        for _ in keys:
+    def call_ours(keys: Keys) -> None:
+        for key in keys.apart:
+            jax.block_until_ready(sample(state, key))
+
+    def call_theirs(keys: Keys) -> None:
+        for _ in keys.apart:
             theirs.sample(DRAWN)
 
-    def keys_of(turn: int) -> list[jax.Array]:
-        return list(jax.random.split(jax.random.key(turn), CALLS))
+    def keys_of(turn: int) -> Keys:
+        stacked = jax.random.split(jax.random.key(turn), BATCHES)
+        return Keys(stacked, list(stacked))
 
-    times = alternate({"ours": sample_ours, "theirs": sample_theirs}, keys_of, rounds=31)
-    our_time, their_time = (seconds / CALLS * 1e6 for seconds in times.values())
-    return Result(case, "µs", our_time, "NumPy", their_time, limit)
+    carry = jax.tree.map(jnp.copy, state), sample(state, jax.random.key(0))
+    run_loop = job_of(compiled_loop(step), carry)
+    jobs = {"loop": lambda keys: run_loop(keys.stacked), "call": call_ours, "NumPy": call_theirs}
+    seconds = alternate(jobs, keys_of, rounds=31)
+    return {name: each / BATCHES * 1e6 for name, each in seconds.items()}
 
 
 def results() -> Iterator[Result]:
+    def result(case: str, ours: float, measured: dict[str, float], limit: float | None) -> Result:
+        return Result(f"Goals for 1,024 rows{case}", "µs", ours, "NumPy", measured["NumPy"], limit)
+
     num_episodes = STEPS // EPISODE_LENGTH
     equal = logged_steps(np.full(num_episodes, EPISODE_LENGTH))
-    yield compare("Goals for 1,024 rows, episodes of 1,000 steps", equal, history=1, limit=0.5)
-    yield compare("Goals for 1,024 rows, 3 stacked frames", equal, history=3, limit=None)
+    plain = times(equal, history=1)
+    yield result("", plain["loop"], plain, limit=0.5)
+    yield result(", a call from Python for each", plain["call"], plain, limit=None)
+
+    stacked = times(equal, history=3)
+    yield result(", 3 stacked frames", stacked["loop"], stacked, limit=0.5)
+
     lengths = np.random.default_rng(0).integers(1, 2 * EPISODE_LENGTH, 2 * num_episodes)
-    unequal = logged_steps(lengths)
-    yield compare("Goals for 1,024 rows, episodes of up to 2,000 steps", unequal, 1, limit=None)
+    unequal = times(logged_steps(lengths), history=1)
+    yield result(", episodes of 1 to 2,000 steps", unequal["loop"], unequal, limit=None)
 
 
 if __name__ == "__main__":

@@ -32,12 +32,16 @@ def run_kernel(
     updated: Sequence[PyTree] = (),
     inputs: Sequence[PyTree],
     results: Sequence[PyTree] = (),
+    is_lookup: bool = False,
 ) -> list[PyTree]:
     """Returns `reference(*updated, *inputs)`, which on a CPU the named kernel computes.
 
     That is a list: the new `updated` arrays, which the kernel writes in place, and then arrays with
     the shapes and dtypes of `results`. The kernel gets the `sizes`, and all leaves in order.
     The reference must not close over arrays.
+
+    Args:
+        is_lookup: Whether the last input is an index of any shape, with which each result leads.
     """
     arguments, argument_structure = jax.tree.flatten([*updated, *inputs])
     outputs, output_structure = jax.tree.flatten([*updated, *results])
@@ -51,6 +55,7 @@ def run_kernel(
         tuple(sizes),
         num_updated=len(jax.tree.leaves(updated)),
         outputs=tuple(array_spec(output.shape, output.dtype) for output in outputs),
+        is_lookup=is_lookup,
     )
     arrays = [jnp.asarray(argument) for argument in arguments]
     return jax.tree.unflatten(output_structure, _bind(call, arrays))
@@ -70,6 +75,7 @@ class Call:
     sizes: tuple[int, ...]
     num_updated: int  # How many of the first arguments are updated in place.
     outputs: tuple[ShapeDtypeStruct, ...]
+    is_lookup: bool
     # For each `vmap` around the call, from the outermost on: its size, and a bit for each argument
     # that it maps over.
     vmaps: tuple[int, ...] = ()
@@ -103,6 +109,15 @@ def _map_over(
     if any(map(versions.explicit_sharding, arguments)):
         reference = jax.vmap(functools.partial(_run_reference, call=call), tuple(axes))
         return reference(*arguments), all_leading
+
+    *tables, index = arguments
+    *table_axes, index_axis = axes
+    shares_tables = not call.vmaps and all(axis is None for axis in table_axes)
+    if call.is_lookup and shares_tables and index_axis is not None:
+        # The instances are then just more rows of one lookup, which is far quicker.
+        outputs = tuple(array_spec((size, *each.shape), each.dtype) for each in call.outputs)
+        index = jnp.moveaxis(index, index_axis, 0)
+        return _bind(dataclasses.replace(call, outputs=outputs), [*tables, index]), all_leading
 
     moved = []
     new_axes = []

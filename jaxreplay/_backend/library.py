@@ -24,6 +24,7 @@ KERNELS = [
     "set_priorities",
     "append",
     "random_bits",
+    "steps_left",
 ]
 
 

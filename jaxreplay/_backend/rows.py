@@ -51,7 +51,7 @@ def gather_parts(
         sizes += [part.start * dtype.itemsize, part.size * dtype.itemsize]
     results = [array_spec((*index.shape, *part.shape), dtype) for part in parts]
     inputs = array, index.astype(jnp.int32)
-    return run_kernel("gather", in_jax, sizes=sizes, inputs=inputs, results=results)
+    return run_kernel("gather", in_jax, sizes=sizes, inputs=inputs, results=results, is_lookup=True)
 
 
 def scatter_rows(tiling: Tiling, array: Array, index: Array, rows: Array, *, stop: int) -> Array:

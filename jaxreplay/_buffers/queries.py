@@ -24,8 +24,8 @@ from jaxreplay._buffers.operation import Query, operation
 from jaxreplay._buffers.state import Index
 from jaxreplay._buffers.trajectory_core import TrajectoryCore
 from jaxreplay._common.pytrees import PyTree
+from jaxreplay._index import episode_ends
 from jaxreplay._index.step_rings import StepRings
-from jaxreplay._parts.cursor import Cursor
 
 
 @operation()
@@ -71,9 +71,8 @@ def steps_left(engine: Router, state: PyTree, ids: Ids) -> Array:
 
 
 def _steps_left(core: Core, index: Index[StepRings], ids: Ids) -> Batch:
-    batch = _stored_items(index, ids)
-    num_later = Cursor(index.ring, batch.ids.slot, batch.valid).num_steps_after()
-    return dataclasses.replace(batch, data=num_later)
+    slot = index.table.locate(ids)
+    return _answered(ids, slot < core.no_slot, episode_ends.steps_left(index.ring, slot))
 
 
 def checked_offset(ids: Ids, offset: ArrayLike) -> Values:
@@ -96,24 +95,21 @@ def shift(engine: Router, state: PyTree, ids: Ids, offset: Values) -> Ids:
 
 
 def _shift(core: Core, index: Index[StepRings], ids: Ids, offset: Array) -> Batch:
-    batch = _stored_items(index, ids)
-    further_axes = range(1, offset.ndim)
-    own_slot = jnp.expand_dims(batch.ids.slot, further_axes)
-    cursor = Cursor(index.ring, own_slot, jnp.expand_dims(batch.valid, further_axes))
-    # A CPU would otherwise compute each offset between two cache misses, and not overlap those.
+    rings = index.ring
+    slot = index.table.locate(ids)
+    start = jnp.expand_dims(slot, range(1, offset.ndim))
+    # A CPU would otherwise compute the caller's offsets anew for each use.
     offset, fits = checks.cast(materialize_on_cpu(offset), jnp.int32)
-    slot = cursor.step_slots(offset, fits & cursor.is_in_episode(offset))
-    shifted = Ids(slot, index.table.read(slot).serial)
-    batch = dataclasses.replace(batch, data=RelativeIds.between(batch.ids, shifted))
+    exists = fits & episode_ends.is_in_episode(rings, start, offset)
+    new_slot = jnp.where(exists, rings.in_ring_of(start, start + offset), core.no_slot)
+    shifted = Ids(new_slot, index.table.read(new_slot).serial)
+    batch = _answered(ids, slot < core.no_slot, RelativeIds.between(ids, shifted))
     return materialize_off_cpu(batch)
 
 
-def _stored_items(index: Index, ids: Ids) -> Batch:
-    """Returns a batch without data, which is valid wherever an item is stored, even if hidden."""
-    entries = index.table.read(ids.slot)
-    valid = entries.matches(ids)
-    own_ids = jax.tree.map(lambda field: jnp.where(valid, field, 0), ids)
-    return Batch(None, valid, own_ids, None, None, None)  # type: ignore[arg-type]
+def _answered(ids: Ids, is_stored: Array, answers: PyTree) -> Batch:
+    """Returns a batch with only what an engine needs to route the answers of stored items."""
+    return Batch(answers, is_stored, ids, None, None, None)  # type: ignore[arg-type]
 
 
 def _require_episodes(engine: Router, method: str) -> None:

@@ -120,6 +120,10 @@ class EnvRings(abc.ABC):
         first_slot = broadcast_like(self.first_slot_of(iota(self.num_envs)), ring_index)
         return jnp.where(where, first_slot + ring_index % self.length, self.no_slot)
 
+    def in_ring_of(self, slot: Array, ring_index: Array) -> Array:
+        """Returns the slots at ring indices, which wrap around, in the rings of any slots."""
+        return slot - slot % self.length + ring_index % self.length
+
     def slot_at(self, offset: Array) -> Array:
         """Returns the slots of the steps at offsets, or `no_slot` where a ring has no such step."""
         ring_index = broadcast_like(self.head, offset) + offset

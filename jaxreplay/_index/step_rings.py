@@ -32,6 +32,7 @@ from jax import Array
 from jaxreplay._backend.barriers import materialize
 from jaxreplay._backend.indexing import NO_INDEX, gather_clip
 from jaxreplay._backend.numbers import count
+from jaxreplay._backend.rows import RowPart, gather_parts
 from jaxreplay._backend.tiling import Tiling
 from jaxreplay._common.pytrees import register_dataclass
 from jaxreplay._index.env_rings import (
@@ -135,6 +136,13 @@ class StepRings(EnvRings):
         tiling = _info_tiling(self.capacity)
         packed = tiling.untile(self.info) if slot is None else tiling.gather_fill(self.info, slot)
         return StepInfo.unpack(packed)
+
+    def read_drawn(self, slot: Array) -> StepInfo:
+        """Does what `read` does, for the slots of a batch. A CPU does that in a kernel."""
+        whole_row = RowPart(start=0, shape=(3,))
+        [packed] = gather_parts(_info_tiling(self.capacity), self.info, slot, [whole_row])
+        is_in_range = (slot >= 0) & (slot < self.no_slot)
+        return StepInfo.unpack(jnp.where(is_in_range[..., None], packed, 0))
 
     def read_newest(self) -> StepInfo:
         """Returns the info of each ring's newest step."""

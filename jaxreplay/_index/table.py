@@ -89,6 +89,7 @@ class SlotTable:
             sizes=[self.capacity],
             inputs=[self.entries, slot.astype(jnp.int32)],
             results=[Entries.specs(slot.shape)],
+            is_lookup=True,
         )
         return entries._replace(uses=self._read_uses(slot))
 

@@ -154,5 +154,6 @@ void ReadEntries(Call& call);
 void SetPriorities(Call& call);
 void Append(Call& call);
 void RandomBits(Call& call);
+void StepsLeft(Call& call);
 
 }  // namespace jaxreplay

@@ -84,6 +84,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxreplay_read_entries, Run<ReadEntries>, Signatur
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxreplay_set_priorities, Run<SetPriorities>, Signature());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxreplay_append, Run<Append>, Signature());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxreplay_random_bits, Run<RandomBits>, Signature());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxreplay_steps_left, Run<StepsLeft>, Signature());
 #pragma GCC visibility pop
 
 }  // namespace jaxreplay
