@@ -31,6 +31,9 @@ void CopyShort(std::byte* to, const std::byte* from, size_t width) {
       std::memcpy(to + offset, from + offset, 16);
     }
     std::memcpy(to + width - 16, from + width - 16, 16);
+  } else if (width >= 8) {
+    std::memcpy(to, from, 8);
+    std::memcpy(to + width - 8, from + width - 8, 8);
   } else if (width == 4) {
     std::memcpy(to, from, 4);
   } else {
