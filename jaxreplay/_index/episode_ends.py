@@ -16,8 +16,8 @@ from jaxreplay._index.step_rings import StepRings
 
 def is_in_episode(rings: StepRings, slot: Array, shift: Array | int) -> Array:
     """Returns whether a step `shift` after each slot's is stored, and is of the same episode."""
-    own = rings.read_drawn(slot)
-    other = rings.read_drawn(rings.in_ring_of(slot, slot + shift))
+    own = rings.read_far_apart(slot)
+    other = rings.read_far_apart(rings.in_ring_of(slot, slot + shift))
     obs_distance = other.obs_index - own.obs_index
     return is_stored(rings, slot, shift) & ((obs_distance - shift) % rings.length == 0)
 

@@ -137,8 +137,11 @@ class StepRings(EnvRings):
         packed = tiling.untile(self.info) if slot is None else tiling.gather_fill(self.info, slot)
         return StepInfo.unpack(packed)
 
-    def read_drawn(self, slot: Array) -> StepInfo:
-        """Does what `read` does, for the slots of a batch. A CPU does that in a kernel."""
+    def read_far_apart(self, slot: Array) -> StepInfo:
+        """Does what `read` does, in a kernel that overlaps the cache misses of a batch's slots.
+
+        For steps next to those that were just read, `read` is quicker.
+        """
         whole_row = RowPart(start=0, shape=(3,))
         [packed] = gather_parts(_info_tiling(self.capacity), self.info, slot, [whole_row])
         is_in_range = (slot >= 0) & (slot < self.no_slot)

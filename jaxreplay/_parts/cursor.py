@@ -22,9 +22,16 @@ class Cursor:
     slot: Array  # int32[]. With scalar shifts, it may have any shape.
     valid: Array  # bool, in the shape of `slot`.
 
-    def info(self, shift: Array | int = 0, where: Array | bool = True) -> StepInfo:
+    @property
+    def own_slot(self) -> Array:
+        return jnp.where(self.valid, self.slot, self.rings.no_slot)
+
+    def own_info(self) -> StepInfo:
+        return self.rings.read_far_apart(self.own_slot)
+
+    def info(self, shift: Array | int, where: Array | bool = True) -> StepInfo:
         """Returns the info of the steps at these shifts."""
-        return self.rings.read_drawn(self.step_slots(shift, where))
+        return self.rings.read(self.step_slots(shift, where))
 
     def steps(self, shift: Array | int = 0, where: Array | bool = True) -> Reads:
         """Returns the slots of the steps at these shifts, and of both their observations."""
@@ -35,32 +42,30 @@ class Cursor:
         }
         return Reads({STEP_FIELDS: self.step_slots(shift, where)}, obs, info)
 
-    def step_slots(self, shift: Array | int = 0, where: Array | bool = True) -> Array:
+    def step_slots(self, shift: Array | int, where: Array | bool = True) -> Array:
         """Returns the slots of the steps at these shifts."""
-        if isinstance(shift, int) and shift == 0:  # Then nothing wraps around.
-            return jnp.where(self.valid & where, self.slot, self.rings.no_slot)
         return self._in_own_ring(self.slot + shift, where)
 
     def obs_slots(self, shift: Array | int, where: Array | bool = True) -> Array:
         """Returns the slots of the observations at these shifts, within the step's episode."""
-        return self._in_own_ring(self.info().obs_index + shift, where)
+        return self._in_own_ring(self.own_info().obs_index + shift, where)
 
     def is_stored(self, shift: Array | int) -> Array:
         """Returns whether the environment's ring holds the steps at these shifts."""
-        return episode_ends.is_stored(self.rings, self.step_slots(), shift)
+        return episode_ends.is_stored(self.rings, self.own_slot, shift)
 
     def is_in_episode(self, shift: Array | int) -> Array:
         """Returns whether the steps at these shifts are stored, and are of the step's episode."""
-        return episode_ends.is_in_episode(self.rings, self.step_slots(), shift)
+        return episode_ends.is_in_episode(self.rings, self.own_slot, shift)
 
     def num_steps_before(self) -> Array:
         """Returns how many earlier steps of the episode are stored."""
         num_older = episode_ends.offset_in_ring(self.rings, self.slot)
-        return jnp.minimum(self.info().episode_step, num_older)
+        return jnp.minimum(self.own_info().episode_step, num_older)
 
     def num_steps_after(self) -> Array:
         """Returns how many later steps of the episode are stored."""
-        return episode_ends.steps_left(self.rings, self.step_slots())
+        return episode_ends.steps_left(self.rings, self.own_slot)
 
     def _in_own_ring(self, ring_index: Array, where: Array | bool) -> Array:
         slot = self.rings.in_ring_of(self.slot, ring_index)

@@ -84,7 +84,7 @@ class NStep(View):
         num_earlier_frames = self._window.before
         lag = iota(num_earlier_frames + 1) - num_earlier_frames
         frame = newest_frame[:, None] + lag[None]
-        first_frame = -cursor.info().episode_step
+        first_frame = -cursor.own_info().episode_step
         clipped_frame = jnp.maximum(frame, first_frame)
         is_read = True if self.padding == "repeat" else frame >= first_frame
         obs_slots, next_obs_slots = cursor.obs_slots(clipped_frame, is_read)
@@ -101,7 +101,7 @@ class NStep(View):
             if self._window.before == 0:
                 return cursor.valid
             oldest_frame = newest_frame - self._window.before
-            return cursor.is_in_episode(jnp.clip(oldest_frame, -cursor.info().episode_step, 0))
+            return cursor.is_in_episode(jnp.clip(oldest_frame, -cursor.own_info().episode_step, 0))
 
         last = self._last_step(cursor)
         is_complete = cursor.is_in_episode(last)
@@ -196,7 +196,7 @@ class Chunks(View):
         steps: dict[FieldNames, Array] = {
             ("action",): cursor.step_slots(jnp.minimum(shift, last)),
             ("reward",): cursor.step_slots(shift, shift <= last),
-            ("extras",): cursor.step_slots(),
+            ("extras",): cursor.own_slot,
         }
         reads = reads._replace(steps=steps)
         return reads.only(["obs", "action", "extras"]) if self.gamma is None else reads
@@ -274,7 +274,7 @@ class Sequences(View):
     def _steps_in_window(self, cursor: Cursor) -> tuple[Array, Array]:
         """Returns the shifts of a window's steps, and which of those are real and not padding."""
         shift = iota(self.burn_in + self.length) - self.burn_in
-        is_real = cursor.valid & (shift >= -cursor.info().episode_step)
+        is_real = cursor.valid & (shift >= -cursor.own_info().episode_step)
         if not self.across_episodes:
             ended = cursor.info(shift, shift >= 0).ended
             episode_end = jnp.where(ended, shift, self.length).min()
