@@ -3,7 +3,6 @@
 import doctest
 import importlib
 import pkgutil
-import re
 from pathlib import Path
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import slow_but
+from manual import run_page
 
 import jaxreplay as jxr
 
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 ROOT = Path(__file__).parent.parent
 MODULES = [module.name for module in pkgutil.walk_packages(jxr.__path__, "jaxreplay.")]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES.remove(ROOT / "docs" / "demonstrations.md")  # A test of the data sets gives it its folders.
 
 
 def has_examples(name):
@@ -40,8 +41,4 @@ def test_docstring_examples_print_what_they_show(name):
 )
 def test_page_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = page.read_text()
-    names = {"__name__": "__main__"}
-    for block in re.finditer(r"```python\n(.*?)```", text, re.DOTALL):
-        lines_above = "\n" * text.count("\n", 0, block.start(1))
-        exec(compile(lines_above + block[1], page, "exec"), names)
+    assert len(run_page(page)) > 2  # It has defined names beside those that Python gives it.

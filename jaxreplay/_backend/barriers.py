@@ -30,7 +30,8 @@ from jaxreplay._backend.versions import CPU_KEEPS_BARRIERS, optimization_barrier
 
 T = TypeVar("T")
 
-_IMPOSSIBLE_WORD = 0xFFFFFFFE  # No node of a tree ends in it. As a float, it is a NaN.
+# No node of a tree ends in this, since as a float it is a NaN. Nor does an entry start with it.
+_IMPOSSIBLE_WORD = 0xFFFFFFFE
 
 
 @jax.jit  # This way, each shape is traced once.
@@ -74,7 +75,7 @@ def materialize_together(tree: T) -> T:
 
 
 def true_after(node: Array) -> Array:
-    """Returns True, computed from a tree's node in a way that XLA cannot foresee.
+    """Returns True, which XLA cannot foresee, from a tree's node or an entry's first word.
 
     A write that uses it comes after the reads that gave the node, so its array need not be copied.
     """

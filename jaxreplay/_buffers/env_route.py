@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._backend.barriers import materialize
 from jaxreplay._backend.indexing import is_last_occurrence
 from jaxreplay._base import checks
 from jaxreplay._buffers.rows import PerRow
@@ -54,6 +55,9 @@ class EnvRoute(NamedTuple):
 
         def append_to_one(index: Index, env_and_rows: tuple[Array, PyTree]) -> tuple[Index, T]:
             env, own_rows = env_and_rows
+            # An earlier add in this program has read the rings to write the table. So this one
+            # waits for the table, or XLA would copy the rings.
+            env = materialize(jnp.where(index.table.true_after_writes(), env, 0))
             all_rings = index.ring
             index, results = append(index.replace(ring=all_rings.only(env)), own_rows)
             return index.replace(ring=all_rings.updated_with(index.ring)), results

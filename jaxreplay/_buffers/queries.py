@@ -45,7 +45,8 @@ def get(engine: Router, state: PyTree, ids: Ids, query: Query | None = None) -> 
         return jnp.pad(rows, [(0, num_null_ids)] + [(0, 0)] * (rows.ndim - 1))
 
     batch = engine.get(state, *jax.tree.map(flattened, (ids, query)))
-    if not shape or shape[0] % engine.num_shards:  # Then the first axis cannot stay split.
+    first_axis_stays_split = num_ids > 1 and shape[0] % engine.num_shards == 0
+    if not first_axis_stays_split:
         batch = jax.tree.map(lambda rows: rows[:num_ids], replicated(batch))
     return jax.tree.map(lambda rows: rows.reshape((*shape, *rows.shape[1:])), batch)
 

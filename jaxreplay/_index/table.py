@@ -108,6 +108,13 @@ class SlotTable:
         leaves = {name: spec.leaves(entries, slot) for name, spec in specs.items() if spec.by_uses}
         return uses, leaves
 
+    def true_after_writes(self) -> Array:
+        """Returns True, in a way that makes XLA finish the writes of the entries and the trees."""
+        is_done = true_after(self.entries[0, :1])
+        for nodes in self.trees.values():
+            is_done &= true_after(nodes.root)
+        return is_done
+
     # Changes that leave the entries alone.
 
     def increment(self, **amounts: ArrayLike) -> "SlotTable":

@@ -1,4 +1,4 @@
-"""Write-back, uses, sequences and groups leave the store in place, under every compiler."""
+"""Write-back, uses, sequences, groups, actors and goals copy no store, under any compiler."""
 
 import jax
 import jax.numpy as jnp
@@ -39,12 +39,39 @@ def epochs(buffer, state, key, items):
     return buffer.update_items(state, batch.ids, refreshed(batch.data))
 
 
+def one_actor(buffer, state, key, items):
+    env = jax.random.randint(key, (), 0, ENVS)
+    state = buffer.add(state, jax.tree.map(lambda field: field[0], items), env=env)
+    return learn(buffer, buffer.add(state, items, env=ENVS - 1 - env), key)
+
+
+def many_actors(buffer, state, key, items):
+    return learn(
+        buffer, buffer.add(state, items, env=jax.random.randint(key, (ENVS,), 0, ENVS)), key
+    )
+
+
+def learn(buffer, state, key):
+    batch = buffer.sample(state, key, 8)
+    if isinstance(buffer, jxr.SequenceBuffer):
+        return buffer.update_priorities(state, batch.ids, batch.data["reward"][:, 0])
+    ahead = buffer.shift(state, batch.ids, buffer.steps_left(state, batch.ids) // 2)
+    goals = buffer.get(state, ahead, fields=["obs"]).data.obs
+    errors = (goals - batch.data.obs).sum(axis=(1, 2)) + batch.data.action.sum(axis=1)
+    return buffer.update_priorities(state, batch.ids, errors)
+
+
 def sequences(sampler):
     return jxr.SequenceBuffer(CAPACITY, length=8, num_envs=ENVS, sampler=sampler)
 
 
 WINDOWS = {"num_envs": ENVS, "view": jxr.Sequences(6, burn_in=2), "sampler": jxr.Prioritized()}
+CHUNKS = jxr.TrajectoryBuffer(CAPACITY, **WINDOWS | {"view": jxr.Chunks(4, history=2)})
 CASES = {
+    "one actor's chunks and goals": (CHUNKS, STEP, one_actor),
+    "many actors' chunks and goals": (CHUNKS, STEP, many_actors),
+    "one actor's sequences": (sequences(jxr.Prioritized()), RECORD, one_actor),
+    "many actors' sequences": (sequences(jxr.Prioritized()), RECORD, many_actors),
     "fresh sequences": (sequences(jxr.LeastUsed()), RECORD, dreamer),
     "uniform sequences": (sequences(jxr.Uniform()), RECORD, muzero),
     "prioritized sequences": (sequences(jxr.Prioritized()), RECORD, muzero),

@@ -90,6 +90,8 @@ def one_round(buffer, state, older_ids, given):
     if isinstance(buffer, jxr.Buffer):
         state, taken = (buffer.take if buffer.max_uses else buffer.pop)(state, key, 2)
         state = buffer.evict(state, batch.ids[:2], mask=given["remove"])
+    if isinstance(buffer, jxr.TrajectoryBuffer):
+        taken = buffer.steps_left(state, ids), buffer.shift(state, ids, 1)
     return state, batch.ids, (receipt, batch, taken, buffer.get(state, older_ids))
 
 
@@ -156,7 +158,19 @@ def test_the_usual_cycle_calls_every_kernel():
     given = random_round(np.random.default_rng(0), buffer, example)
     program = jax.jit(functools.partial(one_round, buffer)).lower(*start(buffer, example), given)
     unused = set() if jax.config.jax_threefry_partitionable else {"random_bits"}
-    assert kernels_in(program) == set(library.KERNELS) - unused
+    assert kernels_in(program) == set(library.KERNELS) - unused - {"steps_left"}
+
+
+def test_the_ends_of_long_episodes_are_those_that_the_jax_code_finds():
+    buffer, rng = jxr.TrajectoryBuffer(30_000, num_envs=3), np.random.default_rng(0)
+    obs = np.tile(np.arange(15_000, dtype=np.int32)[:, None], 3)
+    ends = rng.random(obs.shape) < [[0.5, 0.01, 0.0002]]
+    state, receipt = buffer.offer(
+        buffer.init(jxr.Step(0, 0, 0, 0, False, False)),
+        jxr.Step(obs, obs, obs, obs + 1, ends, obs < 0),
+    )
+    assert "steps_left" in kernels_in(jax.jit(buffer.steps_left).lower(state, receipt.ids))
+    assert_same_both_ways(buffer.steps_left, state, receipt.ids)
 
 
 def test_a_batch_that_is_shared_among_threads_has_the_same_bits():
@@ -189,7 +203,8 @@ def test_a_damaged_state_or_id_reaches_no_other_instance(name):
         batch = buffer.sample(state, given["key"], DRAWN)
         for each in (batch.ids, ids):
             state = buffer.update_priorities(state, each, given["errors"][:DRAWN])
-        return state, batch, buffer.get(state, ids)
+        left = buffer.steps_left(state, batch.ids) if name == "trajectories" else None
+        return state, batch, buffer.get(state, ids), left
 
     def damaged(leaf):
         """The middle instance gets noise, or numbers at the edges of the arrays."""
@@ -224,6 +239,7 @@ def test_a_damaged_state_or_id_reaches_no_other_instance(name):
         ("gather", [4, 4], np.int32, "a size is missing"),
         ("gather", [4, 4, 0, 4], np.int16, "an array has the wrong dtype"),
         ("scatter", [4, 4, 4], np.int32, "XLA did not alias an updated array"),
+        ("steps_left", [2, 3], np.int32, "an array is too small"),
         ("descend", [9], np.int32, "too few or too many levels"),
     ],
 )

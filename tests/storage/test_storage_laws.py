@@ -54,6 +54,7 @@ def same_everywhere(play, folders):
 
 VIEWS = {
     "history": jxr.NStep(3, history=2),
+    "chunks": jxr.Chunks(3, history=2, gamma=0.5),
     "sequences": jxr.Sequences(3, period=2, burn_in=1),
     "hindsight": jxr.Hindsight(
         lambda obs: obs, lambda _, goal: goal, relabel_fn=lambda obs, goal: obs - goal
@@ -80,6 +81,7 @@ def test_every_view_draws_what_it_draws_from_the_device(view, tmp_path_factory):
             replay.update_items(ids, {"action": rng.integers(9, size=ids.slot.shape)})
             if view in VIEWS:
                 replay.end_episodes(rng.random(2) < 0.2)
+                yield replay.get(replay.shift(ids, 1), fields=["obs"]), replay.steps_left(ids)
             assert batch.valid.all()
             yield batch, replay.get(batch.ids), replay.contents(), replay.stats()
         yield replay.state

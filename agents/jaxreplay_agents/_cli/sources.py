@@ -80,6 +80,9 @@ def shortened(notes: list[str]) -> list[str]:
 def _check_robot_flags(paths: list[Path], args: argparse.Namespace) -> None:
     if args.fields:
         raise InputError(f"{paths[0]} is a robot's log, which takes no --fields.")
+    if args.keep_last_row or args.image_size:
+        flag = "--keep-last-row" if args.keep_last_row else "--image-size"
+        raise InputError(f"{paths[0]} is a robot's log, which takes no {flag}.")
     if args.split not in (None, "all"):
         raise InputError(f"{paths[0]} is a robot's log, which has no splits. Leave out --split.")
 

@@ -30,8 +30,8 @@ def with_trained_params(untrained: TrainState, trained: Params, optimizer: Optim
         name = min(name for name in needed | given if needed.get(name) != given.get(name))
         raise ValueError(
             f"the network to start from has {name} as {given.get(name, 'nothing')}, but this "
-            f"agent's has {needed.get(name, 'nothing')}. Give both the same network, and a BC "
-            "no horizon."
+            f"agent's has {needed.get(name, 'nothing')}. Give both the same network. A BC "
+            "must have a horizon of 1."
         )
     layers = _by_name(trained)
     merged = {name: layers.get(name, array) for name, array in _by_name(untrained.params).items()}

@@ -11,7 +11,6 @@ _HEADER_DEFAULTS: JsonObject = {
     "offline": False,  # It was added in format 2.
     "gymnasium": False,  # It was added in format 3.
     "first_seed": 0,  # It was added in format 4.
-    "horizon": 1,  # Only format 5 has it.
 }
 
 # These are the values that each network had before a file recorded them.

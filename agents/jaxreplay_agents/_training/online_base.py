@@ -1,7 +1,6 @@
 """What the two online loops share: their hyperparameters, exploration and the stored step."""
 
 import dataclasses
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +99,14 @@ class OnlineTrainerBase:
         """Returns how many frames the buffer's view stacks into an observation."""
         buffer = self._online_buffer
         view = view_of(buffer.buffer if isinstance(buffer, jxr.Sharded) else buffer)
-        return cast(int, view.history) if isinstance(view, jxr.NStep) else 1
+        if not isinstance(view, jxr.NStep | jxr.Chunks):
+            return 1
+        if not isinstance(view.history, int):
+            raise ValueError(
+                f"the view has history={view.history}, but an online trainer stacks all fields "
+                "of an observation alike. Give it a number."
+            )
+        return view.history
 
     @property
     def _warmup_iterations(self) -> int:

@@ -51,8 +51,7 @@ from jaxreplay_agents._training.run import Run
 
 POLICY_FILE = "policy.npz"
 POLICY_FORMAT = "jaxreplay-policy"
-_VERSION = 5
-_VERSION_WITHOUT_CHUNKS = 4  # Such a policy keeps this format, so that earlier releases read it.
+_VERSION = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -204,7 +203,7 @@ class Policy:
         header = _header_of(self)
         arrays = traverse_util.flatten_dict(jax.device_get(self.params), sep="/")
         try:
-            _to_policy(migrated_header(header), arrays)
+            _to_policy(header, arrays)
         except MISMATCH_ERRORS as error:
             raise ValueError(
                 f"this policy would not load again: {error} Policy.from_run(trainer, run) makes "
@@ -309,7 +308,7 @@ def _header_of(policy: Policy) -> JsonObject:
     """Returns the header of a policy's file, as it will be read again."""
     header = {
         "format": POLICY_FORMAT,
-        "version": _VERSION_WITHOUT_CHUNKS,
+        "version": _VERSION,
         "agent": policy.agent_name,
         "offline": policy.offline,
         "env": policy.env_name,
@@ -320,7 +319,7 @@ def _header_of(policy: Policy) -> JsonObject:
         "network": {name: getattr(policy.network, name) for name in network_spec(policy).fields},
     }
     if policy.horizon != 1:
-        header |= {"version": _VERSION, "horizon": policy.horizon}
+        header["horizon"] = policy.horizon
     if policy.limits is not None:
         header["limits"] = dataclasses.asdict(Bounds.of(*policy.limits))
     # Sizes often come as NumPy's integers, as those of Gymnasium's spaces do.
@@ -333,7 +332,7 @@ def _to_policy(header: JsonObject, arrays: dict[str, np.ndarray]) -> Policy:
     if header["agent"] not in AGENTS:
         raise ValueError(f"its agent is {header['agent']!r}, and none of {', '.join(AGENTS)}.")
     network = _to_network(AGENTS[header["agent"]].networks, header["network"])
-    agent = _agent(header["agent"], network, header["horizon"])
+    agent = _agent(header["agent"], network, header.get("horizon", 1))
     _check_shapes(arrays, agent, header["agent"], obs_shape, header["seeds"])
 
     params = {name: jnp.asarray(array, jnp.float32) for name, array in arrays.items()}

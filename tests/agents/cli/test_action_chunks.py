@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("quick_compile", "in_scratch_folder")
 
 FORMATS = Path(__file__).parents[1] / "formats"
 # It takes the actions 1, 1 and 0 where obs[0] is positive, and else 0, 0 and 1.
-CHUNKED_POLICY = FORMATS / "policy_format_5.npz"
+CHUNKED_POLICY = FORMATS / "policy_format_4_chunks.npz"
 OFFLINE = "offline log --agent bc --out out"
 
 

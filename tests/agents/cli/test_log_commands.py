@@ -90,6 +90,8 @@ def test_convert_writes_a_robot_s_commands_in_its_own_units(capsys):
         (f"convert log.csv robot.yml {FIELDS}", "robot.yml exists"),
         ("convert robot.yml log.csv/out", "log.csv/out"),
         ("convert robot.yml out --fields x", "takes no --fields"),
+        ("convert robot.yml out --keep-last-row", "takes no --keep-last-row"),
+        ("convert robot.yml out --image-size 8 8", "takes no --image-size"),
         ("inspect log.csv --fields y action=push", "log.csv: it has no field 'y'"),
         ("inspect log.csv --fields state=x", "the roles are obs, action"),
         (f"offline log.csv --agent dqn {FIELDS}", "log.csv has no rewards, which dqn needs"),

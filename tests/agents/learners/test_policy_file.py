@@ -22,7 +22,7 @@ FORMAT_3 = Path(__file__).parents[1] / "formats" / "policy_format_3.npz"
 # The same: seeds 3 and 4 of an actor on two images and a vector, with random weights.
 FORMAT_4 = Path(__file__).parents[1] / "formats" / "policy_format_4.npz"
 # The same: BC with a horizon of 3. Its chunk is 1, 1, 0 where obs[0] > 0, and else 0, 0, 1.
-FORMAT_5 = Path(__file__).parents[1] / "formats" / "policy_format_5.npz"
+FORMAT_4_CHUNKS = Path(__file__).parents[1] / "formats" / "policy_format_4_chunks.npz"
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -87,8 +87,8 @@ def test_a_file_of_format_4_still_opens_and_sees_images_as_the_manual_says():
     np.testing.assert_allclose(load_policy(FORMAT_4).act(obs, seed=4), expected, atol=1e-5)
 
 
-def test_a_file_of_format_5_still_opens_and_gives_chunks():
-    policy = load_policy(FORMAT_5)
+def test_a_file_with_a_horizon_still_opens_and_gives_chunks():
+    policy = load_policy(FORMAT_4_CHUNKS)
     obs = np.float32([[1, 0, 0, 0], [-1, 0, 0, 0]])
     assert policy.horizon == 3
     assert policy.chunk(obs).tolist() == [[1, 1, 0], [0, 0, 1]]
@@ -109,13 +109,11 @@ def test_step_plays_a_chunk_of_vectors_to_its_end_before_it_looks_again():
         np.testing.assert_allclose(actions, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("source", "version"), [(FORMAT_4, 4), (FORMAT_5, 5)])
-def test_only_a_policy_with_chunks_is_saved_in_format_5(tmp_path, source, version):
+@pytest.mark.parametrize("source", [FORMAT_4, FORMAT_4_CHUNKS])
+def test_a_policy_is_saved_with_the_header_that_it_was_loaded_with(tmp_path, source):
     load_policy(source).save(tmp_path)
     with np.load(tmp_path / "policy.npz") as saved, np.load(source) as original:
-        header = json.loads(str(saved["header"]))
-        assert header == json.loads(str(original["header"]))
-    assert header["version"] == version
+        assert json.loads(str(saved["header"])) == json.loads(str(original["header"]))
 
 
 def test_only_a_policy_of_bc_gives_chunks():
@@ -171,7 +169,7 @@ def test_a_failed_save_leaves_the_old_policy_and_no_temporary_file(tmp_path, mon
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ({"version": 6}, "format 6.*Upgrade"),
+        ({"version": 5}, "format 5.*Upgrade"),
         ({"horizon": 2}, "do not match its header"),
         ({"agent": "bc", "horizon": 2}, "do not match its header"),
         ({"agent": "bc", "horizon": 10**12}, "do not match its header"),
