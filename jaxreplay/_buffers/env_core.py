@@ -98,8 +98,8 @@ class EnvCore(Core[S]):
         table = table.increment(
             added=num_added, displaced=num_added - growth, refused_invalid=rows.num_invalid
         )
-        # A row that a later one has displaced has `no_slot`, which in a wrapper is the next member's
-        # first. In any slot of this buffer, its serial number matches nothing.
+        # A row that a later one has displaced has `no_slot`, which in a wrapper is the next
+        # member's first slot. In any slot of this buffer, its serial number matches nothing.
         own_slot = jnp.minimum(slot.ravel(), self.capacity - 1)
         receipt = make_receipt(accepted, Ids(own_slot, serial))
         return index.replace(table=table, ring=new_rings), receipt

@@ -55,7 +55,7 @@ def check_settings(saved: Metadata, given: Metadata, source: object) -> None:
     if not _UNRESIZABLE.isdisjoint(differing):
         advice = ""
     elif "num_envs" in differing and saved["kind"] == "SequenceBuffer":
-        advice = "; records and add(env=) can then copy each environment's stream to another"
+        advice = "; a jxr.Mixed can then sample it beside a new one, of any num_envs"
     else:
         advice = "; jxr.resize can then move the items to another"
     raise ValueError(
