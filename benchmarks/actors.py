@@ -12,7 +12,7 @@ import jaxreplay as jxr
 CAPACITY = 2**18
 NUMS_ENVS = 256, 1
 ADDS = 1024  # In each turn.
-CHUNK = 64
+CHUNK = 128
 OBS = np.zeros(17, np.float32)
 STEP = jxr.Step(OBS, np.zeros(6, np.float32), 0.0, OBS, False, False)
 FRAME = np.zeros((84, 84), np.uint8)

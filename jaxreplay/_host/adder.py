@@ -38,7 +38,7 @@ T = TypeVar("T")
 Route = dict[str, PerRow]  # The other keyword arguments of an add: its `bucket`, `group` or `env`.
 
 # In the queue, steps with `env=` are appended one by one. So more than these are quicker alone.
-_FEW_STEPS = 16
+_FEW_STEPS = 64
 
 
 class Adder:

@@ -13,6 +13,9 @@ from jaxreplay._backend.indexing import gather_clip
 from jaxreplay._backend.kernels import array_spec, run_kernel
 from jaxreplay._index.step_rings import StepRings
 
+_LATER = 1
+_EARLIER = -1
+
 
 def is_in_episode(rings: StepRings, slot: Array, shift: Array | int) -> Array:
     """Returns whether a step `shift` after each slot's is stored, and is of the same episode."""
@@ -24,14 +27,10 @@ def is_in_episode(rings: StepRings, slot: Array, shift: Array | int) -> Array:
 
 def is_stored(rings: StepRings, slot: Array, shift: Array | int) -> Array:
     """Returns whether each slot's ring holds a step `shift` after it. `no_slot` has no ring."""
-    offset = offset_in_ring(rings, slot)
-    num_later = gather_clip(rings.sizes, slot // rings.length) - 1 - offset
-    return (slot < rings.no_slot) & (shift >= -offset) & (shift <= num_later)
-
-
-def offset_in_ring(rings: StepRings, slot: Array) -> Array:
-    """Returns how many steps of each slot's ring are older than its own."""
-    return (slot - gather_clip(rings.head, slot // rings.length)) % rings.length
+    env = slot // rings.length
+    num_older = (slot - gather_clip(rings.head, env)) % rings.length
+    num_newer = gather_clip(rings.sizes, env) - 1 - num_older
+    return (slot < rings.no_slot) & (shift >= -num_older) & (shift <= num_newer)
 
 
 def steps_left(rings: StepRings, slot: Array) -> Array:
@@ -39,7 +38,9 @@ def steps_left(rings: StepRings, slot: Array) -> Array:
     without_arrays = dataclasses.replace(rings, info=None, extent=None)  # type: ignore[arg-type]
 
     def in_jax(info: Array, extent: Array, slot: Array) -> list[Array]:
-        return [_bisect(dataclasses.replace(without_arrays, info=info, extent=extent), slot)]
+        return [
+            _bisect(dataclasses.replace(without_arrays, info=info, extent=extent), slot, _LATER)
+        ]
 
     [counts] = run_kernel(
         "steps_left",
@@ -52,12 +53,21 @@ def steps_left(rings: StepRings, slot: Array) -> Array:
     return counts
 
 
-def _bisect(rings: StepRings, slot: Array) -> Array:
+def steps_before(rings: StepRings, slot: Array) -> Array:
+    """Returns how many earlier steps of each slot's episode are stored.
+
+    `episode_step` would not tell. `resize` may put an episode that has lost its start after others.
+    """
+    return _bisect(rings, slot, _EARLIER)
+
+
+def _bisect(rings: StepRings, slot: Array, direction: int) -> Array:
+    """Returns how many steps of each slot's episode are stored in one direction."""
     num_bits = (rings.length - 1).bit_length()
 
     def try_next_bit(i: Array, num_known: Array) -> Array:
-        shift = num_known + (1 << (num_bits - 1 - i))
-        return jnp.where(is_in_episode(rings, slot, shift), shift, num_known)
+        distance = num_known + (1 << (num_bits - 1 - i))
+        return jnp.where(is_in_episode(rings, slot, direction * distance), distance, num_known)
 
     first_bit, stop_bit = jnp.int32(0), jnp.int32(num_bits)
     return lax.fori_loop(first_bit, stop_bit, try_next_bit, jnp.zeros_like(slot))

@@ -60,8 +60,7 @@ class Cursor:
 
     def num_steps_before(self) -> Array:
         """Returns how many earlier steps of the episode are stored."""
-        num_older = episode_ends.offset_in_ring(self.rings, self.slot)
-        return jnp.minimum(self.own_info().episode_step, num_older)
+        return episode_ends.steps_before(self.rings, self.own_slot)
 
     def num_steps_after(self) -> Array:
         """Returns how many later steps of the episode are stored."""

@@ -86,7 +86,7 @@ def test_a_stateful_joins_the_steps_of_actors_and_nobody_can_tell(make_buffer, s
     storages = {"host": jxr.HostStorage(), "disk": jxr.DiskStorage(tmp_path)}
     replay = jxr.Stateful(make_buffer(), STEP, storage=storages.get(storage))
     masked = jxr.Stateful(make_buffer(), STEP)
-    shapes = ([((), ())] * 60 + [((), (3,)), ((), (20,))] + [((), ())] * 2) * 2
+    shapes = ([((), ())] * 60 + [((), (3,)), ((), (70,))] + [((), ())] * 2) * 2
     for turn, (env, steps, priority) in enumerate(script(shapes)):
         replay.add(steps, env=int(env), priority=priority)
         all_steps, options = as_masked_add(env, steps, priority)

@@ -92,7 +92,7 @@ def test_steps_left_is_right_for_episodes_of_very_different_lengths(view):
     assert buffer.steps_left(state, receipt.ids).tolist() == np.where(is_stored, left, 0).tolist()
 
 
-def test_a_shift_stops_at_an_episode_that_resize_has_moved_without_its_start():
+def test_nothing_looks_back_beyond_an_episode_that_resize_has_moved_without_its_start():
     two, one = jxr.TrajectoryBuffer(12, num_envs=2), jxr.TrajectoryBuffer(30)
     state = two.add(two.init(STEP), episodes(3, 1, first=2), env=0)
     state = jxr.resize(two, two.add(state, episodes(9), env=1), one)
@@ -103,6 +103,16 @@ def test_a_shift_stops_at_an_episode_that_resize_has_moved_without_its_start():
     assert earlier.data.obs.tolist() == [0, 200, 201, 0, 0, 104, 105, 106, 107]
     assert stacked.valid.tolist() == [True] * 4 + [False] + [True] * 4
     assert one.steps_left(state, stored.ids).tolist() == [2, 1, 0, 0, 4, 3, 2, 1, 0]
+
+    view = jxr.Hindsight(
+        lambda obs: obs,
+        lambda _, goal: goal,
+        relabel_fn=lambda obs, _: obs,
+        strategy="episode",
+        share=1.0,
+    )
+    relabelled = one.sample(state, KEY, 500, view=view).data
+    assert set(relabelled.reward[relabelled.obs == 106].tolist()) == {105, 106, 107, 108, 109}
 
 
 def test_a_bad_offset_or_a_buffer_without_episodes_is_refused():
