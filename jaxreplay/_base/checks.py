@@ -181,12 +181,17 @@ def mask(value: object, shape: Shape = ()) -> Values:
     return per_row(array, bool, "mask", shape)
 
 
-def envs(value: object, shape: Shape, num_envs: int) -> Values:
-    """Returns the `env` of an add, which is a scalar or one for each row. A host one must exist."""
+def envs(value: object, shape: Shape, num_envs: int, *, where: Values) -> Values:
+    """Returns the `env` of an add, which is a scalar or one for each row. A host one must exist.
+
+    A row that the mask `where` is known to exclude may have any.
+    """
+    if as_array(value, "env").dtype == bool:
+        raise ValueError("env must be numbers of environments, but is boolean. Did you mean mask=?")
     array = per_row(value, np.int32, "env", shape)
     if isinstance(array, Array):
         return array
-    is_bad = (array < 0) | (array >= num_envs)
+    is_bad = _unless_masked_out((array < 0) | (array >= num_envs), where)
     if is_bad.any():
         first_bad = _describe_first("env", array, is_bad)
         raise ValueError(f"{first_bad}, but must be from 0 to {num_envs - 1}.")
@@ -204,8 +209,7 @@ def priorities(value: object, name: str, shape: Shape, *, where: Values, signed:
     is_bad = ~np.isfinite(array)
     if not signed:
         is_bad = is_bad | (array < 0)
-    if is_bad.any() and not isinstance(where, jax.core.Tracer):
-        is_bad = is_bad & np.asarray(where)
+    is_bad = _unless_masked_out(is_bad, where)
     if is_bad.any():
         rule = "finite" if signed else "finite and at least 0"
         raise ValueError(f"{_describe_first(name, array, is_bad)}, but must be {rule}.")
@@ -277,6 +281,13 @@ def _fits(xp: ModuleType, original: Values, converted: Values) -> Any:
         return xp.isfinite(converted) | ~xp.isfinite(original)
     converts_back = converted.astype(original.dtype) == original
     return converts_back & ((converted < 0) == (original < 0))
+
+
+def _unless_masked_out(is_bad: np.ndarray, mask: Values) -> np.ndarray:
+    """Returns the flags of bad values, less those of rows that the mask is known to exclude."""
+    if not is_bad.any() or isinstance(mask, jax.core.Tracer):
+        return is_bad
+    return is_bad & np.asarray(mask)
 
 
 def _describe_first(name: str, values: np.ndarray, is_bad: np.ndarray) -> str:

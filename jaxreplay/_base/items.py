@@ -50,6 +50,8 @@ def checked_items(
         given = flatten_up_to(structure, items)
     except (TypeError, ValueError):
         raise ValueError(_describe_other_fields(items, item_spec, name)) from None
+    if any(value is None for value in given):
+        raise ValueError(_describe_other_fields(items, item_spec, name))
     names = _cached_field_names(name, structure)
     fields = [
         checks.typed(value, spec.dtype, field_name)

@@ -68,7 +68,8 @@ class EnvCore(Core[S]):
         )
         rows = check_per_row(rows._replace(items=items), shape, self.sampler, self.rules.overflow)
         if rows.route is not None:
-            return rows._replace(route=checks.envs(rows.route, shape, num_envs)), shape
+            env = checks.envs(rows.route, shape, num_envs, where=rows.mask)
+            return rows._replace(route=env), shape
         has_time_axis = len(shape) == 2  # Only that axis can be padded.
         return rows, shape if has_time_axis else ()
 

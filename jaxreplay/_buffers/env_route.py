@@ -40,6 +40,8 @@ class EnvRoute(NamedTuple):
         """Returns the route of an add, given its checked `env`."""
         if env is None:
             return cls(None, in_range=True)
+        if env.size == 0:  # Then there are no rows, and any one ring will do.
+            env = jnp.zeros((), jnp.int32)
         envs, fits = checks.cast(jnp.ravel(env), jnp.int32)
         in_range = fits & (envs >= 0) & (envs < num_envs)
         return cls(jnp.where(in_range, envs, 0), in_range)

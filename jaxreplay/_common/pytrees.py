@@ -93,7 +93,8 @@ def only_children(tree: PyTree, names: FieldNames | None) -> PyTree:
         return tree
 
     def keep_if_named(path: tuple[object, ...], child: PyTree) -> PyTree:
-        return child if _entry_name(path[0]) in names else None
+        is_child = len(path) > 0  # Otherwise the tree is a single array.
+        return child if is_child and _entry_name(path[0]) in names else None
 
     return jax.tree_util.tree_map_with_path(
         keep_if_named, tree, is_leaf=lambda node: node is not tree

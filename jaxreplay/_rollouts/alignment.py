@@ -57,19 +57,22 @@ def checked_generated_length(
     """Returns int32[...]: how many tokens each generation has. Raises if its mask hides text.
 
     Some trainers have one mask for both the padding and the tools' tokens. To remove those tokens
-    as padding would change the context of all later ones. Padding repeats one id, so a gap with
-    several is taken for text, unless a different `loss_mask` shows that the two were told apart.
+    as padding would change the context of all later ones. Padding repeats one id, so gaps with
+    several are taken for text, unless a narrower `loss_mask` shows that the two were told apart.
     """
     has_token_before = xp.cumsum(generated_mask, axis=-1) > 0
     has_token_after = xp.cumsum(generated_mask[..., ::-1], axis=-1)[..., ::-1] > 0
     is_gap = ~generated_mask & has_token_before & has_token_after
-    differs_from_next = generated_ids[..., :-1] != generated_ids[..., 1:]
-    is_text = is_gap[..., :-1] & is_gap[..., 1:] & differs_from_next
+    is_first_gap = is_gap & (xp.cumsum(is_gap, axis=-1) == 1)
+    first_gap_id = xp.where(is_first_gap, generated_ids, 0).sum(axis=-1, keepdims=True)
+    is_text = is_gap & (generated_ids != first_gap_id)
     if loss_mask is not None:
-        is_text &= (loss_mask == generated_mask).all(axis=-1, keepdims=True)
+        leaves_tokens_out = (generated_mask & ~loss_mask).any(axis=-1, keepdims=True)
+        is_text &= ~leaves_tokens_out
 
     if not is_traced(is_text) and is_text.any():
-        index = np.argwhere(np.asarray(is_text))[0].tolist()
+        starts_text = is_first_gap & is_text.any(axis=-1, keepdims=True)
+        index = np.argwhere(np.asarray(starts_text))[0].tolist()
         raise ValueError(
             f"generated_mask{index} is false within a generation, on tokens that are not padding. "
             + HIDDEN_TEXT_ADVICE

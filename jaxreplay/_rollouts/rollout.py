@@ -177,9 +177,9 @@ class Rollout(NamedTuple):
         `loss_mask` and `extras`, and zeros follow them. `reward` and `generation_step` may be
         scalars. The result holds JAX arrays if any argument is one, and otherwise NumPy's.
 
-        A `generated_mask` that hides text within a generation raises, unless a different
-        `loss_mask` is given. Under `jit` or `vmap`, that rollout gets a `generated_length` of -1,
-        which `pack` refuses.
+        If the gaps within a generation hold several ids, they are taken for text. That raises,
+        unless `loss_mask` leaves some of its tokens out. Under `jit` or `vmap`, that rollout gets a
+        `generated_length` of -1, which `pack` refuses.
 
         >>> rollout = jxr.Rollout.from_padded(
         ...     [0, 5, 6], [0, 1, 1], [8, 0], [1, 0], [-0.1, 0], reward=1, generation_step=4)

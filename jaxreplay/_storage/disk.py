@@ -70,7 +70,10 @@ class _Folder:
         try:
             self._lock = LockedFile(path / _LOCK, wait=False)
         except BlockingIOError as error:
-            message = "Another Stateful keeps its items in this folder"
+            message = (
+                "Another Stateful keeps its items in this folder. Choose another folder, or let go "
+                "of that Stateful with del"
+            )
             raise BlockingIOError(error.errno, message, str(path)) from None
         self.path = path
         self._descriptors: list[int] = []

@@ -32,7 +32,8 @@ def resize(
     if not can_resize(buffer, new_buffer):
         raise ValueError(
             "resize takes two buffers of one kind, with the same buckets, groups, mesh and "
-            f"sizes in their views or sequences, but got {buffer} and {new_buffer}."
+            "sizes in their views or sequences, and for sequences the same num_envs, but got "
+            f"{buffer} and {new_buffer}."
         )
     [old] = buffer._engine.sources()
     [new] = new_buffer._engine.sources()

@@ -37,7 +37,7 @@ class ReadContext(NamedTuple):
         keep_last_row: As for `load`.
         frames: The size of images, and whether their pixels are needed.
         texts: The numbers of the texts among the extras. All files share it.
-        vector_columns: Each role's columns in the first file that named them. All files share it.
+        vector_columns: Each vector's columns in the first file that named them. All files share it.
         in_memory: Whether all parts will be kept.
         single_episode_lengths: A file of one episode calls this with that episode's length. It
             returns the lengths in all the files that have only one.

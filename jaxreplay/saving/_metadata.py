@@ -52,15 +52,27 @@ def check_settings(saved: Metadata, given: Metadata, source: object) -> None:
     if not differing:
         return
     name = differing[0]
-    if not _UNRESIZABLE.isdisjoint(differing):
-        advice = ""
-    elif "num_envs" in differing and saved["kind"] == "SequenceBuffer":
+    moves_streams = "num_envs" in differing and saved.get("kind") == "SequenceBuffer"
+    advice = ""
+    if moves_streams and "num_shards" not in saved:
         advice = "; a jxr.Mixed can then sample it beside a new one, of any num_envs"
-    else:
+    elif not moves_streams and _UNRESIZABLE.isdisjoint(differing):
         advice = "; jxr.resize can then move the items to another"
     raise ValueError(
-        f"{source} is from a buffer with {name}={saved.get(name)}, but this one has "
-        f"{name}={given.get(name)}. Open it with the buffer that wrote it{advice}."
+        f"{source} is from a buffer with {_describe_setting(name, saved.get(name))}, but this one "
+        f"has {_describe_setting(name, given.get(name))}. Open it with the buffer that wrote "
+        f"it{advice}."
+    )
+
+
+def _describe_setting(name: str, value: Any) -> str:
+    """Returns a setting in a user's words. Of a view, only the steps that it needs are saved."""
+    if name != "view" or not isinstance(value, dict):
+        return f"{name}={value}"
+    later = "all" if value.get("after") is None else value["after"]
+    return (
+        f"a view that needs {value.get('before')} earlier steps and {later} later ones "
+        f"(period={value.get('period')}, across_episodes={value.get('across')})"
     )
 
 

@@ -41,7 +41,7 @@ def raises(message):
         ({"action": np.int8([1, -1])}, 'items["action"][1] is -1, which does not fit uint8'),
         ({"action": [1, 2**70]}, 'items["action"] is [1, 1180591620717411303424]'),
         ({"action": ["left", "right"]}, "but must be numbers"),
-        ({"action": None}, 'items["action"] is None'),
+        ({"action": None}, 'items["action"] is missing'),
         ({"done": [0, 2]}, 'items["done"][1] is 2, which does not fit bool'),
         ({"reward": [0.0, 0.0]}, 'items["reward"] is not a field of this buffer'),
     ],

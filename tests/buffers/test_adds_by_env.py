@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from helpers import bits, counts, slow_but
+from devices import as_if_on
+from helpers import KEY, bits, counts, slow_but
 
 import jaxreplay as jxr
 from jaxreplay._storage.columns import Column
@@ -56,7 +57,7 @@ def observed(buffer, state):
     return bits((buffer.contents(state), buffer.stats(state), buffer.total_weight(state)))
 
 
-SHAPES = [((), ()), ((), (20,)), ((20,), (20,)), ((1,), (1,)), ((), (0,))] * 3
+SHAPES = [((), ()), ((), (20,)), ((20,), (20,)), ((1,), (1,)), ((), (0,)), ((0,), (0,))] * 3
 BUFFERS = {
     "trajectories": trajectories(),
     "sequences": sequences(),
@@ -144,6 +145,7 @@ def test_a_traced_env_that_is_out_of_range_is_counted_and_cuts_nothing(name, env
     [
         (STEP, ENVS, "env is 4, but must be from 0 to 3"),
         (STEP, -1, "env is -1, but must be from 0 to 3"),
+        (STEP, True, "but is boolean. Did you mean mask="),
         (STEP, 1.0, "env has dtype float64"),
         (STEP, [0, 1], r"env has shape \(2,\), but must be a scalar"),
         (jax.tree.map(lambda x: np.full((2, ENVS), x), STEP), 0, r"Pass \(\) or \(time,\)"),
@@ -155,6 +157,43 @@ def test_a_bad_env_raises_in_the_call_that_passed_it_and_adds_nothing(steps, env
     with pytest.raises(ValueError, match=message):
         replay.add(steps, env=env)
     assert counts(replay.stats()) == {"added": 1}
+
+
+def test_a_row_that_is_masked_out_may_have_any_env():
+    replay = jxr.Stateful(jxr.SequenceBuffer(8, length=1, num_envs=2), 0)
+    for _ in range(2):  # The second add may take a quicker way.
+        replay.add(np.array([7, 8]), env=np.array([1, -1]), mask=np.array([True, False]))
+    with pytest.raises(ValueError, match=r"env\[1\] is -1"):
+        replay.add(np.array([7, 8]), env=np.array([1, -1]), mask=np.array([False, True]))
+    assert (replay.contents().trim().data.tolist(), counts(replay.stats())) == (
+        [[7], [7]],
+        {"added": 2},
+    )
+
+
+@pytest.mark.parametrize("make_buffer", [trajectories, sequences])
+def test_steps_by_row_that_wrap_around_write_no_slot_twice_as_a_gpu_requires(make_buffer):
+    buffer = make_buffer()
+    [(env, steps, priority)] = script([((60,), (60,))])
+    all_steps, options = as_masked_add(env, steps, priority)
+    expected = observed(buffer, buffer.add(buffer.init(STEP), all_steps, **options))
+    with as_if_on("cuda"):
+        state = buffer.add(buffer.init(STEP), steps, env=env, priority=priority)
+    assert observed(buffer, state) == expected
+
+
+def test_the_advice_for_another_num_envs_can_be_followed():
+    old, new = (
+        jxr.SequenceBuffer(12, length=2, num_envs=n, sampler=jxr.LeastUsed()) for n in (2, 3)
+    )
+    arrays = jxr.saving.to_arrays(old, old.add(old.init(0), np.array([1, 2]), env=1))
+    with pytest.raises(ValueError, match=r"jxr\.Mixed can then sample it beside a new one"):
+        jxr.saving.from_arrays(arrays, new, 0)
+    mixed = jxr.Mixed([new, old])
+    states = mixed.add(
+        (new.init(0), jxr.saving.from_arrays(arrays, old, 0)), np.array([3, 4]), env=2
+    )
+    assert sorted(mixed.sample(states, KEY, 2).data.tolist()) == [[1, 2], [3, 4]]
 
 
 def test_a_buffer_without_environments_takes_no_env():

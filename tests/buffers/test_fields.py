@@ -101,6 +101,29 @@ def test_each_field_of_a_view_is_the_same_when_it_is_read_alone(view):
         assert_same(buffer.sample(state, KEY, 32, fields=[field]), only(whole, [field]))
 
 
+@pytest.mark.parametrize("storage", [None, jxr.HostStorage()])
+def test_no_fields_of_a_single_array_leave_only_the_ids(storage):
+    replay = jxr.Stateful(jxr.uniform(4), 0, storage=storage)
+    replay.add(7)
+    batch = replay.sample(2, fields=[])
+    assert (batch.data, replay.get(batch.ids).data.tolist()) == (None, [7, 7])
+
+
+def test_each_field_is_valid_for_as_long_as_its_own_frames_and_steps_are_stored():
+    buffer = jxr.TrajectoryBuffer(7, view=jxr.Chunks(2, history=3, gamma=0.5))
+    open_episode = STEPS._replace(terminated=NUMBERS < 0, truncated=NUMBERS < 0)
+    state, receipt = buffer.offer(buffer.init(STEP), open_episode, env=0)
+
+    def valid(fields):
+        return NUMBERS[buffer.get(state, receipt.ids, fields=fields).valid].tolist()
+
+    assert valid(["extras"]) == [7, 8, 9, 10, 11, 12]
+    assert valid(["obs"]) == [9, 10, 11, 12]
+    assert valid(["action"]) == valid(["mask"]) == valid(["reward"]) == [7, 8, 9, 10, 11]
+    assert valid(["next_obs"]) == [7, 8, 9, 10, 11]  # Its history starts at the step itself.
+    assert valid(["obs", "action"]) == valid(None) == [9, 10, 11]
+
+
 def test_ids_are_equal_only_if_they_are_of_the_same_item():
     buffer = jxr.fifo(2)
     state, old = buffer.offer(buffer.init(0), np.arange(2))

@@ -303,3 +303,14 @@ def test_a_bad_value_is_named_by_its_episode_and_row(tmp_path):
     write(tmp_path, 3, action=[[np.nan if row == 5 else 0.0] for row in range(9)])
     with pytest.raises(ValueError, match=re.escape("episode 1/action[2, 0] is nan")):
         datasets.load(tmp_path)
+
+
+def test_folders_whose_joints_lie_in_another_order_are_not_read_as_one(tmp_path):
+    def folder(name, joints):
+        state = {"dtype": "float32", "shape": [2], "names": joints}
+        return write(tmp_path / name, 2, features={"observation.state": state})
+
+    first, same, swapped = folder("a", ["x", "y"]), folder("b", ["x", "y"]), folder("c", ["y", "x"])
+    assert len(datasets.load([first, same])) == 6
+    with pytest.raises(ValueError, match=r"observation.state has the elements \['y', 'x'\], but"):
+        datasets.load([first, swapped])

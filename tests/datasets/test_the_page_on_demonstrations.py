@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from manual import DOCS, run_page
 
+import jaxreplay as jxr
+
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 PAGE = DOCS / "demonstrations.md"
-LENGTHS = [20, 24, 22]
+LENGTHS = [10, 12, 11]  # Each is shorter than a chunk.
 
 
 @pytest.fixture(autouse=True)
@@ -86,3 +88,28 @@ def test_real_rlds_folders_take_the_same_way(public_data):
     assert page["chunk"].obs["image_0"].shape == (64, 2, 96, 128, 3)
     assert page["chunk"].mask.sum(axis=1).max() == 10
     assert isinstance(page["instruction"], str)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*no rewards")
+def test_a_lerobot_folder_mixes_with_an_rlds_one_in_a_common_form(tmp_path, public_data):
+    write_lerobot(tmp_path / "pick-cube", scale=1, task="pick")
+    write_lerobot(tmp_path / "stack-cups", scale=1, task="stack")
+    page = run_page(PAGE)
+    fields = {"obs": ["image_0", "state"], "extras": ["language_instruction"]}
+    bridge = jxr.datasets.Stream(
+        public_data / "rlds/bridge_dataset", **page["options"] | {"fields": fields}
+    )
+
+    steps = page["in_common_form"](next(iter(bridge)).steps, "image_0", "language_instruction")
+    example = jax.tree.map(lambda rows: rows[0], steps)
+    mixed = jxr.Mixed([jxr.TrajectoryBuffer(300, view=jxr.Chunks(4))] * 2)
+    replay = jxr.Stateful(mixed, (example, example), storage=jxr.HostStorage())
+    page["add_converted"](replay, 0, page["streams"][0], "images.top", "task")
+    page["add_converted"](replay, 1, bridge, "image_0", "language_instruction")
+    assert (replay.size(source=0), replay.size(source=1)) == (sum(LENGTHS), 250)
+    batch = replay.sample(64).trim()
+    joints_used = [
+        np.flatnonzero(batch.data.action[batch.source == i].any((0, 1))).max() for i in (0, 1)
+    ]
+    assert joints_used == [0, 6]

@@ -154,3 +154,22 @@ def test_junk_is_padding_at_the_ends_and_in_gaps_that_a_loss_mask_tells_from_too
 def test_from_padded_names_a_bad_argument(change, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         from_padded(PADDED | change)
+
+
+@pytest.mark.parametrize(
+    ("ids", "mask", "loss_mask"),
+    [
+        ([7, 50, 8, 51, 9, 0], [1, 0, 1, 0, 1, 0], None),
+        ([7, 50, 51, 8, 0], [1, 0, 0, 1, 0], [1, 1, 1, 1, 0]),
+    ],
+    ids=["replies of one token", "swapped masks"],
+)
+def test_a_mask_that_would_remove_a_tools_tokens_is_refused(ids, mask, loss_mask):
+    with pytest.raises(ValueError, match="on tokens that are not padding"):
+        jxr.Rollout.from_padded([1], [1], ids, mask, np.zeros(len(ids)), 0, 0, loss_mask=loss_mask)
+
+
+def test_a_rollout_without_the_examples_loss_mask_is_said_to_lack_it():
+    replay = jxr.Stateful(jxr.fifo(4), jxr.Rollout.example(2, 2, loss_mask=True))
+    with pytest.raises(ValueError, match=r"items\.loss_mask is missing"):
+        replay.add(jxr.Rollout.example(2, 2))

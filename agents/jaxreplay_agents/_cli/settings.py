@@ -96,6 +96,8 @@ def parse(assignments: Iterable[str], flags: Settings, defaults: Settings) -> Se
             raise InputError(f"--set takes name=value, but got {assignment!r}.")
         if name not in defaults:
             hint = suggest(name, defaults)
+            if name == "horizon":
+                hint = "Only offline --agent bc has it."
             raise InputError(
                 f"there is no setting {name!r}. {hint + ' ' if hint else ''}This run has: "
                 f"{', '.join(sorted(defaults))}."

@@ -265,8 +265,13 @@ def _act(
     """Returns one seed's greedy action and next memory, for a single observation or a batch."""
     if is_single:
         obs, memory = jax.tree.map(lambda row: row[None], (obs, memory))
+    empty = initial_memory(agent, count_rows(obs))
     if memory is None:
-        memory = initial_memory(agent, count_rows(obs))
+        memory = empty
+    elif empty is not None and memory.shape != empty.shape:
+        raise ValueError(
+            "memory must be None, or what step returned for observations with these leading axes."
+        )
     chosen = choose_actions(agent, tree_index(params, seed_index), obs, memory)
     return tree_index(chosen, 0) if is_single else chosen
 

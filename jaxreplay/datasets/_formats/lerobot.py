@@ -32,6 +32,7 @@ def read(folder: Path, context: ReadContext) -> Parts:
     """Yields the episodes that have been downloaded, file by file."""
     meta = lerobot_meta.read(folder)
     roles = lerobot_roles.choose(meta, context)
+    _require_order_of_earlier_folders(meta, all_columns(roles), context)
 
     # Every episode whose rows are there helps to tell a time limit, even if it has no video.
     located = lerobot_rows.locate_episodes(folder, meta, roles, context)
@@ -124,6 +125,23 @@ class _FeatureReader:
         is_listed = np.array([text is not None for text in texts])
         _columns.require(name, indices, is_listed, "its meta folder lists no such task")
         return np.array(texts, object)
+
+
+def _require_order_of_earlier_folders(
+    meta: Meta, features: list[str], context: ReadContext
+) -> None:
+    """Raises if a vector has the elements that it has in an earlier folder, in another order."""
+    for feature in features:
+        names = meta.features.get(feature, {}).get("names")
+        if meta.is_camera(feature) or not isinstance(names, list):
+            continue
+        names = list(map(str, names))
+        earlier = context.vector_columns.setdefault(f"the names of {feature}", names)
+        if names != earlier and sorted(names) == sorted(earlier):
+            raise ValueError(
+                f"its {feature} has the elements {names}, but an earlier folder has them in the "
+                f"order {earlier}. Read the two apart, and reorder one."
+            )
 
 
 def _frame_values(declared_shape: list[int], size: ImageSize | None) -> int:

@@ -116,6 +116,13 @@ def test_a_policy_is_saved_with_the_header_that_it_was_loaded_with(tmp_path, sou
         assert json.loads(str(saved["header"])) == json.loads(str(original["header"]))
 
 
+def test_a_memory_for_other_observations_is_refused():
+    policy = load_policy(FORMAT_4_CHUNKS)
+    _, memory = policy.step(np.zeros(4))
+    with pytest.raises(ValueError, match="memory must be None, or what step returned"):
+        policy.step(np.zeros((3, 4)), memory)
+
+
 def test_only_a_policy_of_bc_gives_chunks():
     with pytest.raises(ValueError, match="only bc predicts chunks"):
         load_policy(FORMAT_1).chunk(np.zeros(4))
