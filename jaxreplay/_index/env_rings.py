@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from typing_extensions import Self
 
+from jaxreplay._backend.barriers import materialize
 from jaxreplay._backend.indexing import gather_clip, iota
 from jaxreplay._common.pytrees import STATIC
 
@@ -98,7 +99,9 @@ class EnvRings(abc.ABC):
         """
         if envs is None:
             return self
-        return dataclasses.replace(self, extent=gather_clip(self.extent.T, envs).T, envs=envs)
+        # Were it read anew for each use, XLA would copy the extent of all rings to write one's.
+        extent = materialize(gather_clip(self.extent.T, envs).T)
+        return dataclasses.replace(self, extent=extent, envs=envs)
 
     def updated_with(self, one: Self) -> Self:
         """Returns all rings, after an append to `only` one of them has given `one`."""
