@@ -11,6 +11,7 @@ and kept in memory. Each barrier costs a GPU a kernel launch, so use the weakest
 | `materialize_off_cpu`     | Accelerators | A read that only they would fuse into a later write.  |
 | `materialize`             | Every device | A read from an array that is then written.            |
 | `materialize_together`    | Every device | Several reads, which must all precede the next write. |
+| `..._together_off_cpu`    | Accelerators | The same, where a CPU keeps the order by itself.      |
 | `true_after`              | Every device | A write that must follow a read which it does not use.|
 | `SlotTable.after_finding` | Every device | The same, when the write is in a later call.          |
 | `optimization_barrier`    | Every device | Only this file. It is XLA's own, for any JAX version. |
@@ -72,6 +73,11 @@ def materialize_together(tree: T) -> T:
     ends = np.cumsum([leaf.size for leaf in leaves])
     parts = jnp.split(joined, ends[:-1])
     return jax.tree.unflatten(structure, map(_from_words, parts, leaves))
+
+
+def materialize_together_off_cpu(tree: T) -> T:
+    """Returns the same flags and 32-bit numbers, which an accelerator computes in one launch."""
+    return on_cpu(lambda: tree, lambda: materialize_together(tree))
 
 
 def true_after(node: Array) -> Array:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._backend.barriers import materialize_off_cpu
+from jaxreplay._backend.barriers import materialize_together_off_cpu
 from jaxreplay._backend.indexing import iota
 from jaxreplay._backend.numbers import count, count_before
 from jaxreplay._base import checks
@@ -113,8 +113,8 @@ class EnvCore(Core[S]):
         Those were overwritten, have lost their history, or now have a complete window.
         """
         old_steps = self._read_old_steps(table, old, new, new_slot)
-        if self.draws_windows:
-            old_steps = materialize_off_cpu(old_steps)
+        # With few environments, a GPU would read them within the write, and so copy the entries.
+        old_steps = materialize_together_off_cpu(old_steps)
         slot, entries = concatenate_rows((new_slot, new_entries), old_steps)
         drawable = new.is_drawable(slot)
         priority = self.window_priorities(new, slot, entries.priority, drawable, new_entries)

@@ -16,7 +16,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreplay._backend.barriers import materialize, materialize_on_cpu, true_after
+from jaxreplay._backend.barriers import (
+    materialize,
+    materialize_off_cpu,
+    materialize_on_cpu,
+    true_after,
+)
 from jaxreplay._backend.indexing import iota, scatter_largest
 from jaxreplay._backend.jit import compiled
 from jaxreplay._backend.kernels import run_kernel
@@ -282,6 +287,7 @@ def _set_priorities(
     # three cases apart, so that the tests above run once.
     is_updated = is_stored & is_valid
     slot = materialize(jnp.where(is_updated, ids.slot, capacity + is_stored.astype(jnp.int32)))
+    priority = materialize_off_cpu(priority)  # It may come from the entries, through a `get`.
     elements = tiling.element_index(slot, PRIORITY_COLUMN)
     packed = scatter_largest(packed, elements, to_sortable(priority))
     max_priority = _max_with(max_priority, priority, slot < capacity)

@@ -39,6 +39,20 @@ def epochs(buffer, state, key, items):
     return buffer.update_items(state, batch.ids, refreshed(batch.data))
 
 
+def dqn(buffer, state, key, items):
+    state = buffer.add(state, items)
+    batch = buffer.sample(state, key, 8)
+    return buffer.update_priorities(state, batch.ids, batch.data.reward)
+
+
+def one_env(buffer, state, key, items):
+    state = buffer.add(state, jax.tree.map(lambda field: field[:1], items))
+    batch = buffer.sample(state, key, 8)
+    ahead = buffer.shift(state, batch.ids, buffer.steps_left(state, batch.ids) // 2)
+    goals = buffer.get(state, ahead, fields=["obs"]).data.obs
+    return buffer.update_priorities(state, batch.ids, batch.data.obs.sum(1) + goals.sum(1))
+
+
 def one_actor(buffer, state, key, items):
     env = jax.random.randint(key, (), 0, ENVS)
     state = buffer.add(state, jax.tree.map(lambda field: field[0], items), env=env)
@@ -61,13 +75,21 @@ def learn(buffer, state, key):
     return buffer.update_priorities(state, batch.ids, errors)
 
 
+def steps(sampler):
+    return jxr.TrajectoryBuffer(CAPACITY, num_envs=ENVS, view=jxr.NStep(3), sampler=sampler)
+
+
 def sequences(sampler):
     return jxr.SequenceBuffer(CAPACITY, length=8, num_envs=ENVS, sampler=sampler)
 
 
 WINDOWS = {"num_envs": ENVS, "view": jxr.Sequences(6, burn_in=2), "sampler": jxr.Prioritized()}
+ONE_ENV = jxr.TrajectoryBuffer(CAPACITY, sampler=jxr.Prioritized())
 CHUNKS = jxr.TrajectoryBuffer(CAPACITY, **WINDOWS | {"view": jxr.Chunks(4, history=2)})
 CASES = {
+    "uniform steps": (steps(jxr.Uniform()), STEP, dqn),
+    "prioritized steps": (steps(jxr.Prioritized()), STEP, dqn),
+    "one environment's goals": (ONE_ENV, STEP, one_env),
     "one actor's chunks and goals": (CHUNKS, STEP, one_actor),
     "many actors' chunks and goals": (CHUNKS, STEP, many_actors),
     "one actor's sequences": (sequences(jxr.Prioritized()), RECORD, one_actor),
