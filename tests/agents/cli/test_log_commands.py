@@ -99,7 +99,7 @@ def test_convert_writes_a_robot_s_commands_in_its_own_units(capsys):
         ("offline robot.yml --high 0.5 1", "action[0] is 0.75, but the robot takes at most"),
         (f"offline log.csv --low 0 {FIELDS}", "limits of a robot's log, and this is none"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_bad_log_command_gets_a_one_line_error_and_writes_nothing(capsys, command, message):
     (line,) = run(capsys, command, 2).err.removeprefix(WARNING).splitlines()
