@@ -107,13 +107,13 @@ class Router(abc.ABC, Generic[S]):
         (core, core_state), *_ = self.leaf_buffers(state)  # All sources give rows of one form.
         return checks.field_names(fields, core.field_names(core_state))
 
-    def to_sample(self, state: S, view: View | None, fields: object) -> Self:
+    def for_sample(self, state: S, view: View | None, fields: object) -> Self:
         """Returns the engine for a `sample` with these arguments."""
         engine = self.with_view(view)
         return engine.with_fields(engine.check_fields(state, fields))
 
-    def to_get(self, state: S, view: View | None, fields: object) -> Self:
-        """Returns the engine for a `get`. With `fields`, that need not go by what can be drawn."""
+    def for_get(self, state: S, view: View | None, fields: object) -> Self:
+        """Returns the engine for a `get`. With `fields`, its view may need any steps."""
         engine = self.with_view(view, for_any_draw=fields is None)
         return engine.with_fields(engine.check_fields(state, fields))
 

@@ -51,7 +51,7 @@ class EnvRoute(NamedTuple):
         return self.envs is not None and len(self.envs) > 1
 
     def append(self, append: Append[T], index: Index, rows: PyTree) -> tuple[Index, T]:
-        """Returns the results of `append`, for which the index has only the rings of the rows."""
+        """Calls `append` with an index that has only the rows' rings, and puts those back."""
         if self.envs is None:
             return append(index, rows)
 

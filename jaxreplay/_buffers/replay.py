@@ -54,7 +54,7 @@ class SupportsUpdate(abc.ABC):
         With `fields`, as in `sample`, a step is valid wherever those fields are stored, and `view`
         may need more steps than the buffer's own.
         """
-        engine = checked_engine(self, state).to_get(state, view, fields)
+        engine = checked_engine(self, state).for_get(state, view, fields)
         return queries.get(engine, state, checks.ids(ids))
 
     def update_priorities(
@@ -233,7 +233,7 @@ class Replay(SupportsUpdate, Generic[S]):
                 steps before or after the sampled one than the buffer's own view.
             fields: The top-level fields of `data` to read, such as `["obs"]`. The others are None.
         """
-        engine = checked_engine(self, state).to_sample(state, view, fields)
+        engine = checked_engine(self, state).for_sample(state, view, fields)
         key = engine.check_draw(state, key, by)
         return sample_shaped(engine, state, key, by, shape=checks.sample_shape(n), replace=replace)
 

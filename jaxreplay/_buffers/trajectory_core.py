@@ -146,8 +146,8 @@ class TrajectoryCore(EnvCore[TrajectoryState]):
 
         index, (slots, receipt) = route.append(append, index, (validated, new_steps))
         step_slot = route.without_overwritten(slots.step, index.ring)
-        obs_slot = jnp.stack([slots.obs, slots.next_obs])
-        obs_slot = route.without_overwritten(obs_slot.T, index.ring).T
+        in_order_of_writing = jnp.stack([slots.obs, slots.next_obs]).T  # [n, 2]
+        obs_slot = route.without_overwritten(in_order_of_writing, index.ring).T
         obs = concatenate_rows(steps.obs, steps.next_obs)
         return index, _Writes(step_slot, obs_slot.ravel(), obs), receipt
 

@@ -377,7 +377,8 @@ class Stateful:
     def shift(self, ids: Ids, offset: ArrayLike) -> Ids:
         """Returns the ids of the steps `offset` later in the same episode, or null ids."""
         with self._monitor.locked() as deferred:
-            offset = queries.checked_offset(checks.ids(ids), offset)
+            ids = checks.ids(ids)
+            offset = queries.checked_offset(ids, offset)
             return self._look_up(queries.shift, deferred.donated.engine, ids, offset)
 
     def get(
@@ -385,7 +386,7 @@ class Stateful:
     ) -> Batch:
         """Returns a `Batch` whose fields lead with the shape of `ids`."""
         with self._monitor.locked() as deferred:
-            engine = deferred.donated.engine.to_get(self._state_spec, view, fields)
+            engine = deferred.donated.engine.for_get(self._state_spec, view, fields)
             planned = self._look_up(queries.get, engine, checks.ids(ids))
             return deferred.donated.fetch(engine, planned)
 

@@ -127,6 +127,13 @@ class EnvRings(abc.ABC):
         """Returns the slots at ring indices, which wrap around, in the rings of any slots."""
         return slot - slot % self.length + ring_index % self.length
 
+    def is_stored(self, slot: Array, shift: Array | int) -> Array:
+        """Returns whether the rings of any slots hold a step `shift` later. `no_slot` has none."""
+        env = slot // self.length
+        num_older = (slot - gather_clip(self.head, env)) % self.length
+        num_newer = gather_clip(self.sizes, env) - 1 - num_older
+        return (slot < self.no_slot) & (shift >= -num_older) & (shift <= num_newer)
+
     def slot_at(self, offset: Array) -> Array:
         """Returns the slots of the steps at offsets, or `no_slot` where a ring has no such step."""
         ring_index = broadcast_like(self.head, offset) + offset

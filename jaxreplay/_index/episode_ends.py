@@ -9,7 +9,6 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._backend.indexing import gather_clip
 from jaxreplay._backend.kernels import array_spec, run_kernel
 from jaxreplay._index.step_rings import StepRings
 
@@ -22,25 +21,17 @@ def is_in_episode(rings: StepRings, slot: Array, shift: Array | int) -> Array:
     own = rings.read_far_apart(slot)
     other = rings.read_far_apart(rings.in_ring_of(slot, slot + shift))
     obs_distance = other.obs_index - own.obs_index
-    return is_stored(rings, slot, shift) & ((obs_distance - shift) % rings.length == 0)
-
-
-def is_stored(rings: StepRings, slot: Array, shift: Array | int) -> Array:
-    """Returns whether each slot's ring holds a step `shift` after it. `no_slot` has no ring."""
-    env = slot // rings.length
-    num_older = (slot - gather_clip(rings.head, env)) % rings.length
-    num_newer = gather_clip(rings.sizes, env) - 1 - num_older
-    return (slot < rings.no_slot) & (shift >= -num_older) & (shift <= num_newer)
+    return rings.is_stored(slot, shift) & ((obs_distance - shift) % rings.length == 0)
 
 
 def steps_left(rings: StepRings, slot: Array) -> Array:
     """Returns how many later steps of each slot's episode are stored. For `no_slot` that is 0."""
+    # A kernel's reference must not close over arrays.
     without_arrays = dataclasses.replace(rings, info=None, extent=None)  # type: ignore[arg-type]
 
     def in_jax(info: Array, extent: Array, slot: Array) -> list[Array]:
-        return [
-            _bisect(dataclasses.replace(without_arrays, info=info, extent=extent), slot, _LATER)
-        ]
+        given_rings = dataclasses.replace(without_arrays, info=info, extent=extent)
+        return [_bisect(given_rings, slot, _LATER)]
 
     [counts] = run_kernel(
         "steps_left",

@@ -108,12 +108,10 @@ class RecordRings(EnvRings):
 
         The slots may be of any environments.
         """
-        env = slot // self.length
         lookahead = self._window_length - 1
-        last = (slot - gather_fill(self.head, env)) % self.length + lookahead
-        last_slot = env * self.length + (slot + lookahead) % self.length
+        last_slot = self.in_ring_of(slot, slot + lookahead)
         is_one_run = self._tiling.gather_fill(self.run_step, last_slot) >= lookahead
-        return (last < gather_fill(self.sizes, env)) & is_one_run
+        return self.is_stored(slot, lookahead) & is_one_run
 
     def offsets_to_revise(self, time: int) -> Array:
         first_incomplete = self.sizes - (self._window_length - 1)

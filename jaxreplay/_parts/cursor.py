@@ -52,7 +52,7 @@ class Cursor:
 
     def is_stored(self, shift: Array | int) -> Array:
         """Returns whether the environment's ring holds the steps at these shifts."""
-        return episode_ends.is_stored(self.rings, self.own_slot, shift)
+        return self.rings.is_stored(self.own_slot, shift)
 
     def is_in_episode(self, shift: Array | int) -> Array:
         """Returns whether the steps at these shifts are stored, and are of the step's episode."""

@@ -203,7 +203,8 @@ class Chunks(View):
 
     def _stored_fields(self, cursor: Cursor) -> dict[str, Array]:
         stored = self._n_step._stored_fields(cursor)
-        chunk_fields = {"obs": stored["obs"], "action": stored["reward"], "mask": stored["reward"]}
+        has_all_steps = stored["reward"]  # The actions need the same steps as their return.
+        chunk_fields = {"obs": stored["obs"], "action": has_all_steps, "mask": has_all_steps}
         return chunk_fields if self.gamma is None else stored | chunk_fields
 
     def _build_row(self, rows: RowsRead) -> Chunk:

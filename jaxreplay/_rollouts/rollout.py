@@ -1,6 +1,8 @@
 """A record for training language models."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,7 @@ from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
 from jaxreplay._base import checks
+from jaxreplay._base.checks import Shape
 from jaxreplay._rollouts import alignment
 from jaxreplay._rollouts.padding import known_dtypes, pad_named
 from jaxreplay._rollouts.per_token import (
@@ -140,10 +143,7 @@ class Rollout(NamedTuple):
             dtype = dtype or extra_dtype(name, *known_dtypes(sequences, limited))
             return pad_named(name, limited, lengths=max_generated_length, dtype=dtype)
 
-        def per_rollout(name: str, value: ArrayLike, dtype: type) -> np.ndarray:
-            checked = checks.per_row(value, dtype, name, (count,))
-            return np.array(np.broadcast_to(checked, count), dtype)
-
+        per_rollout = functools.partial(_per_rollout, batch_shape=(count,), xp=np)
         return cls(
             prompt_ids=pad_ids("prompt_ids", prompts, max_prompt_length),
             generated_ids=pad_ids("generated_ids", generations, max_generated_length),
@@ -203,10 +203,6 @@ class Rollout(NamedTuple):
             require_shape(name, array, "generated_ids", generations)
             return array
 
-        def per_rollout(name: str, value: ArrayLike, dtype: type) -> Any:
-            checked = checks.per_row(value, dtype, name, batch_shape)
-            return xp.array(xp.broadcast_to(checked, batch_shape), dtype)
-
         is_prompt = convert("prompt_mask", prompt_mask, bool)
         require_shape("prompt_mask", is_prompt, "prompt_ids", prompts)
         is_generated = per_token("generated_mask", generated_mask, bool)
@@ -214,6 +210,7 @@ class Rollout(NamedTuple):
 
         align_prompt = alignment.left_aligner(is_prompt, xp)
         align = alignment.left_aligner(is_generated, xp)
+        per_rollout = functools.partial(_per_rollout, batch_shape=batch_shape, xp=xp)
         return cls(
             prompt_ids=align_prompt(prompts),
             generated_ids=align(generations),
@@ -227,6 +224,14 @@ class Rollout(NamedTuple):
             loss_mask=None if is_in_loss is None else align(is_in_loss),
             extras=map_extras(lambda name, value: align(per_token(name, value)), extras),
         )
+
+
+def _per_rollout(
+    name: str, value: ArrayLike, dtype: type, *, batch_shape: Shape, xp: ModuleType
+) -> HostOrDeviceArray:
+    """Returns one checked value for each rollout, given those or a scalar."""
+    checked = checks.per_row(value, dtype, name, batch_shape)
+    return xp.array(xp.broadcast_to(checked, batch_shape), dtype)
 
 
 def _one_empty_sequence(name: str, dtype: DTypeLike) -> list[np.ndarray]:

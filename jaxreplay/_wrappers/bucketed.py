@@ -118,7 +118,7 @@ class Bucketed(SupportsUpdate):
     ) -> Batch:
         """Returns a `Batch` of `n` rows from one bucket. `n` may be a tuple."""
         engine = checked_engine(self, state).select(bucket=bucket)
-        engine = engine.with_fields(engine.check_fields(state, fields))
+        engine = engine.for_sample(state, view=None, fields=fields)
         key = engine.check_draw(state, key, by)
         return sample_shaped(engine, state, key, by, shape=checks.sample_shape(n), replace=replace)
 

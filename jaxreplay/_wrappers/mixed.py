@@ -75,7 +75,7 @@ class Mixed(SupportsEpisodes):
         each slice along its last axis. `view` replaces each trajectory buffer's own view for this
         call, and `fields` names the top-level fields of `data` to read.
         """
-        engine = checked_engine(self, states).to_sample(states, view, fields)
+        engine = checked_engine(self, states).for_sample(states, view, fields)
         shape = checks.sample_shape(n)
         checked_key = engine.check_draw(states, key, None)
         batch = sample_shaped(engine, tuple(states), checked_key, None, shape=shape, replace=True)

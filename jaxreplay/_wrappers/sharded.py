@@ -97,7 +97,7 @@ class Sharded(SupportsEnv[ShardedState], SupportsEpisodes):
         of a shard with nothing to sample are invalid.
         """
         checks.choice("local", local, False, True)
-        engine = checked_engine(self, state).to_sample(state, view, fields)
+        engine = checked_engine(self, state).for_sample(state, view, fields)
         shape = checks.sample_shape(n)
         if not replace:
             raise ValueError("replace=False cannot be sharded: each row depends on earlier ones.")

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxreplay._base import checks
+from jaxreplay._base.checks import Shape
 from jaxreplay._base.records import Step
 from jaxreplay.datasets._size_limit import SizeLimit
 
-Shape = tuple[int, ...]
 ImageSize = tuple[int, int]  # The height, and then the width.
 
 _MAX_COLOUR_CHANNELS = 4

@@ -229,7 +229,9 @@ class Stream:
             # A folder lists its contents, so a late one need not wait for the others to be written.
             for path in self._paths[1:]:
                 if path.expanduser().is_dir():
-                    parts = self._read_file(path, _for_a_look(self._context), allow_partial=False)
+                    parts = self._read_file(
+                        path, _preview_context(self._context), allow_partial=False
+                    )
                     with contextlib.closing(parts):
                         next(parts)
         yield from self._read(allow_partial=allow_partial)
@@ -311,7 +313,7 @@ def _checked_paths(given: Paths) -> list[Path]:
     return paths
 
 
-def _for_a_look(context: ReadContext) -> ReadContext:
+def _preview_context(context: ReadContext) -> ReadContext:
     """Returns the context in which to read a file out of turn. Its texts get no lasting numbers."""
     return context._replace(frames=context.frames._replace(needs_pixels=False), texts=TextTable())
 
@@ -324,7 +326,7 @@ def _find_single_episode_lengths(paths: list[Path], context: ReadContext) -> lis
         lengths.append(length)
         return [length]
 
-    context = _for_a_look(context)._replace(single_episode_lengths=record)
+    context = _preview_context(context)._replace(single_episode_lengths=record)
     for path in paths:
         parts = detect.read(path.expanduser(), context)
         # A file's ends are decided before its first part. Its errors are raised in its own turn.

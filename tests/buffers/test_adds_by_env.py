@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from devices import as_if_on
 from helpers import KEY, bits, counts, slow_but
+from meshes import FOUR_EXPLICIT, TWO_AUTOMATIC
 
 import jaxreplay as jxr
 from jaxreplay._storage.columns import Column
@@ -14,8 +15,6 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 ENVS = 4
 STEP = jxr.Step(0, 0, 0.0, 0, False, False)
 WEIGHTED = {"sampler": jxr.Prioritized()}
-FOUR = jax.make_mesh((4,), ("data",))
-TWO = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("model", "data"))  # Automatic axes.
 
 
 def trajectories(num_envs=ENVS):
@@ -61,8 +60,8 @@ SHAPES = [((), ()), ((), (20,)), ((20,), (20,)), ((1,), (1,)), ((), (0,)), ((0,)
 BUFFERS = {
     "trajectories": trajectories(),
     "sequences": sequences(),
-    "explicit shards": jxr.Sharded(trajectories(1), FOUR, "data"),
-    "automatic shards": jxr.Sharded(sequences(2), TWO, "data"),
+    "explicit shards": jxr.Sharded(trajectories(1), FOUR_EXPLICIT, "data"),
+    "automatic shards": jxr.Sharded(sequences(2), TWO_AUTOMATIC, "data"),
 }
 
 
@@ -199,7 +198,7 @@ def test_the_advice_for_another_num_envs_can_be_followed():
 def test_a_buffer_without_environments_takes_no_env():
     with pytest.raises(TypeError, match="but got env="):
         jxr.Stateful(jxr.uniform(4), 0).add(0, env=0)
-    sharded = jxr.Sharded(jxr.uniform(4), FOUR, "data")
+    sharded = jxr.Sharded(jxr.uniform(4), FOUR_EXPLICIT, "data")
     with pytest.raises(TypeError, match="A Buffer has no env="):
         sharded.add(sharded.init(0), np.arange(4), env=0)
 

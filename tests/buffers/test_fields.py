@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import KEY, bits, slow_but
+from meshes import FOUR_EXPLICIT, TWO_AUTOMATIC
 
 import jaxreplay as jxr
 
@@ -16,8 +17,6 @@ ITEM = {"a": 0, "b": {"x": 0.0, "y": 0}, "c": 0}
 ITEMS = {"a": NUMBERS, "b": {"x": NUMBERS / 2, "y": -NUMBERS}, "c": 10 * NUMBERS}
 STEP = jxr.Step(0, 0, 0.0, 0, False, False, extras=0)
 STEPS = jxr.Step(NUMBERS, -NUMBERS, NUMBERS / 2, NUMBERS + 1, NUMBERS == 5, NUMBERS == 12, NUMBERS)
-FOUR = jax.make_mesh((4,), ("data",))
-TWO = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("model", "data"))  # Automatic axes.
 
 # Each has a buffer, and the keywords of its `add` and of its `sample`.
 BUFFERS = {
@@ -25,8 +24,8 @@ BUFFERS = {
     "sequences": (jxr.SequenceBuffer(8, length=2), {"env": 0}, {}),
     "buckets": (jxr.Bucketed(jxr.uniform(8), 2), {"bucket": NUMBERS % 2}, {"bucket": 1}),
     "groups": (jxr.Grouped(jxr.uniform(8), 2, max_open=2), {"group": NUMBERS // 2}, {}),
-    "explicit shards": (jxr.Sharded(jxr.uniform(8), FOUR, "data"), {}, {}),
-    "automatic shards": (jxr.Sharded(jxr.uniform(8), TWO, "data"), {}, {}),
+    "explicit shards": (jxr.Sharded(jxr.uniform(8), FOUR_EXPLICIT, "data"), {}, {}),
+    "automatic shards": (jxr.Sharded(jxr.uniform(8), TWO_AUTOMATIC, "data"), {}, {}),
 }
 
 

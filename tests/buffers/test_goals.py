@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import KEY, assert_distributed, bits, keys, slow_but
 from manual import DOCS, run_page
+from meshes import FOUR_EXPLICIT, TWO_AUTOMATIC
 
 import jaxreplay as jxr
 
@@ -14,8 +15,6 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 STEP = jxr.Step(0, 0, 0.0, 0, False, False)
 OFFSETS = [-3, -1, 0, 2, 6]
-FOUR = jax.make_mesh((4,), ("data",))
-TWO = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("model", "data"))  # Automatic axes.
 
 
 def episodes(*lengths, first=1):
@@ -49,7 +48,9 @@ def methods(buffer, state):
     ]
 
 
-@pytest.mark.parametrize("mesh", slow_but([FOUR, TWO], FOUR), ids=["explicit", "automatic"])
+@pytest.mark.parametrize(
+    "mesh", slow_but([FOUR_EXPLICIT, TWO_AUTOMATIC], FOUR_EXPLICIT), ids=["explicit", "automatic"]
+)
 def test_shards_find_the_steps_of_their_own_episodes(mesh):
     buffer = jxr.Sharded(jxr.TrajectoryBuffer(40, num_envs=4 // mesh.shape["data"]), mesh, "data")
     state = buffer.init(STEP)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxreplay.datasets._frames import FrameOptions, Shape, is_placeholder
+from jaxreplay._base.checks import Shape
+from jaxreplay.datasets._frames import FrameOptions, is_placeholder
 from jaxreplay.datasets._size_limit import SizeLimit
 
 if TYPE_CHECKING:
