@@ -39,6 +39,7 @@ from jaxreplay._parts.views import Chunks, NStep, Sequences
 from jaxreplay._rollouts.packing import Packed, pack
 from jaxreplay._rollouts.padding import stack_pad
 from jaxreplay._rollouts.rollout import Rollout
+from jaxreplay._service.server import Server, ServerStats, serve
 from jaxreplay._storage.disk import DiskStorage
 from jaxreplay._storage.host import HostStorage
 from jaxreplay._wrappers.bucketed import Bucketed
@@ -89,6 +90,8 @@ __all__ = [
     "SequenceBuffer",
     "SequenceState",
     "Sequences",
+    "Server",
+    "ServerStats",
     "Sharded",
     "ShardedState",
     "Softmax",
@@ -113,6 +116,7 @@ __all__ = [
     "roulette",
     "save",
     "saving",
+    "serve",
     "shuffle",
     "stack_pad",
     "tables",

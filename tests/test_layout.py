@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PACKAGES = ROOT / "jaxreplay", ROOT / "jaxreplay_client", ROOT / "agents" / "jaxreplay_agents"
 LAYERS = {
+    "jaxreplay_client": "_messages _protocol _forks _fields _outbox _connection _sender _batch "
+    "_client __init__",
     "jaxreplay": "_common _backend _base _rollouts _storage _index _parts _buffers _wrappers "
-    "saving _host tables datasets plots testing __init__ interop",
+    "saving _host _service tables datasets plots testing __init__ interop",
     "jaxreplay_agents": "_base _learners _envs _training robot recommend _cli cli "
     "__init__ __main__",
 }
@@ -18,7 +21,7 @@ LAYERS = {
 def sources():
     return {
         ".".join(file.relative_to(top.parent).with_suffix("").parts): file.read_text()
-        for top in (ROOT / "jaxreplay", ROOT / "agents" / "jaxreplay_agents")
+        for top in PACKAGES
         for file in top.rglob("*.py")
     }
 
@@ -29,7 +32,7 @@ def layer(module):
 
 
 def imports(texts):
-    """Returns what each module imports of both packages, also in functions or only for types."""
+    """Returns what each module imports of the three packages, also in functions or only for types."""
 
     def resolve(name):
         return next(filter(texts.__contains__, (name, f"{name}.__init__")), None)
@@ -58,6 +61,10 @@ def wrong_imports(texts):
             return is_public or layer(used) == layer(module) or used.endswith(".versions")
         if layer(module)[0] == layer(used)[0]:
             return layer(used) <= layer(module)
+        if layer(used)[0] == "jaxreplay_client":
+            return module.startswith("jaxreplay._service.") or used.endswith(".__init__")
+        if layer(module)[0] == "jaxreplay_client":
+            return False
         return is_public or used.startswith("jaxreplay._common.")
 
     return [
@@ -86,6 +93,8 @@ def test_one_module_asks_for_the_version_of_jax():
     [
         ("jaxreplay._index.ring", "from jaxreplay._host import limit"),
         ("jaxreplay._common.disk", "from jaxreplay._base import checks"),
+        ("jaxreplay_client._fields", "from jaxreplay._common import integers"),
+        ("jaxreplay_agents.cli", "from jaxreplay_client import _protocol"),
         ("jaxreplay.plots", "import jaxreplay_agents._base.errors"),
         ("jaxreplay_agents.cli", "from jaxreplay._base import checks"),
         ("jaxreplay.interop.gymnasium", "from jaxreplay._base import checks"),

@@ -99,6 +99,16 @@ class Adder:
             self._monitor.check_open()
             self._add_now(rows, batch_shape)
 
+    def add_admitted(self, rows: Rows, num_rows: int) -> None:
+        """Adds a checked batch for which `FlowControl` has found room. Call it under the lock."""
+        self._monitor.check_open()
+        write = self._as_write(rows)
+        if write is None:
+            self._add_now(rows, (num_rows,))
+        else:
+            self._monitor.defer(write)
+        self._monitor.flow.note_add(num_rows)
+
     # Checking and copying.
 
     def _leaves(

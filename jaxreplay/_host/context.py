@@ -13,7 +13,7 @@ from jaxreplay._common.pytrees import PyTree, is_traced
 
 OTHER_PROCESS = (
     "A Stateful belongs to the process that made it, and another process would only change a copy. "
-    "Send rows to that process, as through a multiprocessing.Queue, and add them there. "
+    "Call jaxreplay.serve in that process, and jaxreplay_client.connect in this one. "
     "Threads can share a Stateful, and save and load can move one."
 )
 

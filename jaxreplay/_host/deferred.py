@@ -26,6 +26,7 @@ from jaxreplay._host.delivery import Delivery
 from jaxreplay._host.donated import DonatedState
 from jaxreplay._host.fusion import Fusion
 from jaxreplay._host.keys import Keys
+from jaxreplay._host.ledger import Ledger
 from jaxreplay._host.limit import Usage
 from jaxreplay._host.requests import Request
 from jaxreplay._host.writes import Run, Write
@@ -56,6 +57,7 @@ class DeferredState:
 
     Attributes:
         usage: What a rate limit has counted.
+        ledger: What a server's clients have added.
         epoch: It rises whenever items may have left, other than by being overwritten.
         queue_load: At 1 or more, a write must flush the queue first. A failure makes it infinite,
             so that the next write reports that.
@@ -66,6 +68,7 @@ class DeferredState:
         self.donated = DonatedState(buffer._engine, state)
         self.keys = keys
         self.usage = Usage()
+        self.ledger = Ledger()
         self.epoch = 0
         self.queue_load = 0.0
         self._queue: collections.deque[Write] = collections.deque()

@@ -29,7 +29,7 @@ from jaxreplay._host.waits import Wait, Waits
 # loop would never have the limit lifted for it.
 TIMED_OUT: Final = "timed out"
 
-Owner = Wait | str  # Of a record: a call that is waiting, or `TIMED_OUT`.
+Owner = Wait | str  # Of a record: a call that is waiting, a server's client, or `TIMED_OUT`.
 
 
 class SlotsNeeded(NamedTuple):
@@ -70,9 +70,7 @@ class FlowControl:
         self._note_call_size(add=needed.total)
 
         if core.rules.rejects and self._lacks_room(needed).any():
-            if owner not in self._adds_lacking_room:
-                self._waits.wake_all()  # The limit may be holding a draw that can now go ahead.
-            self._adds_lacking_room[owner] = needed
+            self._record_lack_of_room(owner, needed)
             return "room"
         self._adds_lacking_room.pop(owner, None)
 
@@ -100,8 +98,45 @@ class FlowControl:
 
     def _lacks_room(self, needed: SlotsNeeded) -> np.ndarray:
         """Returns for each bucket whether the rows of an add would not fit."""
-        sizes = self._deferred.occupancy().sizes[needed.source]
-        return sizes + needed.per_bucket > self._deferred.sources[needed.source].core.capacity
+        return needed.per_bucket > self._free_slots(needed.source)
+
+    def _free_slots(self, source: int) -> np.ndarray:
+        sizes = self._deferred.occupancy().sizes[source]
+        return self._deferred.sources[source].core.capacity - sizes
+
+    def _record_lack_of_room(self, owner: Owner, needed: SlotsNeeded) -> None:
+        if owner not in self._adds_lacking_room:
+            self._waits.wake_all()  # The limit may be holding a draw that can now go ahead.
+        self._adds_lacking_room[owner] = needed
+
+    # Adds that may be split anywhere, as a server's may. They count as adds of one row each, or
+    # the limit's slack would grow with them, and so admit ever larger ones.
+
+    def rows_within_limit(self, num_rows: int) -> int:
+        """Returns how many of so many rows the limit lets through now."""
+        if self._limit is None:
+            return num_rows
+        self._note_call_size(add=1)
+        allowed = limit.rows_to_add(self._limit, self._deferred.usage, self._added_at_most)
+        if allowed < num_rows:
+            allowed = limit.rows_to_add(self._limit, self._deferred.usage, self.count_added())
+        if self._draws_lacking_items:
+            allowed = max(allowed, 1)
+        return min(allowed, num_rows)
+
+    def rows_with_room(self, source: int, buckets: np.ndarray, owner: Owner) -> int:
+        """Returns how many of the rows for these buckets fit, before the first that does not."""
+        if not self._deferred.sources[source].core.rules.rejects:
+            return len(buckets)
+        free_slots = self._free_slots(source)
+        num_rows = len(buckets)
+        for bucket in np.flatnonzero(free_slots < len(buckets)):
+            surplus_rows = np.flatnonzero(buckets == bucket)[free_slots[bucket] :]
+            num_rows = int(surplus_rows.min(initial=num_rows))
+        if num_rows == 0:
+            one_slot = np.arange(len(free_slots)) == buckets[0]
+            self._record_lack_of_room(owner, SlotsNeeded(source, one_slot.astype(int)))
+        return num_rows
 
     # Draws.
 
@@ -135,10 +170,10 @@ class FlowControl:
 
     # Both.
 
-    def forget(self, wait: Wait) -> None:
+    def forget(self, owner: Owner) -> None:
         """Erases the records of a call that has returned or raised."""
-        self._draws_lacking_items.discard(wait)
-        self._adds_lacking_room.pop(wait, None)
+        self._draws_lacking_items.discard(owner)
+        self._adds_lacking_room.pop(owner, None)
 
     def count_added(self) -> int:
         """Returns how many items were ever added. This waits for the device."""

@@ -63,6 +63,12 @@ def can_add(limit: RateLimit, usage: Usage, added: int, rows: int) -> bool:
     return _debt(limit, usage, added + rows) <= _slack(limit, usage)
 
 
+def rows_to_add(limit: RateLimit, usage: Usage, added: int) -> int:
+    """Returns for how many rows `can_add` holds, if they come one at a time."""
+    headroom = _slack(limit, usage) - _debt(limit, usage, added)
+    return max(headroom // _exact(limit.samples_per_insert), limit.min_size - added, 0)
+
+
 def can_draw(limit: RateLimit, usage: Usage, added: int, rows: int) -> bool:
     """Returns whether `rows` more may be drawn."""
     if added < limit.min_size:

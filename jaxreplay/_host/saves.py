@@ -1,4 +1,4 @@
-"""A `Stateful` as a checkpoint: the state, and a note of its keys, limit and hyperparameters."""
+"""A `Stateful` as a checkpoint: the state, and a note of all else that it goes on from."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +28,7 @@ def packed(deferred: DeferredState, limit: RateLimit | None) -> tuple[Metadata, 
         "seed_key": deferred.keys.seed_key.tolist(),
         "hyperparameters": {path: np.asarray(x).tolist() for path, x in hyperparameters.items()},
         "limit": limit and _saved_usage(limit, deferred.usage),
+        "clients": deferred.ledger.to_json(),
     }
     return metadata | {"stateful": note}, arrays
 
@@ -42,6 +43,7 @@ def load(monitor: Monitor, item_specs: list[PyTree], checkpoint: Checkpoint) -> 
     with monitor.keeping_debt():
         keys = _saved_keys(deferred.keys, note, checkpoint.name)
         overwrite(deferred, item_specs, fill, buffer, keys)
+    deferred.ledger.load(note.get("clients", {}))
     saved = note.get("limit")
     # Under other terms, the counts would be a debt that was never run up.
     if limit and saved and saved["under"] == _terms(limit):

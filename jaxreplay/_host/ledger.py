@@ -1,0 +1,49 @@
+"""What a `Stateful` has taken from each client of a server.
+
+It belongs to the `Stateful` and not to the server, so that every checkpoint has the numbers that
+go with its rows, whoever saves it.
+"""
+
+from typing import NamedTuple
+
+from jaxreplay.saving._metadata import Metadata
+
+
+class Account(NamedTuple):
+    """One client's entry. The field names are keys in a checkpoint."""
+
+    applied: int  # Each of its rows with a lower number has been added, or was dropped.
+    envs: dict[int, int]  # The environment that it holds in each source.
+    timeout: float  # The seconds of silence after which it loses those.
+
+
+class Ledger:
+    """Change it only under the `Stateful`'s lock. An account may be looked up without that.
+
+    Attributes:
+        is_served: Whether a server is using it.
+    """
+
+    def __init__(self) -> None:
+        self.accounts: dict[str, Account] = {}  # By client.
+        self.is_served = False
+
+    def applied(self, client: str) -> int:
+        account = self.accounts.get(client)
+        return 0 if account is None else account.applied
+
+    def envs(self, client: str) -> dict[int, int]:
+        account = self.accounts.get(client)
+        return {} if account is None else account.envs
+
+    def to_json(self) -> Metadata:
+        return {client: account._asdict() for client, account in self.accounts.items()}
+
+    def load(self, saved: Metadata) -> None:
+        """Takes a checkpoint's accounts, unless a server's clients are going on with these."""
+        if self.is_served:
+            return
+        self.accounts = {}
+        for client, account in saved.items():
+            envs = {int(source): env for source, env in account["envs"].items()}
+            self.accounts[client] = Account(account["applied"], envs, account["timeout"])
