@@ -77,8 +77,8 @@ class Client:
     def __init__(self, _connection: Connection, _drops: bool) -> None:
         self._connection = _connection
         welcome = _connection.request("join", {}).header
-        self._sources = [Source.of(description) for description in welcome["sources"]]
-        outbox = Outbox(max(source.row_bytes for source in self._sources))
+        self._sources = dict(enumerate(map(Source.of, welcome["sources"])))
+        outbox = Outbox(max(source.row_bytes for source in self._sources.values()))
         self._sender = Sender(_connection, outbox, drops=_drops)
         self._tickets = itertools.count()
         atexit.register(self._close_at_exit)
@@ -103,22 +103,31 @@ class Client:
         """How many rows were given up under `when_full="drop"`."""
         return self._sender.outbox.dropped
 
-    def add(self, items: Any, **per_row: Any) -> None:
+    def add(
+        self,
+        items: Any,
+        *,
+        mask: ArrayLike | None = None,
+        source: int = 0,
+        timeout: float | None = None,
+        **per_row: ArrayLike | None,
+    ) -> None:
         """Checks one item or a batch, copies it, and returns before the server has it.
 
         Fields are matched by name, so a dict serves for a `Step`. For a trajectory or sequence
         buffer, a batch is consecutive steps of one environment. A call that raises adds nothing.
 
         Args:
-            per_row: `mask`, `priority`, `version`, `bucket`, `group`, `source` and `timeout`, as
-                for `Stateful.add`.
+            mask: Rows where it is false are skipped.
+            source: For a `Mixed`, the buffer to add to.
+            timeout: If the client has no room, it raises `TimeoutError` after so many seconds.
+            per_row: `priority`, `version`, `bucket` or `group`, as for `Stateful.add`.
         """
         _forks.check()
-        per_row = {name: value for name, value in per_row.items() if value is not None}
-        timeout = _protocol.checked_wait(per_row.pop("timeout", None))
-        source = self._source(per_row.pop("source")) if "source" in per_row else self._sources[0]
-        mask = per_row.pop("mask", None)
-        self._sender.add(source.copy(items, mask, per_row), timeout)
+        if type(source) is not int or source not in self._sources:
+            source = self._checked_source(source)
+        rows = self._sources[source].copy(items, mask, per_row)
+        self._sender.add(rows, _protocol.checked_wait(timeout))
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once the server has applied all rows so far, or raises `TimeoutError`."""
@@ -172,10 +181,10 @@ class Client:
         fields["priorities"] = PRIORITY.convert(priorities)
         self._ask("update_priorities", {}, {(name,): array for name, array in fields.items()})
 
-    def _source(self, source: Any) -> Source:
-        if _integer("source", source) not in range(len(self._sources)):
+    def _checked_source(self, source: Any) -> int:
+        if _integer("source", source) not in self._sources:
             raise ValueError(f"source must be from 0 to {len(self._sources) - 1}, but is {source}.")
-        return self._sources[source]
+        return int(source)
 
     def _ask_patiently(self, method: str, arguments: Header, timeout: float | None) -> Message:
         """Returns the answer to a query that may wait. The server waits only briefly each time."""

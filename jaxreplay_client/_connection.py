@@ -34,6 +34,7 @@ class Connection:
     ) -> None:
         _check_address(address, has_ca=ca is not None)
         _forks.register(self)
+        _messages.prepare_allocator()
         self.address = address
         self.timeout = timeout
         # A heartbeat, a failed attempt and the next one must all fit in the timeout.

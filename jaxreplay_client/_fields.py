@@ -35,6 +35,7 @@ class Field:
         self.bounds = bounds
         self.name = spell(self.path)
         self.nbytes = math.prod(shape) * self.dtype.itemsize
+        self._trusted_dtype = self.dtype if bounds is None else None  # Any value of it fits.
         # `struct` checks and converts a Python number in a tenth of the time that NumPy takes.
         self._python_type = None
         if self.dtype in _STRUCT_CODES and not shape and bounds is None:
@@ -47,6 +48,8 @@ class Field:
 
     def copy(self, value: Any) -> tuple[bytes, Shape]:
         """Returns a value's bytes in this field's dtype, and the shape that it has."""
+        if type(value) is np.ndarray and value.dtype is self._trusted_dtype:
+            return value.tobytes(), value.shape
         if type(value) is self._python_type:
             try:
                 return self._pack(value), ()
@@ -61,7 +64,7 @@ class Field:
             array = np.asarray(value)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{self.name} is not an array of one shape: {error}") from None
-        if array.dtype == self.dtype and self.bounds is None:
+        if array.dtype is self._trusted_dtype:
             return array
         if self._rank_of(array) > _RANKS[self.dtype.kind] and array.size:
             raise ValueError(
@@ -142,7 +145,8 @@ class Source:
         if route is not None:
             self.per_row[route] = Field((route,), np.int32)
         self.row_bytes = sum(field.nbytes for field in [*items, *self.per_row.values()])
-        self._tree = nested({field.path: field for field in items})["items"]
+        # It has the items' structure, and each field's position in place of its array.
+        self._tree = nested({field.path[1:]: position for position, field in enumerate(items)})
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
     @classmethod
@@ -178,21 +182,22 @@ class Source:
 
     def copy(self, items: Any, mask: Any, per_row: dict[str, Any]) -> Rows:
         """Returns one item or a batch, less the rows that are masked out."""
-        layout = self.layout(tuple(per_row))
+        layout = self.layout(tuple([name for name, value in per_row.items() if value is not None]))
         columns, batch_shape = self._copy_items(items)
         for field in layout.fields[len(self.items) :]:
             columns.append(_copy_per_row(field, per_row[field.name], batch_shape))
         rows = Rows(layout, math.prod(batch_shape), columns)
         if mask is not None:
             rows = _without_masked(rows, mask, batch_shape)
-        if "priority" in per_row:
+        if PRIORITY in layout.fields:
             self._check_priorities(rows.columns[len(self.items)])
         return rows
 
     def _copy_items(self, items: Any) -> tuple[list[bytes], Shape]:
         """Returns each field's bytes, and the shape with which they all lead."""
-        values: list[Any] = []
-        self._collect(self._tree, items, ("items",), values)
+        values = [items] * len(self.items)
+        if type(self._tree) is dict:
+            self._collect(self._tree, items, ("items",), values)
         columns = []
         batch_shape = None
         for field, value in zip(self.items, values, strict=True):
@@ -204,17 +209,17 @@ class Source:
             columns.append(column)
         return columns, batch_shape or ()
 
-    def _collect(self, tree: Any, given: Any, path: Path, values: list[Any]) -> None:
-        """Appends what was given for each field of a tree, which is a field or a dict of trees."""
-        if isinstance(tree, Field):
-            values.append(given)
-            return
+    def _collect(self, tree: dict[str, Any], given: Any, path: Path, values: list[Any]) -> None:
+        """Puts what was given for each field of a subtree at that field's position in `values`."""
         children = given if type(given) is dict else _children(given)
         if children.keys() != tree.keys():
             children = {str(name): child for name, child in children.items() if _has_arrays(child)}
             self._check_names(tree, children, path)
         for name, subtree in tree.items():
-            self._collect(subtree, children[name], (*path, name), values)
+            if type(subtree) is int:
+                values[subtree] = children[name]
+            else:
+                self._collect(subtree, children[name], (*path, name), values)
 
     def _check_names(self, tree: dict[str, Any], given: dict[str, Any], path: Path) -> None:
         stored = ", ".join(field.name for field in self.items)
@@ -239,7 +244,7 @@ class Source:
         if not math.isfinite(sum(priorities)):
             bad = next(value for value in priorities if not math.isfinite(value))
             raise ValueError(f"priority holds {bad}, but must be finite.")
-        if not self.allows_negative and min(priorities, default=0) < 0:
+        if priorities and not self.allows_negative and min(priorities) < 0:
             raise ValueError(f"priority holds {min(priorities):g}, but must be at least 0.")
 
 

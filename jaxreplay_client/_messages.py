@@ -18,6 +18,7 @@ Arrays = Mapping[Path, np.ndarray]
 
 _LENGTH_BYTES = 4
 _ALIGNMENT = 16
+_LARGEST_REUSED_BYTES = 30 * 2**20  # glibc takes no note of a block above 32 MiB.
 _DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bBhHiIqQefdFD"}
 
 
@@ -45,6 +46,15 @@ def decode(body: Any) -> Message:
         return _decode(np.frombuffer(body, np.uint8))
     except (KeyError, RecursionError, TypeError, ValueError):
         raise ValueError("The message is damaged, or is not one of jaxreplay's.") from None
+
+
+def prepare_allocator() -> None:
+    """Has glibc reuse the memory of large messages, which makes them three times as quick.
+
+    It gives a freed block back to the system, and pays a fault for each page of the next, unless
+    the process has once freed a larger one. So this frees one, without touching its pages.
+    """
+    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
 
 
 def can_encode(dtype: np.dtype) -> bool:

@@ -13,8 +13,7 @@ from jaxreplay_client import _protocol
 from jaxreplay_client._fields import Rows
 from jaxreplay_client._messages import Arrays
 
-MAX_CHUNK_ROWS = 4096
-WAITING_CHUNKS = 4  # The rows that wait fill at most so many chunks, and one add.
+WAITING_CHUNKS = 2  # The rows that wait fill at most so many chunks, and one add.
 MAX_KEPT_BYTES = 2**28
 _BYTES_PER_COLUMN = 128  # What Python spends beside the data, which counts when chunks are tiny.
 
@@ -22,12 +21,12 @@ _BYTES_PER_COLUMN = 128  # What Python spends beside the data, which counts when
 class Chunk(NamedTuple):
     """Rows with consecutive numbers."""
 
-    first: int
+    end: int  # The number after its last row's.
     rows: Rows
 
     @property
-    def end(self) -> int:
-        return self.first + self.rows.length
+    def first(self) -> int:
+        return self.end - self.rows.length
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +45,7 @@ class Outbox:
 
     def __init__(self, row_bytes: int) -> None:
         self.dropped = 0
-        self._chunk_rows = min(max(_protocol.PIECE_BYTES // row_bytes, 1), MAX_CHUNK_ROWS)
+        self.chunk_rows = _protocol.rows_per_chunk(row_bytes)
         self._waiting: collections.deque[Chunk] = collections.deque()
         self._first_waiting = 0  # Every row with a lower number was dropped, or put in a chunk.
         # Those that the server has applied, and may lose in a restart, and then the others.
@@ -67,13 +66,13 @@ class Outbox:
 
     @property
     def is_full(self) -> bool:
-        return self.num_waiting >= WAITING_CHUNKS * self._chunk_rows
+        return self.num_waiting >= WAITING_CHUNKS * self.chunk_rows
 
     def add(self, rows: Rows) -> None:
-        if rows.length > self._chunk_rows:
+        if rows.length > self.chunk_rows:
             self._waiting.extend(self._split(rows))
         elif rows.length:
-            self._waiting.append(Chunk(self.end, rows))
+            self._waiting.append(Chunk(self.end + rows.length, rows))
 
     def drop_until_there_is_room(self) -> None:
         while self.is_full:
@@ -82,15 +81,11 @@ class Outbox:
     # Sending.
 
     @property
-    def has_whole_chunk(self) -> bool:
-        return self.num_waiting >= self._chunk_rows
-
-    @property
     def can_keep_more(self) -> bool:
         return self._kept_bytes < MAX_KEPT_BYTES
 
     @property
-    def has_chunk_to_resend(self) -> bool:
+    def has_chunk_under_way(self) -> bool:
         return bool(self._unapplied)
 
     def next_chunk(self) -> Chunk | None:
@@ -134,19 +129,19 @@ class Outbox:
         adds = []
         while self._waiting:
             add = self._waiting[0]
-            if add.rows.layout != layout or add.end - first > self._chunk_rows:
+            if add.rows.layout != layout or add.end - first > self.chunk_rows:
                 break
             adds.append(self._pop_waiting().columns)
         columns = [b"".join(parts) for parts in zip(*adds, strict=True)]
-        return Chunk(first, Rows(layout, self._first_waiting - first, columns))
+        return Chunk(self._first_waiting, Rows(layout, self._first_waiting - first, columns))
 
     def _split(self, rows: Rows) -> list[Chunk]:
         chunks = []
-        for start in range(0, rows.length, self._chunk_rows):
-            stop = min(start + self._chunk_rows, rows.length)
+        for start in range(0, rows.length, self.chunk_rows):
+            stop = min(start + self.chunk_rows, rows.length)
             columns = [
                 column[start * field.nbytes : stop * field.nbytes]
                 for field, column in zip(rows.layout.fields, rows.columns, strict=True)
             ]
-            chunks.append(Chunk(self.end + start, Rows(rows.layout, stop - start, columns)))
+            chunks.append(Chunk(self.end + stop, Rows(rows.layout, stop - start, columns)))
         return chunks

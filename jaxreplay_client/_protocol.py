@@ -35,6 +35,7 @@ MAX_ROW_BYTES = MAX_MESSAGE_BYTES - 2**20  # The rest is for the header.
 MAX_SAMPLE_BYTES = 2**28
 MAX_TIMEOUT = 86_400  # Seconds.
 MAX_WAIT = 1.0  # The seconds within which a request is answered.
+MAX_CHUNK_ROWS = 2**13
 PIECE_BYTES = 2**22  # A chunk of rows is cut to this size, and so is an answer.
 
 # A reply names one of these in place of its result. Any other error becomes the last.
@@ -124,6 +125,12 @@ def read(kind: type[R], header: Any) -> R:
             raise ValueError(f"The message has no valid {name}.")
         values.append(header[name])
     return kind(*values)
+
+
+def rows_per_chunk(row_bytes: int) -> int:
+    """Returns the rows of a full chunk. They are a power of two, which an add need not pad."""
+    num_rows = min(max(PIECE_BYTES // row_bytes, 1), MAX_CHUNK_ROWS)
+    return 1 << (num_rows.bit_length() - 1)
 
 
 def check_size(num_bytes: int) -> None:

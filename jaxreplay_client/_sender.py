@@ -44,16 +44,12 @@ class Sender:
         outbox = self.outbox
         with self._lock:
             self._check_can_add()
-            if outbox.is_full and not self._drops:
-                has_room = self._wait(lambda: not outbox.is_full or self._is_closing, timeout)
-                if not has_room:
-                    raise TimeoutError(f"After {timeout:g} s, the server still holds rows back.")
-                self._check_can_add()
-            if self._drops:
-                outbox.drop_until_there_is_room()
-            was_empty = outbox.num_waiting == 0
+            if outbox.is_full:
+                self._make_room(timeout)
+            num_before = outbox.num_waiting
             outbox.add(rows)
-            if was_empty or outbox.has_whole_chunk:
+            fills_a_chunk = num_before < outbox.chunk_rows <= num_before + rows.length
+            if num_before == 0 or fills_a_chunk:
                 self._has_work.notify()
 
     def flush(self, timeout: float) -> None:
@@ -86,6 +82,14 @@ class Sender:
                     "had not taken or saved in time. To wait for longer, call flush() first."
                 )
 
+    def _make_room(self, timeout: float) -> None:
+        if self._drops:
+            self.outbox.drop_until_there_is_room()
+            return
+        if not self._wait(lambda: not self.outbox.is_full or self._is_closing, timeout):
+            raise TimeoutError(f"After {timeout:g} s, the server still holds rows back.")
+        self._check_can_add()
+
     def _check_can_add(self) -> None:
         if self._is_closing:
             raise RuntimeError(CLOSED)
@@ -112,7 +116,7 @@ class Sender:
         """Returns whether to stop waiting to leave. A save is awaited for as long as it takes."""
         now = time.monotonic()
         connection = self._connection
-        if self._progress.has_chunk and not connection.is_failing:
+        if self.outbox.has_chunk_under_way and not connection.is_failing:
             return now - max(began, self._applied_at) > connection.timeout
         is_silent = now - max(began, connection.answered_at) > _SECONDS_TO_SAY_GOODBYE
         return (is_silent or connection.is_failing) and not self.outbox.num_held
@@ -149,9 +153,9 @@ class Sender:
     def _pause(self) -> float:
         """Returns how long after the last request the next one is due."""
         outbox = self.outbox
-        waits_for_server = outbox.has_chunk_to_resend or not outbox.can_keep_more
+        waits_for_server = outbox.has_chunk_under_way or not outbox.can_keep_more
         is_awaited = self._is_closing or outbox.first_unapplied < self._flush_until
-        if waits_for_server or is_awaited or outbox.has_whole_chunk:
+        if waits_for_server or is_awaited or outbox.num_waiting >= outbox.chunk_rows:
             return -math.inf  # The server holds back its reply until it has news.
         return _GATHER_SECONDS if outbox.num_waiting else self._connection.heartbeat_seconds
 

@@ -32,7 +32,7 @@ def layer(module):
 
 
 def imports(texts):
-    """Returns what each module imports of the three packages, also in functions or only for types."""
+    """Returns what each module imports of our packages, also in functions or only for types."""
 
     def resolve(name):
         return next(filter(texts.__contains__, (name, f"{name}.__init__")), None)

@@ -26,8 +26,6 @@ from jaxreplay_client import _protocol
 
 MAX_ACCOUNTS = 10_000  # Past that, those of the earliest clients that have left make way.
 
-_MAX_ADD_ROWS = 2**14  # Each power of two up to this may compile once.
-_MAX_ADD_BYTES = 2**22  # A larger add would be no quicker, and would hold the lock for longer.
 _SECONDS_PER_ROUND = 0.1  # It looks so often for silent clients, and for chunks that are not held.
 _SECONDS_TO_RETRY = 0.5
 
@@ -164,7 +162,7 @@ class Feeder:
             if admitted and not each.can_share_add_with(admitted[0]):
                 continue
             source = self._intakes[each.chunk.source].source
-            most = min(num_allowed, _MAX_ADD_ROWS, max(_MAX_ADD_BYTES // source.row_bytes, 1))
+            most = min(num_allowed, _protocol.rows_per_chunk(source.row_bytes))
             if len(buckets) >= most:
                 break
             first = max(each.chunk.first, self._ledger.applied(each.client))

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow
 from pyarrow import flight
 
-from jaxreplay_client import _forks, _protocol
+from jaxreplay_client import _forks, _messages, _protocol
 from jaxreplay_client._protocol import Pem
 
 Responder = Callable[[str, Any], bytes]  # It maps an action and its body to the reply.
@@ -29,6 +29,7 @@ class Listener:
 
     def __init__(self, host: str, port: int, token: str, tls: tuple[Pem, Pem] | None) -> None:
         _forks.register(self)
+        _messages.prepare_allocator()
         scheme = "grpc" if tls is None else "grpc+tls"
         location = _address(scheme, host, port)
         certificates = None if tls is None else [_read_tls(tls)]
