@@ -76,7 +76,8 @@ class Outbox:
 
     def drop_until_there_is_room(self) -> None:
         while self.is_full:
-            self.dropped += self._pop_waiting().length
+            self._first_waiting = self._waiting[0].end
+            self.dropped += self._waiting.popleft().rows.length
 
     # Sending.
 
@@ -118,20 +119,18 @@ class Outbox:
         kept = [*self._applied, *self._unapplied]
         return self.num_waiting + sum(chunk.rows.length for chunk in kept)
 
-    def _pop_waiting(self) -> Rows:
-        self._first_waiting = self._waiting[0].end
-        return self._waiting.popleft().rows
-
     def _gather(self) -> Chunk:
         """Joins the first adds that wait, for as long as they are alike and fit in a chunk."""
         first = self._waiting[0].first
         layout = self._waiting[0].rows.layout
         adds = []
-        while self._waiting:
-            add = self._waiting[0]
-            if add.rows.layout != layout or add.end - first > self.chunk_rows:
+        for end, rows in self._waiting:
+            if rows.layout != layout or end - first > self.chunk_rows:
                 break
-            adds.append(self._pop_waiting().columns)
+            adds.append(rows.columns)
+            self._first_waiting = end
+        for _ in adds:
+            self._waiting.popleft()
         columns = [b"".join(parts) for parts in zip(*adds, strict=True)]
         return Chunk(self._first_waiting, Rows(layout, self._first_waiting - first, columns))
 

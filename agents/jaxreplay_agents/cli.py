@@ -21,6 +21,7 @@ from jaxreplay_agents._cli.plain_progress import plain_without_terminal
 from jaxreplay_agents._cli.record import absolute
 from jaxreplay_agents._cli.settings import LONGEST_N_STEP, REPLAYS
 from jaxreplay_agents._cli.train import train
+from jaxreplay_agents._cli.train_settings import MOST_APEX_ENVS
 from jaxreplay_agents._cli.trainers import STORAGES
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._training.evaluators import EPISODES
@@ -160,6 +161,8 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         help="where the buffer lies (default: device); host and disk train in Gymnasium",
     )
     add("--devices", type=_count, metavar="N", help="how many share the work (default: 1)")
+    actors = functools.partial(_count, most=MOST_APEX_ENVS)
+    add("--actors", type=actors, metavar="N", help="act in so many other processes, as Ape-X does")
     add("--init", type=absolute, metavar="RUN", help="start from this run's policy and scaling")
 
 

@@ -31,7 +31,7 @@ _DEFAULTS: JsonObject = {
     "storage": "device",
     "checkpoint_every": 60,
     "tensorboard": False,
-    **dict.fromkeys(("env", "agent", "init", "files", "offline_data"), None),
+    **dict.fromkeys(("env", "agent", "init", "files", "offline_data", "actors"), None),
     **dict.fromkeys(("time_limit", "done", "split", "fields", "low", "high"), None),
     "keep_last_row": False,
     "image_size": None,
@@ -105,6 +105,8 @@ def fill_in_flags(args: argparse.Namespace, record: Record | None, command: str)
     began_with = record.flags[COMMAND] if record else command
     if began_with != command:
         raise InputError(f"that run began with 'jaxreplay {began_with}'. Resume it with that.")
+    if record and getattr(args, "actors", None) and not recorded.get("actors"):
+        raise InputError("that run began without --actors, so it cannot go on with them.")
     if args.env is None and recorded.get("env"):
         gym.refuse_to_import(recorded["env"])
     for name, default in _DEFAULTS.items():

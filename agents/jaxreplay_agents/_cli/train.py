@@ -26,6 +26,8 @@ from jaxreplay_agents._learners.agent import Recurrent
 from jaxreplay_agents._learners.recipe import Recipe, RecipeFactory
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._training.curve import Curve
+from jaxreplay_agents._training.gymnasium_loop import GymnasiumTrainer
+from jaxreplay_agents._training.online import OnlineTrainer
 from jaxreplay_agents._training.online_base import stored_example
 from jaxreplay_agents._training.policy import Policy, load_policy
 
@@ -60,16 +62,20 @@ def train(args: argparse.Namespace) -> int:
     # Build the trainer, with a second buffer if there is a log.
     log = _read_log(args, recipe, env, resumed)
     episodes = None if log is None else log.episodes
-    trainer = trainers.make_trainer(recipe, env, mesh, episodes)
+    trainer: OnlineTrainer | GymnasiumTrainer
+    if args.actors:
+        trainer = trainers.make_apex_trainer(recipe, env)
+    else:
+        trainer = trainers.make_trainer(recipe, env, mesh, episodes)
     smaller_buffer = None
     if resumed is not None and resumed.settings["capacity"] < recipe.capacity:
         earlier_recipe = recipe._replace(capacity=resumed.settings["capacity"])
         smaller_buffer = trainers.make_buffer(earlier_recipe, env, mesh, episodes)
     example = stored_example(trainer, example_step_in(obs, actions))
 
-    with contextlib.closing(RunFactory(args, trainer, env, episodes, policy)) as runs:
+    with contextlib.closing(RunFactory(args, trainer, settings, env, episodes, policy)) as runs:
         job = Job(
-            title=_title(recipe, env),
+            title=_title(recipe, env, args.actors),
             folder_name=folder_name,
             trainer=trainer,
             init=runs.new_run,
@@ -127,10 +133,11 @@ def _read_log(
     return _Log(with_dtypes_of(log, env.evaluator.obs), checksum, facts)
 
 
-def _title(recipe: Recipe, env: TrainEnv) -> str:
+def _title(recipe: Recipe, env: TrainEnv, actors: int | None) -> str:
     agent = recipe.title if recipe.n_step == 1 else f"{recipe.n_step}-step {recipe.title}"
     where = " in Gymnasium" if env.in_gymnasium else ""
-    return f"{agent} on {env.evaluator.name}{where}, {recipe.replay} replay"
+    title = f"{agent} on {env.evaluator.name}{where}, {recipe.replay} replay"
+    return f"{title}, Ape-X with {actors} actor{'s' if actors > 1 else ''}" if actors else title
 
 
 def _flags(args: argparse.Namespace, env: TrainEnv, log: _Log | None) -> JsonObject:
@@ -156,6 +163,8 @@ def _facts(
         "replay": settings["replay"],
         "n_step": settings["n_step"],
     }
+    if args.actors:
+        facts["actors"] = args.actors
     if log is not None:
         facts["log"] = log.facts
     return facts

@@ -15,6 +15,7 @@ from jaxreplay_agents._training.evaluators import Evaluator
 from jaxreplay_agents._training.policy import Policy
 
 DEFAULT_ENV = "CartPole-v1"
+_APEX_AGENTS = "dqn", "rainbow"
 
 
 class TrainEnv(NamedTuple):
@@ -41,13 +42,21 @@ def choose_env_and_agent(
     in_gymnasium = _is_in_gymnasium(args, resumed, policy)
     _check_flags(args, in_gymnasium)
 
-    frames = AGENTS.get(args.agent, AGENTS["dqn"]).frames
-    evaluator = evaluators.for_training(args.env, in_gymnasium, frames)
+    env = describe_env(args.env, args.agent, in_gymnasium=in_gymnasium)
     if policy is not None:
-        require_same_spaces(policy, evaluator)
-        init_policy.tell_of_narrower_bounds(policy, evaluator.actions)
-    args.agent = _agent_for(evaluator, args.agent)
-    is_atari = in_gymnasium and gym.is_atari(args.env)
+        require_same_spaces(policy, env.evaluator)
+        init_policy.tell_of_narrower_bounds(policy, env.evaluator.actions)
+    args.agent = _agent_for(env.evaluator, args.agent)
+    if args.actors and args.agent not in _APEX_AGENTS:
+        raise InputError(f"--actors is for {' and '.join(_APEX_AGENTS)}, and not {args.agent}.")
+    return env
+
+
+def describe_env(name: str, agent: str, *, in_gymnasium: bool) -> TrainEnv:
+    """Returns an environment as an agent of this name sees it."""
+    frames = AGENTS.get(agent, AGENTS["dqn"]).frames
+    evaluator = evaluators.for_training(name, in_gymnasium, frames)
+    is_atari = in_gymnasium and gym.is_atari(name)
     return TrainEnv(evaluator, in_gymnasium, is_atari, frames)
 
 
@@ -58,21 +67,23 @@ def _is_in_gymnasium(
         return resumed.flags[IN_GYMNASIUM]
     if policy is not None and policy.gymnasium and policy.env_name == args.env:
         return True
-    return args.storage != "device" or not is_in_jax(args.env)
+    return args.storage != "device" or bool(args.actors) or not is_in_jax(args.env)
 
 
 def _check_flags(args: argparse.Namespace, in_gymnasium: bool) -> None:
     """Raises if flags do not go together, or with the environment."""
+    if args.actors and (args.offline_data or args.seeds > 1 or args.devices > 1):
+        raise InputError("--actors cannot be used with --offline-data, --seeds or --devices.")
     if args.devices > 1 and (in_gymnasium or args.offline_data):
         raise InputError("--devices needs an environment in JAX, and no --offline-data.")
     if (args.low or args.high) and not args.offline_data:
         raise InputError("--low and --high are the limits of a robot's log, in --offline-data.")
-    if args.storage == "device":
+    if args.storage == "device" and not args.actors:
         return
     if not in_gymnasium or (is_in_jax(args.env) and not gym.has_name(args.env)):
+        flag = "--actors" if args.actors else f"--storage {args.storage}"
         raise InputError(
-            f"--storage {args.storage} needs an environment in Gymnasium, but this run's "
-            f"{args.env} is in JAX."
+            f"{flag} needs an environment in Gymnasium, but this run's {args.env} is in JAX."
         )
 
 

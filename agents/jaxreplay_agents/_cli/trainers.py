@@ -10,12 +10,14 @@ from jaxreplay._common.integers import ceil_div
 from jaxreplay.datasets import Episodes
 from jaxreplay_agents._base.aliases import PlainBuffer, ReplayBuffer
 from jaxreplay_agents._base.errors import InputError, as_input_error
+from jaxreplay_agents._cli.settings import Settings
 from jaxreplay_agents._cli.train_env import TrainEnv
 from jaxreplay_agents._envs.catalog import make_env
 from jaxreplay_agents._learners.agent import Recurrent
 from jaxreplay_agents._learners.networks import fields_of
 from jaxreplay_agents._learners.recipe import Recipe
 from jaxreplay_agents._learners.transitions import DEFAULT_GAMMA
+from jaxreplay_agents._training.apex import ApexTrainer
 from jaxreplay_agents._training.buffers import view_of
 from jaxreplay_agents._training.gymnasium_loop import GymnasiumTrainer
 from jaxreplay_agents._training.online import OnlineTrainer
@@ -47,11 +49,20 @@ def make_trainer(
 ) -> OnlineTrainer | GymnasiumTrainer:
     """Returns the loop for this kind of environment, with the recipe's settings."""
     buffer = make_buffer(recipe, env, mesh, log)
-    names = [name for name in fields_of(OnlineTrainerBase) if name != "buffer"]
-    arguments = {name: getattr(recipe, name) for name in names}
+    arguments = _trainer_arguments(recipe)
     if env.in_gymnasium:
         return GymnasiumTrainer(buffer=buffer, **arguments)
     return OnlineTrainer(buffer=buffer, env=make_env(env.evaluator.name), **arguments)
+
+
+def make_apex_trainer(recipe: Recipe, env: TrainEnv) -> ApexTrainer:
+    buffer = make_buffer(recipe, env, mesh=None, log=None)
+    return ApexTrainer(buffer=buffer, **_trainer_arguments(recipe))
+
+
+def _trainer_arguments(recipe: Recipe) -> Settings:
+    names = [name for name in fields_of(OnlineTrainerBase) if name != "buffer"]
+    return {name: getattr(recipe, name) for name in names}
 
 
 def make_buffer(

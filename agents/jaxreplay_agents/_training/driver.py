@@ -12,7 +12,6 @@ import jaxreplay as jxr
 from jaxreplay._common.jit import typed_jit
 from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._base.trees import tree_index
-from jaxreplay_agents._envs.vector import VectorEpisodes
 from jaxreplay_agents._training.curve import Best, Curve, Point, figures_on_device, figures_on_host
 from jaxreplay_agents._training.gymnasium_loop import GymnasiumTrainer
 from jaxreplay_agents._training.offline import OfflineTrainer
@@ -154,7 +153,7 @@ def arrays_of(run: Run) -> Run:
 
 def _stack(runs: Sequence[Run]) -> Run:
     """Returns the seeds' runs as one, in the form of `Progress.runs`."""
-    if not isinstance(runs[0].episodes, VectorEpisodes):
+    if not isinstance(runs[0].buffer_state, jxr.Stateful):
         return _stack_arrays(runs)
     replays = [run.buffer_state for run in runs]
     episodes = [run.episodes for run in runs]

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 StorageChoice = jxr.HostStorage | jxr.DiskStorage | None
 
 # These seeds lie apart from those of evaluation episodes, with room to count up within 31 bits.
-_SEED_RANGE = (2**24, 2**30)
+SEED_RANGE = (2**24, 2**30)
 
 
-class _Iteration(NamedTuple):
+class Iteration(NamedTuple):
     """What one iteration gave. The updates' results may still be on their way."""
 
     learned: list[jax.Array]  # bool[], one for each update
@@ -66,7 +66,7 @@ class GymnasiumTrainer(OnlineTrainerBase):
         if envs.num_envs != self.num_envs:
             raise ValueError(f"num_envs is {self.num_envs}, but envs has {envs.num_envs}.")
         key, agent_key, seed_key = jax.random.split(key, 3)
-        env_seed, replay_seed = jax.random.randint(seed_key, (2,), *_SEED_RANGE).tolist()
+        env_seed, replay_seed = jax.random.randint(seed_key, (2,), *SEED_RANGE).tolist()
         episodes = VectorEpisodes(envs, env_seed, initial_memory(self.agent, self.num_envs))
         self._require_stacked_frames(shape_of(episodes.example))
 
@@ -125,10 +125,10 @@ class GymnasiumTrainer(OnlineTrainerBase):
                 write_back_on_host(replay, batch.ids, result)
                 learned.append(result.learned)
                 losses.append(result.loss)
-            history.append(_Iteration(learned, losses, returns))
+            history.append(Iteration(learned, losses, returns))
 
         run = Run(agent_state, replay, episodes, key, first + iterations)
-        return run, _metrics(history), batch
+        return run, metrics_of(history), batch
 
     def _require_stacked_frames(self, shape: Shape) -> None:
         """Raises if the buffer's view has a history, and an observation is no stack so deep."""
@@ -172,13 +172,13 @@ def _learn(
     return state, key, result
 
 
-def _metrics(history: list[_Iteration]) -> Metrics:
+def metrics_of(history: list[Iteration]) -> Metrics:
     """Returns the iterations' metrics, as NumPy's arrays.
 
     The losses are read only now, so that the host never waits for an update to learn its loss.
     """
 
-    def mean_loss(iteration: _Iteration) -> float:
+    def mean_loss(iteration: Iteration) -> float:
         losses = [float(loss) for loss in iteration.losses]
         return float(np.mean(losses)) if losses else 0.0
 

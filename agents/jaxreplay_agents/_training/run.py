@@ -12,7 +12,8 @@ class Run(NamedTuple):
 
     agent_state: AgentState
     buffer_state: ReplayState  # A `GymnasiumTrainer` has a `jxr.Stateful` here.
-    # These are the episodes under way: a batch of `Episode`s, a `VectorEpisodes`, or offline None.
+    # These are the episodes under way: a batch of `Episode`s, a `VectorEpisodes`, an `ActorPool`,
+    # or offline None.
     episodes: Any
     key: jax.Array
     iteration: jax.Array  # int32[]
