@@ -15,7 +15,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard jaxreplay/_backend/native/*.
 # Each dependency at the lowest version that pyproject.toml allows.
 FLOORS := $(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 
-.PHONY: demo test test-slow test-oldest test-newest test-without-kernels test-sanitized builds environments soak lint docs bench accelerators compilers h100 h100-figures gpu notebooks refresh-notebooks
+.PHONY: demo test test-slow test-oldest test-newest test-without-kernels test-sanitized builds environments soak lint docs bench bench-service accelerators compilers h100 h100-figures gpu notebooks refresh-notebooks
 
 demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
@@ -77,6 +77,17 @@ docs: $(VENV)/.docs
 bench:
 	$(MAKE) VENV=$(VENV)-bench $(VENV)-bench/.bench
 	$(VENV)-bench/bin/python benchmarks/run.py
+
+# Reverb 0.14 needs Python 3.11 or earlier, and TensorFlow 2.14. The peers listen on every interface,
+# so all of it runs in a network namespace, which needs Linux and the command `ip`.
+bench-service: export REVERB_PYTHON := $(VENV)-reverb/bin/python
+bench-service: export ECHO_PYTHON := $(VENV)-echo/bin/python
+bench-service: $(VENV)/.plain
+	test -d $(VENV)-reverb || $(OLD_PYTHON) -m venv $(VENV)-reverb
+	$(REVERB_PYTHON) -m pip install -q 'dm-reverb[tensorflow]==0.14.0' 'numpy<2'
+	test -d $(VENV)-echo || $(PYTHON) -m venv $(VENV)-echo
+	$(ECHO_PYTHON) -m pip install -q id-echo==0.2.1
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python benchmarks/run.py service'
 
 # What the TPU and H100 compilers make of the buffers. It needs neither chip, but 3 GB for each JAX.
 accelerators:

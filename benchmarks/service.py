@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from race import Result, show
 
-SECONDS = 2.0  # Of each turn.
+SECONDS = 1.0  # Of each turn.
 WARM_UP_TURNS = 3  # In these, our server compiles its adds, and every buffer touches its memory.
 TURNS = 7
 CHUNK = 256
-CLIENT_COUNTS = 1, 2, 4, 8, 32
+CLIENT_COUNTS = 1, 2, 4, 32
 
 
 class Setup(NamedTuple):

@@ -42,7 +42,9 @@ def public_signature(app, what, name, thing, options, signature, returns):
     """Hides constructors that only the library calls, private arguments, and those Flax adds."""
     if not signature:
         return None
-    if re.fullmatch(r"jaxreplay\.(\w+State|Ids)", name) or getattr(thing, "_is_protocol", False):
+    if re.fullmatch(r"jaxreplay\w*\.(\w+State|Ids|Server|Client)", name) or getattr(
+        thing, "_is_protocol", False
+    ):
         return "", None
     hidden = r"(, )?parent=<flax.*?>, name=None|, _\w+(=[^,)]*)?"
     return re.sub(r"<function (\w+).*?>", r"\1", re.sub(hidden, "", signature)), returns

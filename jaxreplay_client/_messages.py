@@ -19,7 +19,8 @@ Arrays = Mapping[Path, np.ndarray]
 _LENGTH_BYTES = 4
 _ALIGNMENT = 16
 _LARGEST_REUSED_BYTES = 30 * 2**20  # glibc takes no note of a block above 32 MiB.
-_DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bBhHiIqQefdFD"}
+_DTYPE_NAMES = [np.dtype(code).name for code in "?bBhHiIqQefdFD"]
+_DTYPES = {name: np.dtype(name) for name in _DTYPE_NAMES}
 
 
 class Message(NamedTuple):

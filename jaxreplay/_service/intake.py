@@ -69,7 +69,7 @@ class Intake:
         """Returns a copy of the rows in a message. Raises unless the buffer can take them all."""
         keywords = tuple(sorted(path[0] for path in arrays if path[0] != "items"))
         fields = self.source.layout(keywords).fields
-        length = len(next(iter(arrays.values())))
+        length = max((len(array) for array in arrays.values() if array.ndim), default=0)
         expected = {field.path: (field.dtype, (length, *field.shape)) for field in fields}
         given = {path: (array.dtype, array.shape) for path, array in arrays.items()}
         if given != expected or length == 0:

@@ -155,7 +155,7 @@ class Server:
         """
         self._check_open()
         context.refuse_tracers(params)
-        version = checks.whole_number("version", version, least=-(2**63))
+        version = checks.whole_number("version", version, least=-checks.MAX_INT32)
         with SignalsHeld():
             self._answers.publish(params, version)
 

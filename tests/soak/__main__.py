@@ -10,6 +10,8 @@ parser = argparse.ArgumentParser("soak", description=__doc__)
 parser.add_argument("--draws", type=float, default=1e9)
 parser.add_argument("--kills", type=int, default=1000)
 parser.add_argument("--interrupts", type=int, default=100_000)
+parser.add_argument("--server-kills", type=int, default=200)
+parser.add_argument("--cuts", type=int, default=1000)
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
 if not __debug__:
@@ -28,7 +30,7 @@ os.environ |= {
 def main():
     import jax
 
-    from soak import draws, interrupts, kills
+    from soak import draws, interrupts, kills, service
 
     print(f"JAX {jax.__version__}, seed {options.seed}\n")
     start = time.monotonic()
@@ -39,6 +41,8 @@ def main():
             kills.run(options.kills, options.seed, Path(folder))
         if options.interrupts:
             interrupts.run(options.interrupts, options.seed, Path(folder))
+        if options.cuts:
+            service.run(options.server_kills, options.cuts, options.seed, Path(folder))
     print(f"It took {(time.monotonic() - start) / 60:.1f} minutes.")
 
 

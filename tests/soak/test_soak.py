@@ -11,7 +11,7 @@ from helpers import SIGNIFICANCE, slow_but
 
 import jaxreplay as jxr
 from jaxreplay._host.delivery import Delivery
-from soak import draws, interrupts, kills, subjects, table, writers
+from soak import draws, interrupts, kills, service, service_processes, subjects, table, writers
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -104,3 +104,23 @@ def test_a_draw_that_counts_without_being_delivered_is_found(tmp_path, monkeypat
     monkeypatch.setattr(Delivery, "cancel", lambda _: False)
     with pytest.raises(AssertionError, match="removed, but not delivered"):
         interrupts.soak("A queue", 300, 0, tmp_path)
+
+
+@pytest.mark.parametrize("has_tls", slow_but([False, True], True))
+def test_rows_come_once_and_in_order_though_the_server_is_killed_and_cut_off(has_tls, tmp_path):
+    rows, _, _ = service.soak(2, 20, np.random.default_rng(0), tmp_path / "soak", has_tls=has_tls)
+    assert rows > 1000
+
+
+@pytest.mark.parametrize("numbers", [[0, 1, 3], [0, 1, 1], [0, 2, 1]], ids=str)
+def test_a_missing_a_repeated_and_a_late_row_are_found(numbers, tmp_path):
+    replay = service_processes.new_buffer()
+    replay.add(service_processes.rows_of(2, numbers))
+    replay.save(tmp_path / "replay")
+    with pytest.raises(AssertionError, match="a row of actor 2"):
+        service.Checker(tmp_path / "replay").check()
+
+
+def test_memory_that_keeps_growing_is_found():
+    with pytest.raises(AssertionError, match="grew from"):
+        service.check_level("server", np.linspace(100, 130, 40))

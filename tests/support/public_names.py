@@ -16,6 +16,7 @@ MODULES = [
     "jaxreplay.interop.gymnasium",
     "jaxreplay.plots",
     "jaxreplay.testing",
+    "jaxreplay_client",
     "jaxreplay_agents",
     "jaxreplay_agents.robot",
     "jaxreplay_agents.recommend",
