@@ -60,7 +60,7 @@ def connect(
     connection = Connection(
         address,
         token,
-        ca=None if ca is None else _protocol.read_pem(ca, "ca"),
+        ca=None if ca is None else _protocol.read_pem(ca, "ca", "CERTIFICATE"),
         env=None if env is None else _integer("env", env),
         timeout=_protocol.checked_timeout(timeout),
     )
@@ -190,21 +190,26 @@ class Client:
         """Returns the answer to a query that may wait. The server waits only briefly each time."""
         deadline = time.monotonic() + _protocol.checked_wait(timeout)
         while True:
-            seconds_left = max(deadline - time.monotonic(), 0)
-            seconds = min(seconds_left, _protocol.MAX_WAIT)
+            seconds = min(max(deadline - time.monotonic(), 0), _protocol.MAX_WAIT)
             try:
-                return self._ask(method, arguments | {"seconds": seconds})
+                return self._ask(method, arguments | {"seconds": seconds}, deadline=deadline)
             except TimeoutError as obstacle:
-                if seconds == seconds_left:
+                if time.monotonic() >= deadline:
                     raise TimeoutError(f"After {timeout:g} s, {obstacle}") from None
 
-    def _ask(self, method: str, arguments: Header, arrays: Arrays | None = None) -> Message:
+    def _ask(
+        self,
+        method: str,
+        arguments: Header,
+        arrays: Arrays | None = None,
+        deadline: float = math.inf,
+    ) -> Message:
         """Returns the answer to a query, which comes piece by piece."""
         _forks.check()
         query = Query(method, arguments, next(self._tickets), offset=0)
         answer = np.empty(0, np.uint8)
         while True:
-            reply = self._connection.request("query", {"query": query._asdict()}, arrays)
+            reply = self._connection.request("query", {"query": query._asdict()}, arrays, deadline)
             offset, size = _protocol.read(Piece, reply.header)
             if size is None:
                 query = query._replace(offset=0)
@@ -238,7 +243,7 @@ class Client:
         with contextlib.suppress(Exception):
             self._close(_SECONDS_TO_HURRY if is_interrupted else math.inf)
         if num_rows := self._sender.outbox.num_held:
-            message = "%r has stopped with %d rows that the server had not yet taken or saved."
+            message = "%r has stopped with %d rows that may be lost."
             logging.getLogger("jaxreplay").warning(message, self, num_rows)
 
 

@@ -1,6 +1,7 @@
 """Makes requests of a server over Arrow Flight, and connects anew whenever one fails."""
 
 import contextlib
+import math
 import queue
 import secrets
 import threading
@@ -49,13 +50,19 @@ class Connection:
         self._ca = ca
         self._flight: Any = None
 
-    def request(self, action: str, header: Header, arrays: Arrays | None = None) -> Message:
-        """Returns the server's reply, or raises the error that it names."""
+    def request(
+        self, action: str, header: Header, arrays: Arrays | None = None, deadline: float = math.inf
+    ) -> Message:
+        """Returns the server's reply, or raises the error that it names.
+
+        Args:
+            deadline: An attempt that fails after this, by `time.monotonic`, is the last.
+        """
         caller = Caller(self._name, self.timeout, self.heartbeat_seconds, self._env)
         header = {"protocol": _protocol.VERSION, "caller": caller._asdict()} | header
         body = _messages.encode(header, arrays)
         _protocol.check_size(len(body))
-        reply = _messages.decode(self._send_until_answered(action, body))
+        reply = _messages.decode(self._send_until_answered(action, body, deadline))
         _protocol.raise_if_error(reply.header)
         return reply
 
@@ -63,7 +70,7 @@ class Connection:
         self.is_closed = True
         self._flight = None
 
-    def _send_until_answered(self, action: str, body: bytes) -> Any:
+    def _send_until_answered(self, action: str, body: bytes, deadline: float) -> Any:
         seconds_tried = 0.0
         pause = _FIRST_PAUSE
         while True:
@@ -77,9 +84,9 @@ class Connection:
             # An attempt takes longer only if this process was suspended, which is no time tried.
             seconds_tried += min(time.monotonic() - began, self._attempt_seconds)
             if seconds_tried >= self.timeout:
-                raise ConnectionError(
-                    f"No server has answered at {self.address} for {self.timeout:g} s. {outcome}"
-                )
+                raise ConnectionError(self._describe_silence(outcome))
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"no server answers at {self.address}.")
             time.sleep(pause)
             seconds_tried += pause
             pause = min(2 * pause, _LONGEST_PAUSE, self.heartbeat_seconds)
@@ -96,7 +103,7 @@ class Connection:
                 outcomes.put(self._call(action, body))
             except Exception as error:
                 self._flight = None  # It may be stuck, and waits ever longer to connect again.
-                outcomes.put(error)
+                outcomes.put(error.with_traceback(None))  # That would keep the client alive.
 
         if self.is_closed:
             raise RuntimeError(CLOSED)
@@ -123,6 +130,14 @@ class Connection:
         )
         [result] = client.do_action(flight.Action(action, body), options)
         return result.body
+
+    def _describe_silence(self, error: Exception) -> str:
+        may_need_tls = self.address.startswith("grpc:") and "refused" not in str(error)
+        hint = " A server with TLS has the scheme grpc+tls." if may_need_tls else ""
+        return (
+            f"No server has answered at {self.address} for {self.timeout:g} s, so the client has "
+            f"given up.{hint} {error}"
+        )
 
     def _raise_if_hopeless(self, error: Exception) -> None:
         if isinstance(error, ImportError):

@@ -174,7 +174,7 @@ class Source:
             allowed = ", ".join(self.per_row)
             raise TypeError(f"add takes mask, {allowed}, but got {min(unknown)}=.{advice}")
         if self.route is not None and self.route not in keywords:
-            raise TypeError(f"missing keyword argument {self.route!r}")
+            raise TypeError(f"This buffer has {self.route}s, so add needs {self.route}=.")
         if self.needs_priority and "priority" not in keywords:
             raise ValueError("This buffer goes by each item's score, so add needs priority=.")
         given = [field for name, field in self.per_row.items() if name in keywords]

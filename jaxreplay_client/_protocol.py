@@ -20,7 +20,7 @@ import math
 import os
 import pathlib
 import typing
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 from jaxreplay_client._messages import Header
 
@@ -90,15 +90,19 @@ class Progress(NamedTuple):
         settled: No row with a lower number will be needed again, even after a restart.
         has_chunk: Whether the server holds a chunk that is not yet applied. It takes only one.
         has_left: Whether the client's episode is ended, and any save that it wanted is done.
+        is_closed: Whether the buffer is closed, and so will take no more rows.
         trouble: Why the server cannot add the chunk or save for now, if it has tried and failed.
+        num_clients: How many the server has. The more there are, the less often each should call.
     """
 
-    start: int | None
-    applied: int
-    settled: int
-    has_chunk: bool
-    has_left: bool
-    trouble: str | None
+    start: int | None = None
+    applied: int = 0
+    settled: int = 0
+    has_chunk: bool = False
+    has_left: bool = False
+    is_closed: bool = False
+    trouble: str | None = None
+    num_clients: int = 1
 
 
 class Query(NamedTuple):
@@ -192,14 +196,13 @@ def authorization(token: str) -> str:
     return "Bearer " + hashlib.sha256(token.encode(errors="surrogateescape")).hexdigest()
 
 
-def read_pem(pem: Pem, name: str) -> bytes:
-    """Returns the contents of a PEM file, given those or its path."""
-    begin = "-----BEGIN "
-    if isinstance(pem, str) and begin in pem:
-        return pem.encode()
+def read_pem(pem: Pem, name: str, label: Literal["CERTIFICATE", "PRIVATE KEY"]) -> bytes:
+    """Returns the contents of a PEM file that has this label, given those or its path."""
+    if isinstance(pem, str) and "-----BEGIN " in pem:
+        pem = pem.encode()
     contents = pem if isinstance(pem, bytes) else pathlib.Path(pem).expanduser().read_bytes()
-    if begin.encode() not in contents:
-        raise ValueError(f"{name} is not in the PEM format, which has a line '{begin}...'.")
+    if f"{label}-----".encode() not in contents:
+        raise ValueError(f"{name} holds no {label.lower()} in the PEM format.")
     return contents
 
 

@@ -15,9 +15,14 @@ from jaxreplay_client._fields import Rows
 from jaxreplay_client._outbox import Chunk, Outbox
 from jaxreplay_client._protocol import Progress, Sync
 
-_GATHER_SECONDS = 0.02  # A chunk that is not full goes out so long after the last.
+# A chunk that is not full goes out so long after the last. Each request takes the learner's GIL, so
+# many clients wait for longer.
+_GATHER_SECONDS = 0.02
+_GATHER_SECONDS_PER_CLIENT = 0.004
 # A client that holds no rows has nothing to lose, and waits only so long for a silent server.
 _SECONDS_TO_SAY_GOODBYE = 2 * _protocol.MAX_WAIT
+
+_BUFFER_IS_CLOSED = "The server's buffer is closed, so nothing can be added."
 
 
 class Sender:
@@ -30,7 +35,7 @@ class Sender:
         self._lock = threading.RLock()  # A signal handler may call the client too.
         self._has_work = threading.Condition(self._lock)
         self._has_news = threading.Condition(self._lock)
-        self._progress = Progress(None, 0, 0, has_chunk=False, has_left=False, trouble=None)
+        self._progress = Progress()
         self._applied_at = time.monotonic()  # When the server last applied rows.
         self._sent_at = time.monotonic()
         self._flush_until = 0  # Rows with a lower number go out without delay.
@@ -78,8 +83,8 @@ class Sender:
                     raise
             if self.outbox.num_held:
                 raise TimeoutError(
-                    f"The client has closed with {self.outbox.num_held:,} rows that the server "
-                    "had not taken or saved in time. To wait for longer, call flush() first."
+                    f"The client has closed with {self.outbox.num_held:,} rows, some or all of "
+                    "which the server will never get. To wait for longer, call flush() first."
                 )
 
     def _make_room(self, timeout: float) -> None:
@@ -93,9 +98,13 @@ class Sender:
     def _check_can_add(self) -> None:
         if self._is_closing:
             raise RuntimeError(CLOSED)
+        if self._progress.is_closed:
+            raise RuntimeError(_BUFFER_IS_CLOSED)
         self._raise_failure()
 
     def _raise_failure(self) -> None:
+        if self._progress.is_closed and self.outbox.first_unapplied < self.outbox.end:
+            raise RuntimeError(_BUFFER_IS_CLOSED)
         if self._failure is not None:
             raise self._failure.with_traceback(None)
         if self._progress.trouble is not None:
@@ -157,7 +166,11 @@ class Sender:
         is_awaited = self._is_closing or outbox.first_unapplied < self._flush_until
         if waits_for_server or is_awaited or outbox.num_waiting >= outbox.chunk_rows:
             return -math.inf  # The server holds back its reply until it has news.
-        return _GATHER_SECONDS if outbox.num_waiting else self._connection.heartbeat_seconds
+        heartbeat_seconds = self._connection.heartbeat_seconds
+        if not outbox.num_waiting:
+            return heartbeat_seconds
+        seconds = max(_GATHER_SECONDS, _GATHER_SECONDS_PER_CLIENT * self._progress.num_clients)
+        return min(seconds, heartbeat_seconds)
 
     def _sync(self, sync: Sync, chunk: Chunk | None) -> None:
         arrays = None if chunk is None else chunk.arrays()

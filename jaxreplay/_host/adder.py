@@ -101,7 +101,6 @@ class Adder:
 
     def add_admitted(self, rows: Rows, num_rows: int) -> None:
         """Adds a checked batch for which `FlowControl` has found room. Call it under the lock."""
-        self._monitor.check_open()
         write = self._as_write(rows)
         if write is None:
             self._add_now(rows, (num_rows,))

@@ -335,6 +335,7 @@ class DeferredState:
         self.epoch += 1
         self._occupancy = None
         self._is_unchecked = True
+        self.ledger.is_for_another_state = True
 
     def _before_write(self) -> None:
         self.resolve_delivery()

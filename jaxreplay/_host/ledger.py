@@ -22,11 +22,13 @@ class Ledger:
 
     Attributes:
         is_served: Whether a server is using it.
+        is_for_another_state: Whether the state was replaced, and the accounts were not.
     """
 
     def __init__(self) -> None:
         self.accounts: dict[str, Account] = {}  # By client.
         self.is_served = False
+        self.is_for_another_state = False
 
     def applied(self, client: str) -> int:
         account = self.accounts.get(client)
@@ -43,6 +45,7 @@ class Ledger:
         """Takes a checkpoint's accounts, unless a server's clients are going on with these."""
         if self.is_served:
             return
+        self.is_for_another_state = False
         self.accounts = {}
         for client, account in saved.items():
             envs = {int(source): env for source, env in account["envs"].items()}

@@ -28,6 +28,7 @@ from jaxreplay_client._messages import Arrays, Header, Message
 from jaxreplay_client._protocol import Caller, Piece, Query
 
 _MAX_OPEN_QUERIES = 16  # For each client. Past that, the answer to its earliest is dropped.
+_NOTHING_TO_SAMPLE = "Nothing can be sampled from the server's buffer yet. To wait, pass timeout=."
 
 
 class _ParametersArguments(NamedTuple):
@@ -133,9 +134,12 @@ class Answers:
         waits = has_timeout or self._replay._monitor.limit is not None
         where: Header = {} if bucket is None else {"bucket": bucket}
         try:
-            batch = self._replay.sample(n, timeout=_brief(seconds) if waits else None, **where)
-        except TimeoutError as error:  # It starts with the seconds, which the client replaces.
-            raise TimeoutError(str(error).partition(", ")[2]) from None
+            batch = self._replay.sample(n, timeout=_brief(seconds) if waits else 0, **where)
+        except TimeoutError as error:
+            if not waits:
+                raise RuntimeError(_NOTHING_TO_SAMPLE) from None
+            _, _, obstacle = str(error).partition(", ")  # The client puts its own seconds first.
+            raise TimeoutError(obstacle) from None
 
         serial = batch.ids.serial
         fields = {

@@ -143,9 +143,7 @@ class Feeder:
 
         def attempt(wait: Wait) -> bool | NotYet:
             pending = self._record_envs()
-            if pending:
-                self._monitor.check_open()
-            admitted = self._admit(pending)
+            admitted = [] if self._monitor.closed else self._admit(pending)
             if admitted:
                 self._add(admitted)
             is_held_back = bool(pending) and not admitted
@@ -188,18 +186,19 @@ class Feeder:
         if admitted[0].env is not None:
             rows = rows._replace(route=np.array(admitted[0].env, np.int32))
         num_rows = sum(each.chunk.length for each in admitted)
-        self._replay._adders[admitted[0].chunk.source].add_admitted(rows, num_rows)
+        source = admitted[0].chunk.source
+        self._replay._adders[source].add_admitted(rows, num_rows)
         self._forget_lack_of_room({each.client for each in admitted})
 
+        # If clients took turns within their groups, more might be open than the buffer allows.
+        has_groups = self._intakes[source].source.route == "group"
         roster = self._roster
         with roster.lock:
             self.num_rows += num_rows
             self.num_adds += 1
             for client, chunk, _ in admitted:
                 self._update_account(client, applied=chunk.end)
-                if client in roster.chunks and roster.chunks[client].end <= chunk.end:
-                    del roster.chunks[client]
-                roster.tell(client)
+                roster.note_applied(client, chunk.end, keeps_turn=has_groups)
 
     def _forget_lack_of_room(self, clients: set[str]) -> None:
         for client in clients:
@@ -213,6 +212,10 @@ class Feeder:
 
         Returns the chunks that were waiting at that moment, and so have their environments.
         """
+        if self._ledger.is_for_another_state:  # The clients' next steps do not follow on from it.
+            for account in self._ledger.accounts.values():
+                self._end_episodes(account.envs)
+            self._ledger.is_for_another_state = False
         roster = self._roster
         with roster.lock:
             moved = {client: roster.envs(client) for client in roster.moved}

@@ -107,8 +107,9 @@ def _address(scheme: str, host: str, port: int) -> str:
 def _read_tls(tls: tuple[Pem, Pem]) -> tuple[bytes, bytes]:
     if not isinstance(tls, tuple | list) or len(tls) != 2:
         raise ValueError("tls must be a pair: a certificate and its private key.")
-    certificate, key = tls
-    return _protocol.read_pem(certificate, "The certificate"), _protocol.read_pem(key, "The key")
+    certificate = _protocol.read_pem(tls[0], "tls[0]", "CERTIFICATE")
+    key = _protocol.read_pem(tls[1], "tls[1]", "PRIVATE KEY")
+    return certificate, key
 
 
 def _cancel_finalizers(server: flight.FlightServerBase) -> None:

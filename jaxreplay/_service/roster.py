@@ -11,7 +11,7 @@ import threading
 import time
 from concurrent.futures import Future
 
-from jaxreplay._host.ledger import Ledger
+from jaxreplay._host.monitor import Monitor
 from jaxreplay._service.intake import Chunk
 from jaxreplay_client import _protocol
 from jaxreplay_client._protocol import Caller, Progress, Sync
@@ -26,7 +26,7 @@ class Session:
         envs: The environment that it holds in each source. The dict is replaced, and never changed.
         seeking_since: Since when it has found no environment free, or None.
         trouble: Why its chunk or its save has failed, until the feeder next succeeds.
-        told_settled: What it was last told of its rows, as `Progress.settled`.
+        told: Its last `Progress.settled` and `Progress.is_closed`.
         answers: To its queries, by their tickets, until it has fetched them.
     """
 
@@ -36,7 +36,7 @@ class Session:
     heard_at: float = dataclasses.field(default_factory=time.monotonic)
     seeking_since: float | None = None
     trouble: str | None = None
-    told_settled: int = 0
+    told: tuple[int, bool] = (0, False)
     answers: dict[int, Future[bytes]] = dataclasses.field(default_factory=dict)
 
 
@@ -46,13 +46,13 @@ class Roster:
     Attributes:
         start: A random mark, by which a client can tell that the server was restarted.
         has_work: The feeder waits on this.
-        chunks: At most one for each client, in the order in which they came.
+        chunks: At most one for each client, in the order in which they get their turns.
         moved: The clients whose environments may differ from those in the ledger.
         wanting_save: The clients that wait for a checkpoint.
         saved: Each client's `applied` in the last checkpoint, or None if the server keeps none.
     """
 
-    def __init__(self, ledger: Ledger, num_envs: list[int], saved: dict[str, int] | None) -> None:
+    def __init__(self, monitor: Monitor, num_envs: list[int], saved: dict[str, int] | None) -> None:
         self.start = secrets.randbits(62)
         self.lock = threading.RLock()
         self.has_work = threading.Condition(self.lock)
@@ -61,10 +61,11 @@ class Roster:
         self.moved: set[str] = set()
         self.wanting_save: set[str] = set()
         self.saved = saved
-        self._ledger = ledger
+        self._monitor = monitor
+        self._ledger = monitor.deferred.ledger
         self._num_envs = num_envs
-        self._is_closed = False
-        for client, account in ledger.accounts.items():
+        self._has_stopped = False
+        for client, account in self._ledger.accounts.items():
             if account.envs:  # It keeps those if it comes back within its timeout.
                 has_news = threading.Condition(self.lock)
                 self.sessions[client] = Session(account.timeout, has_news, account.envs)
@@ -121,7 +122,7 @@ class Roster:
 
         if not is_served():
             self.has_work.notify()
-            session.has_news.wait_for(lambda: is_served() or self._is_closed, caller.wait)
+            session.has_news.wait_for(lambda: is_served() or self._has_stopped, caller.wait)
         has_left = sync.is_leaving and is_served()
         if has_left:
             self.sessions.pop(client, None)
@@ -145,6 +146,15 @@ class Roster:
             session.trouble = trouble
             session.has_news.notify_all()
 
+    def note_applied(self, client: str, applied: int, *, keeps_turn: bool) -> None:
+        """Removes a chunk that is all applied. Any rest of one waits behind the others'."""
+        chunk = self.chunks.get(client)
+        if chunk is not None and chunk.end <= applied:
+            del self.chunks[client]
+        elif chunk is not None and not keeps_turn:
+            self.chunks[client] = self.chunks.pop(client)
+        self.tell(client)
+
     def remove_silent_clients(self) -> None:
         """Frees all that they hold. One that comes back sends its chunk again."""
         now = time.monotonic()
@@ -156,12 +166,12 @@ class Roster:
                 self.wanting_save.discard(client)
 
     def has_told_all(self) -> bool:
-        """Returns whether every client knows which of its rows have settled."""
+        """Returns whether each client knows all that it must before the server goes away."""
         sessions = self.sessions.items()
-        return all(session.told_settled >= self.settled(client) for client, session in sessions)
+        return all(session.told == self._last_word(client) for client, session in sessions)
 
-    def close(self) -> None:
-        self._is_closed = True
+    def stop(self) -> None:
+        self._has_stopped = True
         for session in self.sessions.values():
             session.has_news.notify_all()
 
@@ -169,15 +179,21 @@ class Roster:
     def _work(self) -> tuple[dict[str, Chunk], set[str], set[str]]:
         return self.chunks, self.moved, self.wanting_save
 
+    def _last_word(self, client: str) -> tuple[int, bool]:
+        return self.settled(client), self._monitor.closed
+
     def _report(self, client: str, session: Session, has_left: bool) -> Progress:
-        session.told_settled = self.settled(client)
+        session.told = self._last_word(client)
+        settled, is_closed = session.told
         return Progress(
             start=self.start,
             applied=self._ledger.applied(client),
-            settled=session.told_settled,
+            settled=settled,
             has_chunk=client in self.chunks,
             has_left=has_left,
+            is_closed=is_closed,
             trouble=session.trouble,
+            num_clients=len(self.sessions),
         )
 
     def _check_is_remembered(self, caller: Caller, sync: Sync) -> None:

@@ -23,7 +23,7 @@ from jaxreplay._service.feeder import Feeder
 from jaxreplay._service.intake import Intake
 from jaxreplay._service.requests import Requests
 from jaxreplay._service.roster import Roster
-from jaxreplay.saving import _checkpoint
+from jaxreplay.saving import _checkpoint, _folder
 from jaxreplay_client import _forks, _protocol
 from jaxreplay_client._protocol import Pem
 
@@ -95,12 +95,14 @@ def serve(
     token = _protocol.find_token(token) or secrets.token_urlsafe(32)
     path = None if checkpoint is None else local_path(checkpoint)
 
-    # The port comes first, so that a failure to listen leaves `replay` as it was.
-    with SignalsHeld(), contextlib.ExitStack() as on_failure:
+    # The port and the folder come first, so that a failure there leaves `replay` as it was.
+    with SignalsHeld(), contextlib.ExitStack() as on_close:
+        if path is not None:
+            on_close.enter_context(_folder.reserve_for_server(path))
         listening = listener.Listener(host, port, token, tls)
-        on_failure.callback(listening.close)
+        on_close.callback(listening.close)
         server = Server(replay, listening, token, path)
-        on_failure.pop_all()
+        server._on_close = on_close.pop_all()
     return server
 
 
@@ -120,7 +122,7 @@ class Server:
         self.address = _listener.address
         self.token = _token
         self._replay = _replay
-        self._listener = _listener
+        self._on_close = contextlib.ExitStack()  # It frees the port and the folder.
         self._checkpoint = _path
         self._is_closed = False
         self._closing = threading.Lock()
@@ -132,7 +134,7 @@ class Server:
             intakes = [Intake(number, engine, _replay._state_spec) for number, engine in sources]
             saved = None if _path is None else _resume(_replay, _path)
             self._ledger.is_served = True
-        self._roster = Roster(self._ledger, [intake.num_envs for intake in intakes], saved)
+        self._roster = Roster(_replay._monitor, [intake.num_envs for intake in intakes], saved)
         self._answers = Answers(_replay, self._roster)
         self._feeder = Feeder(_replay, intakes, self._roster, _path)
         self._feeder.start()
@@ -209,7 +211,7 @@ class Server:
             raise RuntimeError("This server is closed.")
 
     def _tell_clients(self) -> None:
-        """Gives clients a moment to learn that their rows are safe, so that they can close."""
+        """Gives clients a moment to learn that their rows are safe, or the buffer is closed."""
         deadline = time.monotonic() + _SECONDS_TO_TELL_CLIENTS
         while time.monotonic() < deadline:
             with self._roster.lock:
@@ -224,8 +226,8 @@ class Server:
         self._is_closed = True
         self._feeder.stop()
         with self._roster.lock:
-            self._roster.close()
-        self._listener.close()
+            self._roster.stop()
+        self._on_close.close()
         self._answers.close()
         self._ledger.is_served = False
         atexit.unregister(self._stop)

@@ -30,6 +30,7 @@ from jaxreplay.saving._processes import ProcessGroup
 
 MANIFEST = "jaxreplay-checkpoint.json"
 _LOCK = "jaxreplay-checkpoint.lock"
+_SERVER_LOCK = "jaxreplay-server.lock"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}")
 _DRAFT = re.compile(rf"{re.escape(MANIFEST)}(\.{_ARRAYS.pattern})?\.tmp")
 
@@ -96,6 +97,17 @@ def opened(path: Path) -> Iterator["Folder"]:
         if not is_read_only_copy:
             on_exit.enter_context(_locked(path, shared=True))
         yield Folder(path)
+
+
+def reserve_for_server(path: Path) -> disk.LockedFile:
+    """Makes the folder, and keeps other servers out of it until the result is closed."""
+    _check_is_replaceable(path)
+    disk.make_folder(path)
+    try:
+        return disk.LockedFile(path / _SERVER_LOCK, wait=False)
+    except BlockingIOError as error:
+        message = "Another server keeps its checkpoint here, and each would save over the other's"
+        raise BlockingIOError(error.errno, message, str(path)) from None
 
 
 @contextlib.contextmanager
@@ -191,7 +203,9 @@ def _manifest_checksum(manifest: Metadata) -> str:
 
 
 def _is_ours(name: str) -> bool:
-    return name in (MANIFEST, _LOCK) or bool(_ARRAYS.fullmatch(name) or _DRAFT.fullmatch(name))
+    return name in (MANIFEST, _LOCK, _SERVER_LOCK) or bool(
+        _ARRAYS.fullmatch(name) or _DRAFT.fullmatch(name)
+    )
 
 
 def _holds_other_things(path: Path) -> bool:

@@ -69,6 +69,21 @@ def test_no_sequence_joins_the_records_of_two_clients(serve, connect):
     assert np.unique(replay.sample(64).data, axis=0).tolist() == [[0, 1], [10, 11]]
 
 
+@pytest.mark.parametrize("how", ["load", "assign"])
+def test_no_episode_goes_on_from_a_state_that_was_put_back(how, replay, serve, connect, tmp_path):
+    client = connect(serve(replay))
+    add(client, 1, 2)
+    replay.save(tmp_path)
+    state = replay.state
+    add(client, 3)
+    if how == "load":
+        replay.load(tmp_path)
+    else:
+        replay.state = state
+    add(client, 4, 5)
+    assert episodes(replay) == ["12|45", ""]
+
+
 def test_heartbeats_keep_an_idle_client_and_a_silent_one_makes_way(replay, serve, connect):
     server = serve(replay)
     idle = connect(server, env=0, timeout=2)

@@ -182,6 +182,14 @@ def test_a_client_whose_rows_are_not_saved_says_so_when_it_closes(serve, connect
         client.close()
 
 
+def test_a_query_keeps_to_its_own_timeout_while_the_server_is_down(serve, connect):
+    server = serve(new_buffer())
+    client = connect(server, timeout=600)
+    server.close()
+    with pytest.raises(TimeoutError, match="After 0 s, no server answers at grpc://"):
+        client.parameters(timeout=0)
+
+
 def test_a_failed_save_is_reported_and_tried_again(serve, connect, tmp_path, monkeypatch, caplog):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -73,6 +73,30 @@ def test_a_full_queue_refuses_no_row_though_a_chunk_is_larger_than_it(serve, con
     assert replay.stats().refused_full == 0
 
 
+def test_clients_that_are_held_back_take_turns(serve, connect):
+    replay = jxr.Stateful(queue(1), 0)
+    replay.add(-1)
+    server = serve(replay)
+    connect(server).add(np.arange(100))
+    eventually(lambda: server.stats().waiting == 100)
+    connect(server).add([1000, 1001])
+    eventually(lambda: server.stats().waiting == 102)
+    assert popped(replay, 6) == [-1, 0, 1000, 1, 1001, 2]
+
+
+def test_clients_that_are_held_back_open_no_more_groups_than_their_adds_would(serve, connect):
+    replay = jxr.Stateful(jxr.Grouped(queue(1), group_size=2, max_open=1), 0)
+    replay.add([0, 0], group=0)
+    server = serve(replay)
+    for group in 1, 2, 3:
+        connect(server).add([group, group], group=group)
+    eventually(lambda: server.stats().waiting == 6)
+    for added in 2, 3, 4:
+        replay.pop(1)
+        eventually(lambda added=added: replay.stats().added == added)
+    assert replay.stats().dropped_rows == 0
+
+
 def test_a_full_bucket_holds_back_only_the_client_whose_next_row_is_for_it(serve, connect):
     replay = jxr.Stateful(jxr.Bucketed(queue(2), 2), 0)
     server = serve(replay)
@@ -157,14 +181,20 @@ def test_a_client_that_reads_no_reply_holds_back_no_other(serve, connect):
         assert 2 in replay.contents().trim().data
 
 
-def test_clients_learn_that_the_buffer_was_closed(serve, connect):
-    replay = jxr.Stateful(jxr.fifo(8), 0)
-    client = connect(serve(replay))
+def test_clients_learn_that_the_buffer_was_closed_before_the_server_goes(serve, connect, tmp_path):
+    replay = jxr.Stateful(queue(1), 0)
+    server = serve(replay, checkpoint=tmp_path)
+    idle, held_back = connect(server), connect(server)
+    idle.add(1)
+    idle.flush()
+    held_back.add(2)
     replay.close()
-    client.add(1)
-    for call in client.flush, lambda: client.add(2), client.close:
-        with pytest.raises(RuntimeError, match="This buffer is closed"):
+    server.close()
+    for call in held_back.flush, held_back.close, lambda: idle.add(3):
+        with pytest.raises(RuntimeError, match="buffer is closed"):
             call()
+    idle.close()
+    assert replay.contents().trim().data.tolist() == [1]
 
 
 def test_threads_may_share_a_client(serve, connect, threads, small_chunks):

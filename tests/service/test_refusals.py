@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import types
 
 import numpy as np
 import pytest
@@ -82,7 +83,7 @@ def test_the_client_refuses_each_add_that_a_stateful_refuses(server, replay, con
 def test_an_add_without_what_its_buffer_needs_is_refused_at_once(serve, connect):
     with pytest.raises(ValueError, match="add needs priority="):
         connect(serve(jxr.Stateful(jxr.top_k(8), 0))).add(1)
-    with pytest.raises(TypeError, match="missing keyword argument 'bucket'"):
+    with pytest.raises(TypeError, match="has buckets, so add needs bucket="):
         connect(serve(jxr.Stateful(jxr.Bucketed(jxr.fifo(8), 2), 0))).add(1)
 
 
@@ -206,8 +207,11 @@ def test_tls_needs_the_right_certificate_and_name(replay, serve, connect, tmp_pa
     server = serve(replay, tls=(certificate.read_bytes(), key.read_text()))
     with pytest.raises(ConnectionError, match="certificate verify failed"):
         connect(server, ca=other)
-    with pytest.raises(ValueError, match="ca is not in the PEM format"):
-        connect(server, ca=b"junk")
+    with pytest.raises(ValueError, match="ca holds no certificate in the PEM format"):
+        connect(server, ca=key)
+    without_tls = types.SimpleNamespace(address=server.address.replace("+tls", ""))
+    with pytest.raises(ConnectionError, match=r"has the scheme grpc\+tls"):
+        connect(without_tls, timeout=0.5)
     with connect(server, ca=str(certificate)) as client:
         client.add(ROW)
     assert len(replay) == 1
@@ -230,8 +234,14 @@ def test_a_server_that_cannot_start_leaves_the_buffer_as_it_was(server, replay, 
         jxr.serve(other, port=port_of(server.address), checkpoint=tmp_path / "empty")
     with pytest.raises(ValueError, match="has extras, which the server's saves would delete"):
         jxr.serve(other, checkpoint=tmp_path / "with_extras")
-    with pytest.raises(ValueError, match="is not a jaxreplay checkpoint"):
+    with pytest.raises(FileExistsError, match="is not a jaxreplay checkpoint"):
         jxr.serve(other, checkpoint=tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="file"):
+        jxr.serve(other, checkpoint=tmp_path / "file" / "replay")
+    rival = jxr.serve(jxr.Stateful(other.buffer, ROW), checkpoint=tmp_path / "empty")
+    with rival, pytest.raises(BlockingIOError, match="Another server keeps its checkpoint here"):
+        jxr.serve(other, checkpoint=tmp_path / "empty")
     with jxr.serve(other):
         assert len(other) == 1
 

@@ -5,7 +5,7 @@ import sys
 import threading
 
 import numpy as np
-from network import TOKEN
+from network import TOKEN, eventually
 
 import jaxreplay_client
 
@@ -39,8 +39,7 @@ def server(port, checkpoint, *tls):
     options = {"port": int(port), "token": TOKEN, "tls": tls or None, "checkpoint": checkpoint}
     has_ended = end_of_input()
     with jxr.serve(new_buffer(), **options) as running:
-        while not running.stats().rows and not has_ended.wait(0.01):
-            pass
+        eventually(lambda: running.stats().rows)
         print("adding", flush=True)
         while not has_ended.wait(0.3):
             running.save()

@@ -34,7 +34,7 @@ class Match(gymnasium.Env):
             raise ZeroDivisionError
         if self.fault == "hangs":
             time.sleep(600)
-        reward = float(action == self.shown)
+        reward = np.nan if self.fault == "nan" else float(action == self.shown)
         self.time += 1
         return self._show(), reward, self.time == 4, False, {}
 
@@ -46,3 +46,4 @@ class Match(gymnasium.Env):
 gymnasium.register("Match-v0", Match)
 gymnasium.register("Raises-v0", Match, kwargs={"fault": "raises"})
 gymnasium.register("Hangs-v0", Match, kwargs={"fault": "hangs"})
+gymnasium.register("NaN-v0", Match, kwargs={"fault": "nan"})

@@ -56,7 +56,8 @@ def act(trainer: ApexTrainer, envs: "VectorEnv", orders: Orders) -> Iterator[lis
             taken.append(steps)
             returns += ended.tolist()
         steps = jax.tree.map(lambda *by_time: np.stack(by_time, axis=1), *taken)
-        priorities = np.asarray(initial_priorities(trainer, networks, key, steps))
+        errors = np.asarray(initial_priorities(trainer, networks, key, steps))
+        priorities = np.where(np.isfinite(errors), errors, 1)  # The learner reports a NaN.
 
         # Send them once the last round's are in, so that the learner's pace holds this back.
         for env, client in enumerate(clients):

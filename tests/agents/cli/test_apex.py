@@ -121,6 +121,14 @@ def test_an_actor_that_keeps_failing_ends_the_run(capfd):
 
 @pytest.mark.slow
 @new_gymnasium
+def test_a_reward_of_nan_ends_the_run_as_it_does_without_actors(capfd):
+    output = said(capfd, f"train --env envs_for_actors:NaN-v0 --actors 1 {SMALL}", status=2)
+    assert "the loss overflowed" in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.slow
+@new_gymnasium
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_actors_that_hang_neither_keep_the_learner_nor_outlive_it(number, status):
     command = f"train --env envs_for_actors:Hangs-v0 --actors 2 {SMALL}"
