@@ -82,6 +82,7 @@ bench:
 # so all of it runs in a network namespace, which needs Linux and the command `ip`.
 bench-service: export REVERB_PYTHON := $(VENV)-reverb/bin/python
 bench-service: export ECHO_PYTHON := $(VENV)-echo/bin/python
+bench-service: export TF_CPP_MIN_LOG_LEVEL := 3
 bench-service: $(VENV)/.plain
 	test -d $(VENV)-reverb || $(OLD_PYTHON) -m venv $(VENV)-reverb
 	$(REVERB_PYTHON) -m pip install -q 'dm-reverb[tensorflow]==0.14.0' 'numpy<2'

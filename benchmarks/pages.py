@@ -20,7 +20,7 @@ RESULTS_PAGE = BENCHMARKS / "README.md"
 TIME_UNITS = ("µs", "ms", "s")
 # A comparison is against a peer if it names one of these. The others are against our own code, a
 # bare copy of the same bytes, or a limit.
-PEERS = ("flashbax", "cpprb", "rejax", "TorchRL", "Brax", "NumPy")
+PEERS = ("flashbax", "cpprb", "rejax", "TorchRL", "Brax", "NumPy", "Reverb", "echo", "Flight")
 
 Comparison = tuple[str, str]  # A case, and what it is measured against.
 Runs = dict[str, dict[Comparison, Result]]  # The results of each machine.
@@ -48,6 +48,19 @@ MANUAL_ROWS = {
         "From host memory: add 4 Atari frames, and sample 512 stacks to the device"
     ),
     ("DQN, 1 seed, an iteration", "rejax"): "An iteration of DQN on CartPole, with its network",
+    ("Service, a small row in each add", "Reverb's TrajectoryWriter"): (
+        "From another process: small rows, one at a time"
+    ),
+    ("Service, a small row in each add", "Reverb's older Writer"): "The same",
+    ("Service, a small row in each add", "echo's queue"): "The same",
+    ("Service, a frame row in each add", "Reverb's TrajectoryWriter"): (
+        "From another process: Atari frames, one at a time"
+    ),
+    ("Service, a frame row in each add", "Reverb's older Writer"): "The same",
+    ("Service, a frame row in each add", "echo's queue"): "The same",
+    ("Service, 256 small rows in each add", "bare Flight, acknowledged"): (
+        "From another process: 256 small rows at a time"
+    ),
     ("Uniform, frames, 2^16", "flashbax"): "Uniform cycle on 32x32x3 frames, at capacity 2^16",
     ("16 buffers, prioritized, cond", "flashbax's cond"): (
         "Prioritized cycle over 16 buffers of 2^16, with the sample and update in a `lax.cond`"
@@ -64,6 +77,13 @@ MANUAL_ROWS = {
     ("HostStorage, 512 Atari stacks", "cpprb, left in NumPy"): (
         "The same with 512 stacks, which only we send to the device"
     ),
+    ("Service, 256 small rows in each add", "bare Flight, streamed and discarded"): (
+        "From another process: 256 small rows at a time"
+    ),
+    ("Service, 256 frame rows in each add", "bare Flight, acknowledged"): (
+        "From another process: 256 Atari frames at a time"
+    ),
+    ("Service, 256 frame rows in each add", "bare Flight, streamed and discarded"): "The same",
     ("Saving 1 GB", "NumPy"): "Saving a state of 1 GB",
     ("Loading 1 GB", "NumPy"): "Loading it",
 }

@@ -1,7 +1,7 @@
 """Runs the benchmarks, records the results, and rewrites their tables and their plot.
 
 Results are recorded for each kind of device and each JAX, and a run replaces only its own. Name
-some benchmarks to run only those, or pass `--redraw` to run none.
+some benchmarks to run only those, or pass `--redraw` to run none. `service` runs only if named.
 """
 
 import importlib
@@ -49,8 +49,10 @@ def record(results: list[Result], *, keep_others: bool) -> None:
     """Writes the results to the file of this device and JAX, with four significant digits."""
     version = ".".join(jax.__version__.split(".")[:2])
     file = pages.RESULTS / f"{jax.default_backend()}-jax-{version}.json"
-    if keep_others and file.exists():
+    if file.exists():
         earlier = [Result(*row) for row in json.loads(file.read_bytes())["results"]]
+        if not keep_others:  # The service's are from a run of their own.
+            earlier = [result for result in earlier if result.case.startswith("Service")]
         latest = {(result.case, result.peer): result for result in earlier + results}
         results = list(latest.values())
     lines = []
@@ -68,7 +70,7 @@ def plot(runs: pages.Runs) -> Figure:
         for comparison, result in pages.all_comparisons(runs).items()
         if result.unit in pages.TIME_UNITS
     ]
-    figure = Figure(figsize=(8, 1.6 + 0.33 * len(timed)), layout="constrained")
+    figure = Figure(figsize=(11, 1.6 + 0.33 * len(timed)), layout="constrained")
     axes = figure.subplots()
     bar_height = 0.8 / len(runs)
     for number, (name, run) in enumerate(runs.items()):

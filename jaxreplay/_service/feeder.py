@@ -95,7 +95,8 @@ class Feeder:
         """Writes a checkpoint, and lets clients forget the rows that it has."""
         assert self._checkpoint is not None
         roster = self._roster
-        with self._monitor.locked():
+        # A signal handler that saves may have interrupted JAX while it traced something else.
+        with jax.core.eval_context(), self._monitor.locked():
             with roster.lock:
                 served = set(roster.wanting_save)
             self._record_envs()

@@ -3,8 +3,10 @@
 import errno
 import json
 import shutil
+import signal
 import types
 
+import jax
 import numpy as np
 import pytest
 from network import Proxy, eventually, free_port, port_of
@@ -188,6 +190,19 @@ def test_a_query_keeps_to_its_own_timeout_while_the_server_is_down(serve, connec
     server.close()
     with pytest.raises(TimeoutError, match="After 0 s, no server answers at grpc://"):
         client.parameters(timeout=0)
+
+
+def test_a_signal_handler_may_close_the_server_even_while_jax_traces(serve, connect, tmp_path):
+    server = serve(new_buffer(), checkpoint=tmp_path)
+    add(connect(server), range(3))
+    previous = signal.signal(signal.SIGTERM, lambda *_: server.close())
+    try:
+        jax.jit(lambda: signal.raise_signal(signal.SIGTERM))()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    saved = new_buffer()
+    saved.load(tmp_path)
+    assert rows(saved) == [0, 1, 2]
 
 
 def test_a_failed_save_is_reported_and_tried_again(serve, connect, tmp_path, monkeypatch, caplog):
