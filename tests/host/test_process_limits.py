@@ -30,10 +30,10 @@ class PicklesByItself:
 
 def test_multiprocessing_refuses_to_send_a_stateful():
     replay = jxr.Stateful(jxr.fifo(4), 0)
-    with pytest.raises(RuntimeError, match="Send rows to that process"):
+    with pytest.raises(RuntimeError, match=r"jaxreplay_client\.connect in this one"):
         ForkingPickler.dumps(replay)
     for argument in (replay, PicklesByItself(replay)):
-        with pytest.raises(RuntimeError, match="Send rows to that process"):
+        with pytest.raises(RuntimeError, match=r"jaxreplay_client\.connect in this one"):
             multiprocessing.get_context("spawn").Process(target=len, args=[argument]).start()
 
 

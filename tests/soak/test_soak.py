@@ -106,7 +106,8 @@ def test_a_draw_that_counts_without_being_delivered_is_found(tmp_path, monkeypat
         interrupts.soak("A queue", 300, 0, tmp_path)
 
 
-@pytest.mark.parametrize("has_tls", slow_but([False, True], True))
+@pytest.mark.slow
+@pytest.mark.parametrize("has_tls", [False, True])
 def test_rows_come_once_and_in_order_though_the_server_is_killed_and_cut_off(has_tls, tmp_path):
     rows, _, _ = service.soak(2, 20, np.random.default_rng(0), tmp_path / "soak", has_tls=has_tls)
     assert rows > 1000
