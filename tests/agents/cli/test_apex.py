@@ -142,8 +142,8 @@ def test_actors_that_hang_neither_keep_the_learner_nor_outlive_it(number, status
 @pytest.mark.slow
 @new_gymnasium
 @pytest.mark.parametrize("agent", ["dqn", "rainbow"])
-def test_it_solves_cartpole(agent, capsys):
-    said(capsys, f"train --actors 2 --agent {agent} --out run --steps 100000")
+def test_the_default_run_solves_cartpole(agent, capsys):
+    said(capsys, f"train --actors 2 --agent {agent} --out run")
     assert min(summary_of("run")["final_return"]) >= 475
 
 
