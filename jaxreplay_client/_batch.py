@@ -47,4 +47,7 @@ def batch_in(message: Message) -> Batch:
     ids = np.empty(fields["valid"].shape, ID)
     for name in ID_PARTS:
         ids[name] = fields["ids"][name]
-    return Batch(**{"data": {}, "source": None} | fields | {"ids": ids})
+    fields["ids"] = ids
+    fields.setdefault("data", {})
+    fields.setdefault("source", None)
+    return Batch(**fields)

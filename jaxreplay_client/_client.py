@@ -152,7 +152,7 @@ class Client:
         """
         if newer_than is not None:
             newer_than = _integer("newer_than", newer_than)
-        answer = self._ask_patiently("parameters", {"newer_than": newer_than}, timeout)
+        answer = self._ask_until_timeout("parameters", {"newer_than": newer_than}, timeout)
         return _messages.nested(answer.arrays), answer.header["version"]
 
     def sample(
@@ -162,12 +162,13 @@ class Client:
 
         It does not wait for this client's own rows. For those, call `flush` first.
         """
+        shape = n if isinstance(n, tuple) else (n,)
         arguments = {
-            "shape": [_integer("n", length) for length in (n if isinstance(n, tuple) else [n])],
+            "shape": [_integer("n", length) for length in shape],
             "bucket": None if bucket is None else _integer("bucket", bucket),
             "has_timeout": timeout is not None,
         }
-        return batch_in(self._ask_patiently("sample", arguments, timeout))
+        return batch_in(self._ask_until_timeout("sample", arguments, timeout))
 
     def update_priorities(self, ids: np.ndarray, priorities: ArrayLike) -> None:
         """Sets the priorities of the items that are still stored, and returns once that is done.
@@ -186,7 +187,7 @@ class Client:
             raise ValueError(f"source must be from 0 to {len(self._sources) - 1}, but is {source}.")
         return int(source)
 
-    def _ask_patiently(self, method: str, arguments: Header, timeout: float | None) -> Message:
+    def _ask_until_timeout(self, method: str, arguments: Header, timeout: float | None) -> Message:
         """Returns the answer to a query that may wait. The server waits only briefly each time."""
         deadline = time.monotonic() + _protocol.checked_wait(timeout)
         while True:

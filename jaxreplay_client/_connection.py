@@ -80,7 +80,7 @@ class Connection:
             if not self.is_failing:
                 self.answered_at = time.monotonic()
                 return outcome
-            self._raise_if_hopeless(outcome)
+            self._raise_if_permanent(outcome)
             # An attempt takes longer only if this process was suspended, which is no time tried.
             seconds_tried += min(time.monotonic() - began, self._attempt_seconds)
             if seconds_tried >= self.timeout:
@@ -139,7 +139,7 @@ class Connection:
             f"given up.{hint} {error}"
         )
 
-    def _raise_if_hopeless(self, error: Exception) -> None:
+    def _raise_if_permanent(self, error: Exception) -> None:
         if isinstance(error, ImportError):
             raise error
         from pyarrow import flight

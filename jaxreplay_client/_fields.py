@@ -182,7 +182,8 @@ class Source:
 
     def copy(self, items: Any, mask: Any, per_row: dict[str, Any]) -> Rows:
         """Returns one item or a batch, less the rows that are masked out."""
-        layout = self.layout(tuple([name for name, value in per_row.items() if value is not None]))
+        keywords = [name for name, value in per_row.items() if value is not None]
+        layout = self.layout(tuple(keywords))
         columns, batch_shape = self._copy_items(items)
         for field in layout.fields[len(self.items) :]:
             columns.append(_copy_per_row(field, per_row[field.name], batch_shape))
@@ -195,7 +196,7 @@ class Source:
 
     def _copy_items(self, items: Any) -> tuple[list[bytes], Shape]:
         """Returns each field's bytes, and the shape with which they all lead."""
-        values = [items] * len(self.items)
+        values = [items] * len(self.items)  # That is right if an item is a single array.
         if type(self._tree) is dict:
             self._collect(self._tree, items, ("items",), values)
         columns = []

@@ -20,7 +20,7 @@ from jaxreplay_client._protocol import Progress, Sync
 _GATHER_SECONDS = 0.02
 _GATHER_SECONDS_PER_CLIENT = 0.004
 # A client that holds no rows has nothing to lose, and waits only so long for a silent server.
-_SECONDS_TO_SAY_GOODBYE = 2 * _protocol.MAX_WAIT
+_SECONDS_TO_LEAVE = 2 * _protocol.MAX_WAIT
 
 _BUFFER_IS_CLOSED = "The server's buffer is closed, so nothing can be added."
 
@@ -62,8 +62,7 @@ class Sender:
             end = self.outbox.end
             self._flush_until = end
             self._has_work.notify()
-            if not self._wait(lambda: self.outbox.first_unapplied >= end, timeout):
-                raise TimeoutError(f"After {timeout:g} s, the server still holds rows back.")
+            self._wait_or_raise(lambda: self.outbox.first_unapplied >= end, timeout)
 
     def leave(self, timeout: float) -> None:
         """Hands over all rows, and leaves. Raises if some may be lost, or if time runs out."""
@@ -91,8 +90,7 @@ class Sender:
         if self._drops:
             self.outbox.drop_until_there_is_room()
             return
-        if not self._wait(lambda: not self.outbox.is_full or self._is_closing, timeout):
-            raise TimeoutError(f"After {timeout:g} s, the server still holds rows back.")
+        self._wait_or_raise(lambda: not self.outbox.is_full or self._is_closing, timeout)
         self._check_can_add()
 
     def _check_can_add(self) -> None:
@@ -109,6 +107,10 @@ class Sender:
             raise self._failure.with_traceback(None)
         if self._progress.trouble is not None:
             raise RuntimeError(self._progress.trouble)
+
+    def _wait_or_raise(self, predicate: Callable[[], bool], timeout: float) -> None:
+        if not self._wait(predicate, timeout):
+            raise TimeoutError(f"After {timeout:g} s, the server still holds rows back.")
 
     def _wait(self, predicate: Callable[[], bool], timeout: float) -> bool:
         """Returns whether the predicate came to hold in time. Call it under the lock."""
@@ -127,7 +129,7 @@ class Sender:
         connection = self._connection
         if self.outbox.has_chunk_under_way and not connection.is_failing:
             return now - max(began, self._applied_at) > connection.timeout
-        is_silent = now - max(began, connection.answered_at) > _SECONDS_TO_SAY_GOODBYE
+        is_silent = now - max(began, connection.answered_at) > _SECONDS_TO_LEAVE
         return (is_silent or connection.is_failing) and not self.outbox.num_held
 
     # The thread's side.

@@ -34,6 +34,9 @@ class Ledger:
         account = self.accounts.get(client)
         return 0 if account is None else account.applied
 
+    def applied_by_client(self) -> dict[str, int]:
+        return {client: account.applied for client, account in self.accounts.items()}
+
     def envs(self, client: str) -> dict[int, int]:
         account = self.accounts.get(client)
         return {} if account is None else account.envs

@@ -115,7 +115,7 @@ class Answers:
             return latest.body
 
         with self._has_published:
-            body = self._has_published.wait_for(body_if_new, _brief(seconds))
+            body = self._has_published.wait_for(body_if_new, _capped_wait(seconds))
         if body is None:
             newer = "" if newer_than is None else f" newer than version {newer_than}"
             raise TimeoutError(f"the server has published no parameters{newer}.")
@@ -134,7 +134,7 @@ class Answers:
         waits = has_timeout or self._replay._monitor.limit is not None
         where: Header = {} if bucket is None else {"bucket": bucket}
         try:
-            batch = self._replay.sample(n, timeout=_brief(seconds) if waits else 0, **where)
+            batch = self._replay.sample(n, timeout=_capped_wait(seconds) if waits else 0, **where)
         except TimeoutError as error:
             if not waits:
                 raise RuntimeError(_NOTHING_TO_SAMPLE) from None
@@ -179,5 +179,5 @@ class Answers:
         return sum(field.size * travel_dtype(field.dtype).itemsize for field in fields)
 
 
-def _brief(seconds: float) -> float:
+def _capped_wait(seconds: float) -> float:
     return min(checks.seconds("seconds", seconds), _protocol.MAX_WAIT)

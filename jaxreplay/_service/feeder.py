@@ -103,7 +103,7 @@ class Feeder:
             self._replay.save(self._checkpoint)
             with roster.lock:
                 self.num_saves += 1
-                roster.saved = {name: each.applied for name, each in self._ledger.accounts.items()}
+                roster.saved = self._ledger.applied_by_client()
                 roster.wanting_save -= served
                 for client in served:
                     roster.tell(client)
@@ -240,7 +240,7 @@ class Feeder:
     def _update_account(
         self, client: str, *, applied: int | None = None, envs: dict[int, int] | None = None
     ) -> None:
-        """Call it under both locks."""
+        """Changes what is given of a client's account. Call it under both locks."""
         ledger = self._ledger
         sessions = self._roster.sessions
         ledger.accounts[client] = Account(
@@ -248,8 +248,9 @@ class Feeder:
             envs=ledger.envs(client) if envs is None else envs,
             timeout=sessions[client].timeout if client in sessions else _protocol.MAX_WAIT,
         )
+        num_surplus = max(len(ledger.accounts) - MAX_ACCOUNTS, 0)
         gone = (name for name in ledger.accounts if name not in sessions and not ledger.envs(name))
-        for name in list(itertools.islice(gone, max(len(ledger.accounts) - MAX_ACCOUNTS, 0))):
+        for name in list(itertools.islice(gone, num_surplus)):
             del ledger.accounts[name]
 
 

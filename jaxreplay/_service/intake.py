@@ -1,4 +1,4 @@
-"""Between a buffer's pytrees and the named arrays of a message."""
+"""Converts between a buffer's pytrees and the named arrays of a message."""
 
 from typing import Any, NamedTuple
 
@@ -48,13 +48,13 @@ class Intake:
         self._engine = engine
         self._state_spec = state_spec
         item_spec = engine.item_spec(state_spec)
-        self._specs, self._structure = flatten(item_spec)
+        specs, self._structure = flatten(item_spec)
         core = engine.core
         self.num_envs = core.num_envs if isinstance(core, EnvCore) else 0
         paths = _distinct_paths(item_spec, "example")
         self.source = Source(
             number,
-            items=list(map(_field, paths, self._specs)),
+            items=list(map(_field, paths, specs)),
             route=engine.route_keyword,
             needs_priority=core.sampler._traits.scored or core.rules.overflow._traits.scored,
             allows_negative=core.sampler._traits.signed,

@@ -168,7 +168,7 @@ class Roster:
     def has_told_all(self) -> bool:
         """Returns whether each client knows all that it must before the server goes away."""
         sessions = self.sessions.items()
-        return all(session.told == self._last_word(client) for client, session in sessions)
+        return all(session.told == self._settled_and_closed(client) for client, session in sessions)
 
     def stop(self) -> None:
         self._has_stopped = True
@@ -179,11 +179,11 @@ class Roster:
     def _work(self) -> tuple[dict[str, Chunk], set[str], set[str]]:
         return self.chunks, self.moved, self.wanting_save
 
-    def _last_word(self, client: str) -> tuple[int, bool]:
+    def _settled_and_closed(self, client: str) -> tuple[int, bool]:
         return self.settled(client), self._monitor.closed
 
     def _report(self, client: str, session: Session, has_left: bool) -> Progress:
-        session.told = self._last_word(client)
+        session.told = self._settled_and_closed(client)
         settled, is_closed = session.told
         return Progress(
             start=self.start,

@@ -121,7 +121,6 @@ class Server:
     ) -> None:
         self.address = _listener.address
         self.token = _token
-        self._replay = _replay
         self._on_close = contextlib.ExitStack()  # It frees the port and the folder.
         self._checkpoint = _path
         self._is_closed = False
@@ -246,5 +245,4 @@ def _resume(replay: Stateful, path: pathlib.Path) -> dict[str, int]:
             "and give the server a folder of its own."
         )
     replay.load(path)
-    accounts = replay._monitor.deferred.ledger.accounts
-    return {client: account.applied for client, account in accounts.items()}
+    return replay._monitor.deferred.ledger.applied_by_client()

@@ -203,9 +203,9 @@ def _manifest_checksum(manifest: Metadata) -> str:
 
 
 def _is_ours(name: str) -> bool:
-    return name in (MANIFEST, _LOCK, _SERVER_LOCK) or bool(
-        _ARRAYS.fullmatch(name) or _DRAFT.fullmatch(name)
-    )
+    if name in (MANIFEST, _LOCK, _SERVER_LOCK):
+        return True
+    return bool(_ARRAYS.fullmatch(name) or _DRAFT.fullmatch(name))
 
 
 def _holds_other_things(path: Path) -> bool:

@@ -137,7 +137,10 @@ def _title(recipe: Recipe, env: TrainEnv, actors: int | None) -> str:
     agent = recipe.title if recipe.n_step == 1 else f"{recipe.n_step}-step {recipe.title}"
     where = " in Gymnasium" if env.in_gymnasium else ""
     title = f"{agent} on {env.evaluator.name}{where}, {recipe.replay} replay"
-    return f"{title}, Ape-X with {actors} actor{'s' if actors > 1 else ''}" if actors else title
+    if not actors:
+        return title
+    noun = "actor" if actors == 1 else "actors"
+    return f"{title}, Ape-X with {actors} {noun}"
 
 
 def _flags(args: argparse.Namespace, env: TrainEnv, log: _Log | None) -> JsonObject:

@@ -15,7 +15,6 @@ from jaxreplay_agents._base.actions import Actions
 from jaxreplay_agents._base.aliases import Observation, Params
 from jaxreplay_agents._base.trees import tree_index
 from jaxreplay_agents._envs.vector import VectorEpisodes
-from jaxreplay_agents._learners.agent import choose_actions
 from jaxreplay_agents._learners.dqn import DQN
 from jaxreplay_agents._learners.train_state import TrainState
 from jaxreplay_agents._training.actor_pool import Orders, networks_of
@@ -85,8 +84,7 @@ def initial_priorities(
     """
     agent = cast(DQN, trainer.agent)
     num_envs, length = steps.reward.shape
-    if trainer.reward_clip:
-        steps = steps._replace(reward=steps.reward.clip(-trainer.reward_clip, trainer.reward_clip))
+    steps = trainer._with_clipped_rewards(steps)
     view = cast(jxr.NStep, cast(jxr.TrajectoryBuffer, trainer.buffer).view)
     capacity = num_envs * (2 * length + view.n)  # Each step may be an episode of its own.
     buffer = jxr.TrajectoryBuffer(capacity, num_envs=num_envs, view=jxr.NStep(view.n, view.gamma))
@@ -114,9 +112,8 @@ def _explore(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the next key, and an action for each environment."""
     next_key, explore_key = trainer._split_key(key, step, count=0)
-    agent_key = jax.random.fold_in(explore_key, 1)
-    actions, _ = choose_actions(trainer.agent, params, obs, memory=None, key=agent_key)
-    return next_key, space.explore(explore_key, actions, epsilons)
+    actions, _ = trainer._explore(params, explore_key, obs, None, space, epsilons)
+    return next_key, actions
 
 
 def _connect(orders: Orders) -> jaxreplay_client.Client:

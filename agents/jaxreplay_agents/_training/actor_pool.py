@@ -65,8 +65,7 @@ class _Actor:
         )
         assert self.process.stdin is not None
         os.write(self.process.stdin.fileno(), json.dumps(orders._asdict()).encode() + b"\n")
-        self._reader = threading.Thread(target=self._read_reports, daemon=True)
-        self._reader.start()
+        threading.Thread(target=self._read_reports, daemon=True).start()
 
     def ask_to_stop(self) -> None:
         assert self.process.stdin is not None

@@ -158,7 +158,9 @@ class GymnasiumTrainer(OnlineTrainerBase):
         """Returns the run's next key, a key for the updates, the actions and the next memory."""
         key, act_key, learn_key = self._split_key(key, iteration, 1)
         progress = self._progress(iteration)
-        actions, next_memory = self._explore(params, act_key, obs, memory, space, progress)
+        actions, next_memory = self._explore(
+            params, act_key, obs, memory, space, self._epsilon_at(progress)
+        )
         return key, learn_key, actions, next_memory
 
 

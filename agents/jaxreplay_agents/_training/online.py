@@ -103,7 +103,7 @@ class OnlineTrainer(OnlineTrainerBase):
         # Act.
         space = actions_of(self.env)
         actions, memory = self._explore(
-            run.params, act_key, before.obs, before.memory, space, progress
+            run.params, act_key, before.obs, before.memory, space, self._epsilon_at(progress)
         )
 
         # Step.

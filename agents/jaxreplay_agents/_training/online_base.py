@@ -159,7 +159,7 @@ class OnlineTrainerBase:
         obs: Observation,
         memory: Memory,
         space: Actions,
-        progress: jax.Array,
+        epsilon: jax.Array,
     ) -> tuple[jax.Array, jax.Array | None]:
         """Returns the agent's actions with exploration added, and its next memory."""
         agent_key = jax.random.fold_in(key, 1)
@@ -168,7 +168,7 @@ class OnlineTrainerBase:
             raise ValueError(
                 f"the agent's actions have shape {actions.shape[1:]}, but env has {space}."
             )
-        return space.explore(key, actions, self._epsilon_at(progress)), next_memory
+        return space.explore(key, actions, epsilon), next_memory
 
     def _epsilon_at(self, progress: jax.Array) -> jax.Array:
         """Returns how much to explore, which falls over the run's `exploration_share`."""
@@ -178,10 +178,14 @@ class OnlineTrainerBase:
         fallen = jnp.where(progress < self.exploration_share, progress / self.exploration_share, 1)
         return anneal(first, last, fallen)
 
+    def _with_clipped_rewards(self, steps: jxr.Step) -> jxr.Step:
+        if not self.reward_clip:
+            return steps
+        return steps._replace(reward=steps.reward.clip(-self.reward_clip, self.reward_clip))
+
     def _to_store(self, steps: jxr.Step, memory: Memory) -> jxr.Step:
         """Returns steps as the buffer takes them, given the memory with which they were taken."""
-        if self.reward_clip:
-            steps = steps._replace(reward=steps.reward.clip(-self.reward_clip, self.reward_clip))
+        steps = self._with_clipped_rewards(steps)
         if self._history > 1:  # Only the newest frame is stored, since the view stacks them again.
             obs, next_obs = jax.tree.map(lambda stack: stack[:, -1], (steps.obs, steps.next_obs))
             steps = steps._replace(obs=obs, next_obs=next_obs)
