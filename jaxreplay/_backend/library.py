@@ -5,13 +5,13 @@ import functools
 import hashlib
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxreplay._backend import versions
+from jaxreplay._common.threads import map_in_threads
 
 # With a kernel's name, this is its symbol, and its name in compiled programs.
 PREFIX = "jaxreplay_"
@@ -53,8 +53,7 @@ def why_unusable() -> str | None:
         return "the kernels are not built from these sources; install again, with a C++17 compiler"
     try:
         # A new thread is outside the caller's trace, mesh and other contexts.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(_register_and_prove, file).result()
+        map_in_threads(_register_and_prove, [file])
     except (OSError, RuntimeError, ValueError) as error:
         return f"a trial of the kernels failed: {' '.join(str(error).split())}"
     return None

@@ -16,7 +16,6 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ import numpy as np
 
 from jaxreplay._common import disk
 from jaxreplay._common.signals import SignalsHeld
+from jaxreplay._common.threads import map_in_threads
 from jaxreplay.saving import _arrays, _metadata
 from jaxreplay.saving._metadata import Metadata
 from jaxreplay.saving._processes import ProcessGroup
@@ -170,8 +170,7 @@ def _checksums(
         all_names = sorted(file.relative_to(folder).as_posix() for file in files)
         names = [name for name in all_names if name.startswith(prefix)]
         own_names = names[processes.rank :: processes.size]
-        with ThreadPoolExecutor() as threads:
-            return dict(zip(own_names, threads.map(checksum_file, own_names), strict=True))
+        return dict(zip(own_names, map_in_threads(checksum_file, own_names), strict=True))
 
     checksums: Checksums = {}
     for share in processes.run_on_each(checksum_own_share):
