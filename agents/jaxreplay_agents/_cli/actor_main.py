@@ -16,7 +16,7 @@ from jaxreplay_agents._cli.train_env import describe_env
 from jaxreplay_agents._envs import gym
 from jaxreplay_agents._learners.registry import AGENTS
 from jaxreplay_agents._training.actor import act
-from jaxreplay_agents._training.actor_pool import SECONDS_TO_STOP, Orders
+from jaxreplay_agents._training.actor_pool import LOST_CONNECTION, SECONDS_TO_STOP, Orders
 
 
 def main() -> None:
@@ -50,6 +50,9 @@ if __name__ == "__main__":
         main()
     except (KeyboardInterrupt, BrokenPipeError):
         pass  # The learner has stopped.
+    except ConnectionError as error:
+        print(f"An actor has lost a connection. {error}", file=sys.stderr)
+        os._exit(LOST_CONNECTION)
     except Exception:
         traceback.print_exc()
     # A normal exit would wait to hand over the last steps, which nobody may be there to take.

@@ -24,6 +24,7 @@ from jaxreplay_agents._base.errors import InputError
 from jaxreplay_agents._learners.train_state import TrainState
 
 SECONDS_TO_STOP = 3.0  # An actor that has not ended after so long is killed.
+LOST_CONNECTION = 75  # The exit status of an actor whose learner was silent, as after Ctrl-Z.
 
 _MAX_FAILURES = 3  # The run ends if an actor fails so often in a row.
 _SECONDS_OF_GOOD_WORK = 60
@@ -152,13 +153,13 @@ class ActorPool:
         self._actors[number] = _Actor(self._module, orders, self._returns)
 
     def _note_death(self, number: int) -> None:
-        """Counts a failure, unless the actor had worked: for long, or until it was killed."""
+        """Counts a failure, unless the actor had worked: for long, or until killed or cut off."""
         actor = self._actors[number]
         actor.ask_to_stop()
         status = actor.process.returncode
         was_killed = status < 0
         has_lasted = time.monotonic() - actor.started_at > _SECONDS_OF_GOOD_WORK
-        if actor.has_reported and (was_killed or has_lasted):
+        if actor.has_reported and (was_killed or has_lasted or status == LOST_CONNECTION):
             self._failures[number] = 0
         else:
             self._failures[number] += 1

@@ -101,6 +101,33 @@ def test_a_run_goes_on_when_its_only_actor_is_killed(capsys, monkeypatch):
 
 @pytest.mark.slow
 @new_gymnasium
+def test_a_suspended_learner_counts_as_no_failure_of_its_actors():
+    code = """
+import os, runpy, signal
+from jaxreplay_agents._training import actor_pool, driver
+
+def suspend_halfway(trainer, runs, iterations):
+    if runs.iteration[0] >= 500:
+        driver._advance = advance
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return advance(trainer, runs, iterations)
+
+advance = driver._advance
+driver._advance = suspend_halfway
+actor_pool._MAX_FAILURES = 1
+runpy.run_module("jaxreplay_agents", run_name="__main__")
+"""
+    with child("-c", code, *f"{MATCH} --actors 1 --steps 4000".split()) as learner:
+        os.waitpid(learner.pid, os.WUNTRACED)
+        eventually(lambda: not any(map(is_running, actor_pids())))
+        learner.send_signal(signal.SIGCONT)
+        assert learner.wait(120) == 0
+    assert summary_of("run")["steps"] == 4000
+    assert len(actor_pids()) == 2
+
+
+@pytest.mark.slow
+@new_gymnasium
 def test_a_stopped_run_resumes_with_another_number_of_actors(capsys, monkeypatch):
     before_chunk(monkeypatch, 1)
     said(capsys, f"{MATCH} --actors 1 --steps 2000 --storage host", status=130)
