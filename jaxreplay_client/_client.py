@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import math
+import multiprocessing.util
 import operator
 import sys
 import time
@@ -82,6 +83,8 @@ class Client:
         self._sender = Sender(_connection, outbox, drops=_drops)
         self._tickets = itertools.count()
         atexit.register(self._close_at_exit)
+        # A process that `multiprocessing` has forked runs only these, and not those of `atexit`.
+        self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
 
     def __repr__(self) -> str:
         return f"Client({self._connection.address!r})"
@@ -229,20 +232,27 @@ class Client:
             return
         try:
             self._sender.leave(timeout)
+        except KeyboardInterrupt:
+            self._warn_of_lost_rows()
+            raise
         finally:
             self._connection.close()
             atexit.unregister(self._close_at_exit)
+            self._finalizer.cancel()
 
     def _close_at_exit(self) -> None:
-        self._close_after(getattr(sys, "last_value", None))  # That is what ended the program.
+        cause_of_exit = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        self._close_after(cause_of_exit)
 
     def _close_after(self, error: BaseException | None) -> None:
         """Closes without raising, since the program is on its way out already."""
-        if self._connection.is_closed or _forks.is_forked():
-            return
         is_interrupted = isinstance(error, KeyboardInterrupt | SystemExit)
-        with contextlib.suppress(Exception):
+        try:
             self._close(_SECONDS_TO_HURRY if is_interrupted else math.inf)
+        except Exception:
+            self._warn_of_lost_rows()
+
+    def _warn_of_lost_rows(self) -> None:
         if num_rows := self._sender.outbox.num_held:
             message = "%r has stopped with %d rows that may be lost."
             logging.getLogger("jaxreplay").warning(message, self, num_rows)

@@ -28,6 +28,7 @@ class Connection:
     Attributes:
         answered_at: When a request was last answered, by `time.monotonic`.
         is_failing: Whether the latest attempt has failed.
+        run_is_over: Whether the server's buffer is closed. A query then waits for no restart.
     """
 
     def __init__(
@@ -44,6 +45,8 @@ class Connection:
         self.answered_at = time.monotonic()
         self.is_failing = False
         self.is_closed = False
+        self.run_is_over = False
+        self._was_ever_answered = False
         self._name = secrets.token_hex(16)
         self._env = env
         self._authorization = _protocol.authorization(token).encode()
@@ -79,8 +82,11 @@ class Connection:
             self.is_failing = isinstance(outcome, Exception)
             if not self.is_failing:
                 self.answered_at = time.monotonic()
+                self._was_ever_answered = True
                 return outcome
             self._raise_if_permanent(outcome)
+            if self.run_is_over and action == "query":
+                raise RuntimeError("The server's buffer is closed, and the server has gone.")
             # An attempt takes longer only if this process was suspended, which is no time tried.
             seconds_tried += min(time.monotonic() - began, self._attempt_seconds)
             if seconds_tried >= self.timeout:
@@ -132,7 +138,9 @@ class Connection:
         return result.body
 
     def _describe_silence(self, error: Exception) -> str:
-        may_need_tls = self.address.startswith("grpc:") and "refused" not in str(error)
+        is_listening = "refused" not in str(error)
+        lacks_tls = self.address.startswith("grpc:")
+        may_need_tls = is_listening and lacks_tls and not self._was_ever_answered
         hint = " A server with TLS has the scheme grpc+tls." if may_need_tls else ""
         return (
             f"No server has answered at {self.address} for {self.timeout:g} s, so the client has "

@@ -182,5 +182,6 @@ class Sender:
             if progress.applied != self._progress.applied:
                 self._applied_at = time.monotonic()
             self._progress = progress
+            self._connection.run_is_over = progress.is_closed
             self.outbox.note_progress(progress.applied, progress.settled)
             self._has_news.notify_all()

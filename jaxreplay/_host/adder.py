@@ -5,6 +5,8 @@
 | Is small, and has no limit or timeout         | Into the queue, without taking the lock   |
 | Is small, and has a limit or a timeout        | Into the queue, once it may go ahead      |
 | Is large, or needs a receipt                  | Straight to the state, once it may        |
+
+While a server's clients may hold environments, an add of steps goes as one with a limit does.
 """
 
 import functools
@@ -49,6 +51,8 @@ class Adder:
         self._monitor = monitor
         self._state_spec = state_spec
         self._engine = monitor.deferred.sources[source]
+        self._has_envs = isinstance(self._engine.core, EnvCore)
+        self._ledger = monitor.deferred.ledger
         self._item_spec = self._engine.item_spec(state_spec)
         _, self._item_structure = flatten(self._item_spec)
         self._encoders = Encoders()
@@ -64,7 +68,8 @@ class Adder:
         timeout: float | None,
     ) -> None:
         monitor = self._monitor
-        if timeout is not None or monitor.limit is not None or monitor.closed:
+        shares_envs = self._has_envs and self._ledger.is_served
+        if timeout is not None or monitor.limit is not None or monitor.closed or shares_envs:
             rows, batch_shape = self._check(Rows(items, mask, priority, version), route)
             self._lock_and_add(rows, batch_shape, timeout)
             return
@@ -96,7 +101,7 @@ class Adder:
         """Adds logged data, which no limit holds back or counts."""
         rows, batch_shape = self._check(Rows(items, mask, priority, version=None), route={})
         with self._monitor.keeping_debt():
-            self._monitor.check_open()
+            self._check_may_add(rows)
             self._add_now(rows, batch_shape)
 
     def add_admitted(self, rows: Rows, num_rows: int) -> None:
@@ -187,7 +192,7 @@ class Adder:
         if timeout is None and monitor.limit is None:
             with monitor.locked() as deferred:
                 deferred.resolve_delivery()
-                monitor.check_open()
+                self._check_may_add(rows)
                 result = add()
                 monitor.flow.note_add(num_slots=0)  # Only a limit would need their number.
                 return result
@@ -195,7 +200,7 @@ class Adder:
         seconds = checks.seconds("timeout", timeout)
 
         def attempt(wait: Wait) -> T | NotYet:
-            monitor.check_open()
+            self._check_may_add(rows)
             needed = self._slots_needed(rows)
             obstacle = monitor.flow.obstacle_to_add(needed, TIMED_OUT if wait.is_late else wait)
             if obstacle is None:
@@ -207,6 +212,14 @@ class Adder:
             return NOT_YET
 
         return monitor.wait_until(attempt, deadline=time.monotonic() + seconds)
+
+    def _check_may_add(self, rows: Rows) -> None:
+        self._monitor.check_open()
+        core = self._engine.core
+        if self._ledger.is_served and isinstance(core, EnvCore):
+            envs = np.arange(core.num_envs) if rows.route is None else rows.route
+            envs, is_added = np.broadcast_arrays(envs, rows.mask)
+            self._ledger.check_envs_are_free(self.source, set(envs[is_added].tolist()))
 
     def _slots_needed(self, rows: Rows) -> SlotsNeeded:
         state = self._state_spec

@@ -449,6 +449,8 @@ class Stateful:
         """
         # A signal handler that saves may have interrupted JAX while it traced something else.
         with jax.core.eval_context(), self._monitor.locked() as deferred:
+            if extras is not None:
+                deferred.ledger.check_may_save_extras(path)
             metadata, arrays = saves.packed(deferred, self._monitor.limit)
             _checkpoint.write(path, metadata, arrays, extras)
 

@@ -133,12 +133,13 @@ class Server:
             intakes = [Intake(number, engine, _replay._state_spec) for number, engine in sources]
             saved = None if _path is None else _resume(_replay, _path)
             self._ledger.is_served = True
+            self._ledger.server_folder = _path
         self._roster = Roster(_replay._monitor, [intake.num_envs for intake in intakes], saved)
         self._answers = Answers(_replay, self._roster)
         self._feeder = Feeder(_replay, intakes, self._roster, _path)
         self._feeder.start()
         _listener.open(Requests(intakes, self._roster, self._answers).respond)
-        atexit.register(self._stop)
+        atexit.register(self.close)  # Python would abort if a thread ran while it is finalized.
 
     def __repr__(self) -> str:
         return f"Server({self.address!r})"
@@ -219,9 +220,7 @@ class Server:
             time.sleep(0.01)
 
     def _stop(self) -> None:
-        """Ends all threads. Python would abort if one of them ran while it is finalized."""
-        if _forks.is_forked():
-            return
+        """Ends all threads, and lets go of the port, the folder and the buffer."""
         self._is_closed = True
         self._feeder.stop()
         with self._roster.lock:
@@ -229,7 +228,8 @@ class Server:
         self._on_close.close()
         self._answers.close()
         self._ledger.is_served = False
-        atexit.unregister(self._stop)
+        self._ledger.server_folder = None
+        atexit.unregister(self.close)
 
 
 def _resume(replay: Stateful, path: pathlib.Path) -> dict[str, int]:

@@ -79,6 +79,9 @@ class _Folder:
         self._descriptors: list[int] = []
         self._unreserved = 0  # The bytes of all files for which the system keeps no room.
         self._release = weakref.finalize(self, _release, path, self._lock, self._descriptors)
+        # At exit the files are deleted but stay open, since a later handler may still save them.
+        self._release.atexit = False
+        weakref.finalize(self, _delete_own_columns, path, self._lock)
         _delete_columns(path)  # A process that was killed may have left some.
 
     def make_column(self, num_rows: int, width: int) -> Column:
@@ -162,6 +165,15 @@ def _delete_columns(path: Path) -> None:
         os.unlink(path / name)
 
 
+def _delete_own_columns(path: Path, lock: LockedFile) -> None:
+    if lock.closed:  # The folder was released, or this is a fork and the files are its parent's.
+        return
+    with contextlib.suppress(OSError):
+        # The folder may have been deleted, and made anew for another user.
+        if os.path.samestat(os.fstat(lock.fileno()), os.stat(path / _LOCK)):
+            _delete_columns(path)
+
+
 def _release(path: Path, lock: LockedFile, descriptors: list[int]) -> None:
     """Closes and deletes a folder's columns, and unlocks it."""
     if lock.closed:  # This is a forked process, and the files are its parent's.
@@ -169,6 +181,4 @@ def _release(path: Path, lock: LockedFile, descriptors: list[int]) -> None:
     with lock, contextlib.suppress(OSError):
         for descriptor in descriptors:
             os.close(descriptor)
-        # The folder may have been deleted, and made anew for another user.
-        if os.path.samestat(os.fstat(lock.fileno()), os.stat(path / _LOCK)):
-            _delete_columns(path)
+        _delete_own_columns(path, lock)

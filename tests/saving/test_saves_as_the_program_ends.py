@@ -13,35 +13,36 @@ BUFFER = jxr.prioritized(8)
 
 
 def child(way, folder):
-    replay = jxr.Stateful(BUFFER, 0)
-    replay.add([1, 2])
+    checkpoint = f"{folder}/checkpoint"
 
-    def finish():
-        replay.add([3])
-        replay.save(folder)
-
-    def finish_after_the_main_thread():
+    def save_after_the_main_thread():
         threading.main_thread().join()
-        finish()
+        replay.save(checkpoint)
 
+    # These come first, so that they run after the handlers of the storage and the server.
+    if way == "save at exit":
+        atexit.register(lambda: replay.save(checkpoint))
+    if way == "close at exit":
+        atexit.register(lambda: server.close())
+
+    replay = jxr.Stateful(BUFFER, 0, storage=jxr.DiskStorage(f"{folder}/storage"))
+    if way in ("close at exit", "server left open"):
+        server = jxr.serve(replay, checkpoint=checkpoint)
+    replay.add([1, 2, 3])
     if way == "thread":
-        threading.Thread(target=finish_after_the_main_thread).start()
-    elif way == "atexit":
-        atexit.register(finish)
-    else:
-        server = jxr.serve(replay, checkpoint=folder)
-        atexit.register(server.close)
-        replay.add([3])
+        threading.Thread(target=save_after_the_main_thread).start()
+    return replay
 
 
 @pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="It starts no thread by then.")
-@pytest.mark.parametrize("way", ["thread", "atexit", "server"])
+@pytest.mark.parametrize("way", ["thread", "save at exit", "close at exit", "server left open"])
 def test_a_save_after_the_main_thread_has_returned_keeps_every_row(tmp_path, way):
     subprocess.run([sys.executable, __file__, way, tmp_path], check=True, timeout=120)
     replay = jxr.Stateful(BUFFER, 0)
-    replay.load(tmp_path)
+    replay.load(tmp_path / "checkpoint")
     assert sorted(replay.pop(3).data.tolist()) == [1, 2, 3]
+    assert not list((tmp_path / "storage").glob("jaxreplay-rows-*"))
 
 
 if __name__ == "__main__":
-    child(*sys.argv[1:])
+    alive_at_exit = child(*sys.argv[1:])

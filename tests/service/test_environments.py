@@ -1,7 +1,9 @@
 """Each client of a trajectory or sequence buffer has an environment to itself."""
 
+import functools
 import time
 
+import jax
 import numpy as np
 import pytest
 from network import Proxy, eventually, port_of
@@ -58,6 +60,26 @@ def test_an_episode_ends_whenever_its_environment_changes_hands(replay, serve, c
     assert episodes(replay) == ["", "0|12|"]
     add(connect(server, env=1), 3)
     assert episodes(replay) == ["", "0|12|3"]
+
+
+@pytest.mark.parametrize("method", ["add", "offer"])
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_the_learner_cannot_add_to_an_environment_that_a_client_holds(
+    replay, serve, connect, method, timeout
+):
+    add_locally = functools.partial(getattr(replay, method), timeout=timeout)
+    pair = jax.tree.map(lambda field: np.array([field, field]), STEP)
+    add_locally(STEP, env=0)
+    with connect(serve(replay)) as client:
+        add(client, 1)
+        for steps, env in (STEP, 0), (pair, None), (pair, np.array([1, 0])):
+            with pytest.raises(ValueError, match="A client of the server writes to environment 0"):
+                add_locally(steps, env=env)
+        add_locally(STEP, env=1)
+        add_locally(pair, mask=np.array([False, True]))
+        add(client, 2)
+    add_locally(STEP, env=0)
+    assert episodes(replay) == ["0|12|0", "00"]
 
 
 def test_no_sequence_joins_the_records_of_two_clients(serve, connect):

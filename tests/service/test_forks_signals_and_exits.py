@@ -98,6 +98,20 @@ def test_a_process_that_forks_before_it_connects_may_connect(serve):
     assert sorted(rows(replay)) == [0, 1]
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_client_left_open_in_a_child_of_multiprocessing_loses_no_row(serve, method):
+    replay = jxr.Stateful(jxr.fifo(8), 0)
+    code = f"""
+        import multiprocessing
+        act = "import jaxreplay_client; jaxreplay_client.connect(address, token=token).add([1, 2])"
+        arguments = act, dict(address=address, token=token)
+        multiprocessing.get_context({method!r}).Process(target=exec, args=arguments).start()
+    """
+    with client_process(serve(replay), code) as parent:
+        assert parent.wait(60) == 0
+    assert rows(replay) == [1, 2]
+
+
 def test_a_fork_of_the_learner_can_end():
     code = "print(os.waitstatus_to_exitcode(os.wait()[1])) if os.fork() else sys.exit(3)"
     with child("-c", SERVER + code) as learner:
@@ -112,6 +126,7 @@ def test_ctrl_c_ends_a_client_whose_server_has_fallen_silent(serve, call, block)
     code = f"""
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.stderr = sys.stdout
         client = connect(address, token=token, timeout=600)
         print(flush=True)
         input()
@@ -130,6 +145,7 @@ def test_ctrl_c_ends_a_client_whose_server_has_fallen_silent(serve, call, block)
         time.sleep(0.2)
         actor.send_signal(signal.SIGINT)
         assert actor.wait(PROMPTLY) == -signal.SIGINT
+        assert actor.stdout.read().count("has stopped with 1 rows that may be lost") == 1
 
 
 @pytest.mark.parametrize("ending", ["server.close()", "pass"])

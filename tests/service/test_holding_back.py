@@ -197,6 +197,20 @@ def test_clients_learn_that_the_buffer_was_closed_before_the_server_goes(serve, 
     assert replay.contents().trim().data.tolist() == [1]
 
 
+def test_a_query_waits_for_no_restart_once_the_buffer_and_the_server_are_closed(
+    serve, connect, threads
+):
+    replay = jxr.Stateful(queue(1), 0)
+    server = serve(replay)
+    client = connect(server, timeout=600)
+    waiting = threads.submit(client.parameters)
+    replay.close()
+    server.close()
+    for query in waiting, threads.submit(client.parameters), threads.submit(client.sample, 1):
+        with pytest.raises(RuntimeError, match="buffer is closed, and the server has gone"):
+            query.result(60)
+
+
 def test_threads_may_share_a_client(serve, connect, threads, small_chunks):
     replay = jxr.Stateful(jxr.fifo(1000), 0)
     client = connect(serve(replay))

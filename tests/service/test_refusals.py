@@ -246,6 +246,16 @@ def test_a_server_that_cannot_start_leaves_the_buffer_as_it_was(server, replay, 
         assert len(other) == 1
 
 
+def test_extras_cannot_be_saved_where_the_server_would_delete_them(tmp_path):
+    replay = jxr.Stateful(jxr.fifo(8), 0)
+    with jxr.serve(replay, checkpoint=tmp_path / "served"):
+        replay.save(tmp_path / "own", extras={"step": 1})
+        with pytest.raises(ValueError, match="whose next save would delete the extras"):
+            replay.save(tmp_path / "own" / ".." / "served", extras={"step": 1})
+    replay.save(tmp_path / "served", extras={"step": 2})
+    assert jxr.saving.load_extras(tmp_path / "served", {"step": 0}) == {"step": 2}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
