@@ -57,6 +57,9 @@ class Drawer:
             result, delivery = self._monitor.wait_until(attempt, deadline)
             if delivery.claim():  # Otherwise another call has cancelled this draw, so it is redone.
                 return result
+            # Freeing a JAX array lets other threads run. If that came just before the next claim,
+            # an add that the draw has woken would cancel it again, and so on without end.
+            del result, delivery
 
     def _attempt(
         self, request: Request, prefetcher: Prefetcher | None, wait: Wait

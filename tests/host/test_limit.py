@@ -1,7 +1,10 @@
 """`RateLimit`, timeouts, and adds that wait for room."""
 
 import collections
+import itertools
 import random
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +12,8 @@ import pytest
 from helpers import bits, counts, still_waiting
 
 import jaxreplay as jxr
+from jaxreplay._host.deferred import DeferredState
+from jaxreplay._host.delivery import Delivery
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -162,6 +167,31 @@ def test_an_add_that_lacks_room_and_a_pop_that_lacks_items_do_not_both_wait(limi
     if where:
         assert not replay.pop(6, partial=False, timeout=0.05, bucket=0).valid.any()
     assert replay.pop(6, timeout=None, **where).trim().data.tolist() == [0, 1, 2, 3, 4]
+    adding.result(60)
+
+
+def test_a_draw_that_a_waiting_add_has_cancelled_is_not_cancelled_for_ever(limited, monkeypatch):
+    fetch, claim = DeferredState.fetch, Delivery.claim
+    attempts = itertools.count()
+
+    def fetch_a_batch_that_is_slow_to_free(*args):
+        batch = fetch(*args)
+        weakref.finalize(batch, time.sleep, 0.02)
+        return batch
+
+    def lose_the_first_claim(delivery):
+        attempt = next(attempts)
+        assert attempt < 50
+        if attempt == 0:
+            delivery.cancel()
+        return claim(delivery)
+
+    replay = limited(jxr.fifo(8, overflow=jxr.Reject()))
+    replay.add(np.arange(5))
+    adding = limited.threads.submit(replay.add, np.arange(4), timeout=60)
+    monkeypatch.setattr(DeferredState, "fetch", fetch_a_batch_that_is_slow_to_free)
+    monkeypatch.setattr(Delivery, "claim", lose_the_first_claim)
+    assert replay.pop(6, timeout=60).trim().data.tolist() == [0, 1, 2, 3, 4]
     adding.result(60)
 
 
