@@ -100,6 +100,7 @@ def test_without_fcntl_alone_a_journal_and_disk_storage_work():
     assert replay.contents().trim().data.tolist() == [7]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("windows")
 def test_on_windows_a_run_ends_with_a_policy_and_a_checkpoint(capsys):
     assert main(SHORT_RUN) == 0

@@ -158,6 +158,7 @@ def test_a_gradient_flows_through_the_tree_to_alpha():
     assert jax.grad(total)(1.0) == pytest.approx(2 * np.log(2) + 3 * np.log(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "words"),
     [("0", "JAX code on the CPU, since JAXREPLAY_KERNELS=0"), ("off", "must be 0 or 1")],

@@ -81,7 +81,7 @@ def test_an_add_by_env_equals_a_masked_add_of_all(name):
 
 
 @pytest.mark.parametrize("make_buffer", slow_but([trajectories, sequences], trajectories))
-@pytest.mark.parametrize("storage", slow_but(["device", "host", "disk"], "device", "host"))
+@pytest.mark.parametrize("storage", slow_but(["device", "host", "disk"], "host"))
 def test_a_stateful_joins_the_steps_of_actors_and_nobody_can_tell(make_buffer, storage, tmp_path):
     storages = {"host": jxr.HostStorage(), "disk": jxr.DiskStorage(tmp_path)}
     replay = jxr.Stateful(make_buffer(), STEP, storage=storages.get(storage))
@@ -228,6 +228,7 @@ def test_resize_is_advised_only_where_it_works(old, new, can_resize):
             jxr.resize(old, state, new)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_buffer", [trajectories, sequences])
 def test_the_id_of_a_step_that_its_own_add_displaced_names_no_step_of_another_source(make_buffer):
     replay = jxr.Stateful(jxr.Mixed([make_buffer(1)] * 2), (STEP, STEP))

@@ -62,7 +62,7 @@ def test_a_batch_has_only_the_named_fields_and_the_shape_of_its_ids(name):
     )
 
 
-@pytest.mark.parametrize("name", slow_but([*list(BUFFERS)[:4], "mixed"], "buckets", "mixed"))
+@pytest.mark.parametrize("name", slow_but([*list(BUFFERS)[:4], "mixed"], "mixed"))
 def test_a_stateful_gives_the_same_fields_from_the_host_and_the_device(name):
     buffer, to_add, to_sample = BUFFERS.get(name, (jxr.Mixed([jxr.uniform(8)] * 2), {}, {}))
     example = (ITEM, ITEM) if name == "mixed" else ITEM

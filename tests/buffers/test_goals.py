@@ -157,6 +157,7 @@ def chances_by_enumeration():
     return value, actor
 
 
+@pytest.mark.slow
 def test_the_recipe_draws_goals_with_the_chances_of_ogbench():
     buffer = jxr.TrajectoryBuffer(50)
     state = buffer.add(buffer.init(STEP), episodes(*LENGTHS), env=0)
@@ -168,6 +169,7 @@ def test_the_recipe_draws_goals_with_the_chances_of_ogbench():
     assert (subgoal == np.minimum(row + 25, np.cumsum(LENGTHS)[data.obs // 100 - 1] - 1)).all()
 
 
+@pytest.mark.slow
 def test_the_recipe_stacks_the_goals_frames_and_maps_over_buffers():
     def sample(view, key):
         buffer = jxr.TrajectoryBuffer(50, view=view)

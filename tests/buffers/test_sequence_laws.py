@@ -227,7 +227,7 @@ def check(kind):
     check_machine(lambda: Records(jxr.SequenceBuffer(ENVS * room + 1, sampler=sampler, **sizes)))
 
 
-@pytest.mark.parametrize("kind", slow_but(KINDS, "least-used", "uniform"))
+@pytest.mark.parametrize("kind", slow_but(KINDS, "least-used"))
 def test_each_draw_is_a_true_window_and_each_true_window_can_be_drawn(kind):
     check(kind)
 

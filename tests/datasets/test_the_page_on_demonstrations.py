@@ -56,6 +56,7 @@ def write_lerobot(folder, scale, task):
     (folder / "meta/info.json").write_text(json.dumps(info))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no rewards")
 def test_two_lerobot_folders_become_normalized_chunks_mixed_by_weight(tmp_path):
     write_lerobot(tmp_path / "pick-cube", scale=1, task="pick")

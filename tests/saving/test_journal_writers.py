@@ -95,6 +95,7 @@ def test_whole_appends_at_any_point_of_another_lose_no_acknowledged_item(path, r
     assert outcomes >= {("first", True), ("first", False), ("rival", True)}
 
 
+@pytest.mark.slow
 def test_racing_writers_lose_no_acknowledged_item(path):
     with ThreadPoolExecutor(4) as threads:
         outcomes = {item: threads.submit(append, path, item) for item in range(2, 150)}

@@ -6,10 +6,12 @@ import sys
 import threading
 
 import pytest
+from helpers import slow_but
 
 import jaxreplay as jxr
 
 BUFFER = jxr.prioritized(8)
+WAYS = ["thread", "save at exit", "close at exit", "server left open"]
 
 
 def child(way, folder):
@@ -35,7 +37,7 @@ def child(way, folder):
 
 
 @pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="It starts no thread by then.")
-@pytest.mark.parametrize("way", ["thread", "save at exit", "close at exit", "server left open"])
+@pytest.mark.parametrize("way", slow_but(WAYS, "server left open"))
 def test_a_save_after_the_main_thread_has_returned_keeps_every_row(tmp_path, way):
     subprocess.run([sys.executable, __file__, way, tmp_path], check=True, timeout=120)
     replay = jxr.Stateful(BUFFER, 0)

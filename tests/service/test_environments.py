@@ -142,6 +142,7 @@ def test_the_checkpoint_records_who_holds_which(replay, serve, connect, tmp_path
     assert episodes(restarted) == ["", "123|"]
 
 
+@pytest.mark.slow
 def test_each_source_of_a_mix_has_its_own_environments(serve, connect):
     mixed = jxr.Mixed([jxr.TrajectoryBuffer(16, view=WHOLE_STEPS)] * 2)
     replay = jxr.Stateful(mixed, (STEP, STEP))

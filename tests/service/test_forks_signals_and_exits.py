@@ -112,6 +112,7 @@ def test_a_client_left_open_in_a_child_of_multiprocessing_loses_no_row(serve, me
     assert rows(replay) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_fork_of_the_learner_can_end():
     code = "print(os.waitstatus_to_exitcode(os.wait()[1])) if os.fork() else sys.exit(3)"
     with child("-c", SERVER + code) as learner:
@@ -148,6 +149,7 @@ def test_ctrl_c_ends_a_client_whose_server_has_fallen_silent(serve, call, block)
         assert actor.stdout.read().count("has stopped with 1 rows that may be lost") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["server.close()", "pass"])
 def test_a_learner_ends_though_a_client_has_stalled_within_a_reply(ending, connect, threads):
     code = f"""
@@ -166,6 +168,7 @@ input()
         client.close()
 
 
+@pytest.mark.slow
 def test_a_client_that_was_suspended_past_its_timeout_goes_on_with_a_new_episode(serve):
     replay = jxr.Stateful(jxr.SequenceBuffer(32, length=2), 0)
     server = serve(replay)

@@ -70,6 +70,7 @@ def test_true_rows_at_the_wrong_frequencies_are_found():
         draws.soak(subject, 3, 16, N, SIGNIFICANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("writer", "lose"),
     [

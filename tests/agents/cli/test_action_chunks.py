@@ -43,6 +43,7 @@ def loss_by_hand(policy, episodes, half_range):
     return np.mean(losses)
 
 
+@pytest.mark.slow
 def test_bc_learns_the_chunk_that_an_observation_implies(capsys):
     # A point turns by half a radian a step, and the action is its height. Each episode begins
     # anywhere, so a chunk that ran past an end, or a loss on padding, would teach another height.

@@ -68,6 +68,7 @@ def test_the_environments_explore_as_in_the_paper():
     np.testing.assert_allclose(epsilon_ladder(trainer), 0.4 ** np.arange(1, 9))
 
 
+@pytest.mark.slow
 @new_gymnasium
 def test_a_run_learns_at_its_replay_ratio_and_leaves_no_process(capsys):
     assert "Ape-X with 2 actors" in said(capsys, f"{MATCH} --actors 2 --steps 4000")

@@ -82,6 +82,7 @@ def begin_as_an_earlier_release(capsys, command):
         said(capsys, f"{command} --done truncated")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_reading_that_it_began_with(capsys):
     cartpole_log(done="001 01")
     begin_as_an_earlier_release(capsys, f"offline log.npz {SMALL}")
@@ -93,6 +94,7 @@ def test_a_run_resumes_with_the_reading_that_it_began_with(capsys):
     assert "Resume it with the same files" in said(capsys, command, 2)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_whose_ends_were_truncations_in_one_file_and_terminal_in_another(capsys):
     cartpole_log(terminals="001 01")
     Path("log.npz").rename("other.npz")

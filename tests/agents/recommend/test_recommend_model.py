@@ -108,6 +108,7 @@ def test_further_training_adds_new_items_and_a_cap_shortens_the_epochs(log, path
     assert abs(after["hidden_kernel"] - before["hidden_kernel"]).max() == pytest.approx(1e-3, 0.01)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_trains_on_as_the_one_that_was_saved(log, tmp_path):
     trained(log, 0).save(tmp_path / "model")
     models = copy.deepcopy(trained(log, 0)), Recommender.load(tmp_path / "model")
@@ -139,6 +140,7 @@ def test_a_user_who_returns_after_the_cut_has_not_left(tmp_path):
     assert endings(early.earliest(3 / 5)) == {"ann": False, "bob": False, "cy": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gamma", [None, 0.9])
 def test_where_only_the_item_matters_train_ranks_by_popularity_and_says_so(tmp_path, capsys, gamma):
     rng = np.random.default_rng(0)

@@ -130,6 +130,7 @@ def test_knowing_who_clicks_or_when_earns_no_credit_where_items_have_no_effect(
     assert expected in report.verdict
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("names", [WITH_USERS, WITHOUT_USERS])
 def test_knowing_each_users_taste_beats_popularity(tmp_path, names):

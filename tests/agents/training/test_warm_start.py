@@ -46,6 +46,7 @@ def offline_run(agent, key=KEY):
     return trainer, trainer.init(key, LOG.fill(BUFFER))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), [(IQL, SAC), (BC, TD3BC), (SAC, IQL)])
 def test_another_kind_of_agent_starts_with_the_same_actions_and_scaling(first, second):
     _, start = offline_run(first(ACTOR))
