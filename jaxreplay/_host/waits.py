@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-import queue
+import threading
 import time
 
 # A wait looks again after so many seconds. The signal that should end it may have gone to another
@@ -29,8 +29,10 @@ class Wait:
     def __init__(self, deadline: float) -> None:
         self.is_late = False
         self._deadline = deadline
-        # Unlike a `Condition` or an `Event`, this queue is safe to use from a signal handler.
-        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # To release this lock is to wake the wait. A `Condition` or an `Event` is not safe in a
+        # signal handler, and a `SimpleQueue` may sleep for ever if its timeout is very short.
+        self._alarm = threading.Lock()
+        self._alarm.acquire()
 
     def begin_attempt(self) -> None:
         self.is_late = time.monotonic() >= self._deadline
@@ -38,11 +40,11 @@ class Wait:
     def sleep(self) -> None:
         """Returns once this wait is woken, or its deadline has passed, or after a short time."""
         seconds_left = max(self._deadline - time.monotonic(), 0)
-        with contextlib.suppress(queue.Empty):
-            self._wake_ups.get(timeout=min(seconds_left, _LONGEST_SLEEP))
+        self._alarm.acquire(timeout=min(seconds_left, _LONGEST_SLEEP))
 
     def wake(self) -> None:
-        self._wake_ups.put(None)
+        with contextlib.suppress(RuntimeError):  # It was woken already.
+            self._alarm.release()
 
 
 class Waits(set[Wait]):
