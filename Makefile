@@ -8,6 +8,9 @@ CORE_TESTS := tests/backend tests/buffers tests/index tests/parts
 SANITIZED_TESTS := tests/backend/test_kernel*.py tests/buffers/test_laws.py -k "not of_a_gpu and not laws_with_all_optimizations"
 COMPILER_TESTS := tests/backend/test_compile_report.py tests/backend/test_in_place_everywhere.py
 BRIEF_LAWS := $(wildcard tests/buffers/test_*laws.py) tests/parts/test_probabilities.py
+PROMISE_TESTS := tests/test_docs.py tests/buffers/test_laws.py tests/saving tests/service \
+	tests/agents/cli/test_resume_and_inspect.py tests/agents/cli/test_seeds_metrics_and_run_folders.py \
+	tests/agents/cli/test_apex.py::test_a_run_learns_at_its_replay_ratio_and_leaves_no_process
 OLD_PYTHON ?= python3.10
 # The newest JAX needs Python 3.12, and the newest PyArrow is allowed from 3.13 on.
 NEW_PYTHON ?= python3.13
@@ -15,7 +18,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard jaxreplay/_backend/native/*.
 # Each dependency at the lowest version that pyproject.toml allows.
 FLOORS := $(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 
-.PHONY: demo test test-slow test-oldest test-newest test-without-kernels test-sanitized builds environments soak lint docs bench bench-service accelerators compilers h100 h100-figures gpu notebooks refresh-notebooks
+.PHONY: demo test test-slow test-promises test-oldest test-newest test-without-kernels test-sanitized builds environments soak lint docs bench bench-service accelerators compilers h100 h100-figures gpu notebooks refresh-notebooks
 
 demo: $(VENV)/.plain
 	$(BIN)/jaxreplay train
@@ -25,6 +28,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
+
+test-promises: $(VENV)/.dev
+	$(PYTEST) -m slow $(PROMISE_TESTS)
 
 # It installs with uv, since pip searches for a very long time when all the floors are pinned.
 test-oldest: OLDEST := $(VENV)-oldest

@@ -21,3 +21,13 @@ jobs:
             3.13
             3.11
       - run: bash .ci/run
+
+  slow:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-slow
