@@ -10,6 +10,7 @@ COMPILER_TESTS := tests/backend/test_compile_report.py tests/backend/test_in_pla
 BRIEF_LAWS := $(wildcard tests/buffers/test_*laws.py) tests/parts/test_probabilities.py
 PROMISE_TESTS := tests/test_docs.py tests/buffers/test_laws.py tests/saving tests/service \
 	tests/agents/cli/test_resume_and_inspect.py tests/agents/cli/test_seeds_metrics_and_run_folders.py \
+	tests/agents/cli/test_episode_ends_in_logs.py \
 	tests/agents/cli/test_apex.py::test_a_run_learns_at_its_replay_ratio_and_leaves_no_process
 OLD_PYTHON ?= python3.10
 # The newest JAX needs Python 3.12, and the newest PyArrow is allowed from 3.13 on.
@@ -29,6 +30,7 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
 
+# The part of the slow tests for which .ci/run has time.
 test-promises: $(VENV)/.dev
 	$(PYTEST) -m slow $(PROMISE_TESTS)
 

@@ -6,7 +6,8 @@
 | Is small, and has a limit or a timeout        | Into the queue, once it may go ahead      |
 | Is large, or needs a receipt                  | Straight to the state, once it may        |
 
-While a server's clients may hold environments, an add of steps goes as one with a limit does.
+While the buffer has a server, every add of steps takes the lock, to check that no client holds its
+environment.
 """
 
 import functools

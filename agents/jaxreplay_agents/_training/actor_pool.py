@@ -158,8 +158,9 @@ class ActorPool:
         actor.ask_to_stop()
         status = actor.process.returncode
         was_killed = status < 0
+        was_cut_off = status == LOST_CONNECTION
         has_lasted = time.monotonic() - actor.started_at > _SECONDS_OF_GOOD_WORK
-        if actor.has_reported and (was_killed or has_lasted or status == LOST_CONNECTION):
+        if actor.has_reported and (was_killed or was_cut_off or has_lasted):
             self._failures[number] = 0
         else:
             self._failures[number] += 1
